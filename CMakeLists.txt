@@ -51,6 +51,7 @@ endfunction()
 
 set(AVX512 -DKVRELAY_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
 add_kernels(portable __cplusplus -DKVRELAY_PORTABLE)
+add_kernels(portable_float32 __cplusplus)
 add_kernels(avx2 __AVX2__ -DKVRELAY_AVX2 -mavx2 -mfma)
 add_kernels(avx512 __AVX512F__ ${AVX512})
 add_kernels(avx512_bf16 __AVX512BF16__ ${AVX512} -DKVRELAY_BF16_DOT -mavx512bf16)

@@ -40,13 +40,16 @@ def choose_ops(
     *,
     compress: bool = False,
     int8: bool = False,
+    float32_inputs: bool = False,
 ) -> Ops:
     """For the CPU. `core_share` is SLOT:FILE, a worker's place in the table that splits cores."""
     has_native = has_native_ops()
     if backend == "native" and not has_native:
         raise StartupError(f"--backend native: {_NO_NATIVE}")
     if backend != "torch" and has_native:
-        return _native_ops(isa, threads, core_share, compress=compress, int8=int8)
+        return _native_ops(
+            isa, threads, core_share, compress=compress, int8=int8, float32_inputs=float32_inputs
+        )
     if backend == "auto":
         log.warning("running on torch ops, which are slower and not reproducible: %s", _NO_NATIVE)
     from common.engine.ops.reference import TorchOps
@@ -54,9 +57,7 @@ def choose_ops(
     return TorchOps("float32" if weights_dtype == "float32" else "bfloat16", threads, int8=int8)
 
 
-def _native_ops(
-    isa: str, threads: int, core_share: str | None, *, compress: bool, int8: bool
-) -> Ops:
+def _native_ops(isa: str, threads: int, core_share: str | None, **options: bool) -> Ops:
     from common.engine.ops._native import runnable_kernels
     from common.engine.ops.native import NativeOps
 
@@ -64,10 +65,10 @@ def _native_ops(
     candidates = [name for name in runnable if isa in ("auto", name.partition("_")[0])]
     if not candidates:
         raise StartupError(f"--isa {isa}: this processor runs only {', '.join(runnable)}")
-    ops = NativeOps(candidates[0], threads, compress=compress, int8=int8)
+    ops = NativeOps(candidates[0], threads, **options)
     # vdpbf16ps is documented to round as two FMAs do. It is used only where that proves true.
     if candidates[0] == "avx512_bf16":
-        plain = NativeOps("avx512", threads, compress=compress, int8=int8)
+        plain = NativeOps("avx512", threads, **options)
         if numerics_digest(ops) != numerics_digest(plain):
             log.info("this processor's vdpbf16ps rounds differently; using plain AVX-512")
             ops = plain

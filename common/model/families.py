@@ -102,6 +102,7 @@ def _gpt2(config: Config) -> ModelSpec:
         gelu=True,
         qkv_bias=True,
         out_bias=True,
+        float32_inputs=True,  # attention in its early layers magnifies their rounding
         names=WeightNames(
             embedding="wte",
             positions="wpe",

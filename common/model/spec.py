@@ -137,6 +137,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    float32_inputs: bool = False  # the native ops do not round activations and queries to bf16
     experts: Experts | None = None
     latent: Latent | None = None
     vision: Vision | None = None

@@ -113,7 +113,14 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
         return cuda_ops(threads, on_cpu=on_cpu, int8=int8)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # as every other back end's KV is
     return choose_ops(
-        engine.backend, engine.isa, dtype, threads, engine.core_share, compress=compress, int8=int8
+        engine.backend,
+        engine.isa,
+        dtype,
+        threads,
+        engine.core_share,
+        compress=compress,
+        int8=int8,
+        float32_inputs=spec.float32_inputs,
     )
 
 

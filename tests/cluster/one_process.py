@@ -4,7 +4,7 @@ from common.engine.ops.interface import Span
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.cluster.harness import SAMPLED, at_once, new_salt, tokens
-from tests.engine.decoders import load_decoder, native_ops
+from tests.engine.decoders import load_decoder
 
 PROMPTS = [tokens(length, seed=length) for length in (1, 16, 17, 33, 200, 613)]
 SPLIT = {"min_prefill_tokens": 1, "max_num_batched_tokens": 90}
@@ -33,7 +33,7 @@ def reported_bits(reply):
 
 def assert_replies_as_one_process_does(cluster, folder, *, int8=False, prompts=PROMPTS, **options):
     """Alone and cold, then in a batch from the cache, then in a batch and cold."""
-    options, decoder = SAMPLED | options, load_decoder(folder, native_ops(int8=int8))
+    options, decoder = SAMPLED | options, load_decoder(folder, int8=int8)
     expected = [expected_bits(decoder, prompt, options) for prompt in prompts]
     assert expected_bits(decoder, [*prompts[-1][:-1], 256], options) != expected[-1]
     whole = [(len(prompt) - 1) // 16 * 16 for prompt in prompts]

@@ -7,8 +7,8 @@ from tests.cluster.corpus_checks import assert_only_recompute_works, assert_reus
 from tests.cluster.harness import tokens
 from tests.cluster.one_process import SPLIT, assert_replies_as_one_process_does
 
-# Each of these moves or counts something that the others do not. `make test-slow` has the rest.
-_DISTINCT = {("deepseek_v3", "auto"), ("granitemoe", "int8")}
+# Each of these moves, counts or computes something of its own. `make test-slow` has the rest.
+_DISTINCT = {("deepseek_v3", "auto"), ("granitemoe", "int8"), ("gpt2", "auto")}
 _VARIANTS = [(family, "auto") for family in FAMILIES] + [("granitemoe", "int8"), ("gpt2", "int8")]
 
 

@@ -79,7 +79,8 @@ def test_real_logits_are_as_close_to_float32_as_transformers_own_bfloat16(name, 
     weights = Checkpoint(files.weight_files(), tmp_path)
     weights.cache = None  # or each run would leave 270 MB in its temporary folder
     capacity = Capacity(len(tokens), 1, len(tokens), blocks_covering(len(tokens)))
-    spec, ops = read_spec(files.json("config.json")), native_ops(threads=usable_cores())
+    spec = read_spec(files.json("config.json"))
+    ops = native_ops(threads=usable_cores(), float32_inputs=spec.float32_inputs)
     decoder = Decoder(spec, weights, ops, capacity)
     torch.set_num_threads(usable_cores())
 

@@ -32,8 +32,14 @@ TOKENS = random_tokens(600)  # past every window, and into a third attention seg
 ENDS = [1, 2, 17, 21, 45, 100, 255, 256, 257, 270, 275, 276, 277, 301, 400, 554, 555, 556, 600]
 PAGES = list(range(38))
 every_family = pytest.mark.parametrize("family", FAMILIES)
-VARIANTS = [(family, False) for family in FAMILIES] + [("mistral", True), ("granitemoe", True)]
-every_variant = pytest.mark.parametrize(("family", "int8"), VARIANTS)
+VARIANTS = [(family, {}) for family in FAMILIES] + [
+    ("mistral", {"int8": True}),
+    ("granitemoe", {"int8": True}),
+    ("gpt2", {"float32_inputs": True}),
+    ("gpt2", {"float32_inputs": True, "int8": True}),
+    ("deepseek_v3", {"float32_inputs": True}),
+]
+every_variant = pytest.mark.parametrize(("family", "options"), VARIANTS, ids=str)
 
 
 @pytest.fixture(scope="module")
@@ -59,9 +65,19 @@ def test_torch_ops_match_transformers_in_float32(model, family):
 
 
 @every_variant
-def test_native_ops_match_transformers(model, family, int8):
+def test_native_ops_match_transformers(model, family, options):
     folder, expected = model(family)
-    assert error(load_decoder(folder, native_ops(threads=2, int8=int8)), expected) < 0.02
+    assert error(load_decoder(folder, native_ops(threads=2, **options)), expected) < 0.02
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_float32_inputs_come_closer(model, family):
+    folder, expected = model(family)
+    rounded, kept = (
+        error(load_decoder(folder, native_ops(float32_inputs=flag)), expected)
+        for flag in (False, True)
+    )
+    assert kept < 0.9 * rounded
 
 
 def routed(**change):
@@ -99,19 +115,19 @@ def test_that_bar_is_tight_enough_to_notice(model, mistake):
 
 
 @every_variant
-def test_chunks_kernels_threads_and_compression_change_no_bit(model, family, int8):
+def test_chunks_kernels_threads_and_compression_change_no_bit(model, family, options):
     folder, _ = model(family)
-    plain = load_decoder(folder, native_ops(int8=int8))
+    plain = load_decoder(folder, native_ops(**options))
     expected = logits_after(plain, TOKENS, range(1, len(TOKENS) + 1))[np.array(ENDS) - 1]
     for threads, kernels in enumerate(KERNELS, 2):
-        decoder = load_decoder(folder, native_ops(kernels, threads, compress=True, int8=int8))
+        decoder = load_decoder(folder, native_ops(kernels, threads, compress=True, **options))
         assert same_bits(logits_after(decoder, TOKENS, ENDS), expected)
         assert read_kv(decoder, PAGES[:37]) == read_kv(plain, PAGES[:37])
 
 
 @every_variant
-def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, int8):
-    first, second = (load_decoder(model(family)[0], native_ops(int8=int8)) for _ in range(2))
+def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, options):
+    first, second = (load_decoder(model(family)[0], native_ops(**options)) for _ in range(2))
     expected = last_logits(first, TOKENS)
     everywhere, moved = list(range(128)), list(range(90, 128))
     write_kv(second, everywhere, b"\xff" * (128 * second.layout.block_bytes))  # NaN

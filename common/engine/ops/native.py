@@ -20,9 +20,15 @@ class NativeOps(_native.Stream):
     out_of_memory: tuple[type[Exception], ...] = ()
 
     def __init__(
-        self, kernels: str, threads: int, *, compress: bool = False, int8: bool = False
+        self,
+        kernels: str,
+        threads: int,
+        *,
+        compress: bool = False,
+        int8: bool = False,
+        float32_inputs: bool = False,
     ) -> None:
-        super().__init__(kernels, threads)
+        super().__init__(kernels, threads, float32_inputs)
         self.isa = kernels.partition("_")[0]
         self.kv_dtype = "int8" if int8 else "bfloat16"
         self._compress = compress and self.compressed_rows() > 0

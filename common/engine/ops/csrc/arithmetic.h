@@ -11,15 +11,23 @@ constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23: adding it rounds t
 // Smaller bf16 values become zero. No product or sum of the rest can be subnormal, which is
 // where processors disagree. Weights are packed with the same rule.
 constexpr int kMinExponent = -56;
+constexpr int kMinFloat32Exponent = kMinExponent + 16;  // for inputs with 16 more bits
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
+
+INLINE Vec zero_below(int exponent, Vec x) {
+  const Vec tiny = broadcast_word((127 + exponent) << 23);
+  return where_less(x & broadcast_word(0x7fffffff), tiny, broadcast(0), x);
+}
 
 // To nearest, ties to even.
 INLINE Vec round_bf16(Vec x) {
   const Vec odd = shift_right(x, 16) & broadcast_word(1);
-  const Vec rounded = high_half(add_words(add_words(x, broadcast_word(0x7fff)), odd));
-  const Vec tiny = broadcast_word((127 + kMinExponent) << 23);
-  return where_less(rounded & broadcast_word(0x7fffffff), tiny, broadcast(0), rounded);
+  return zero_below(kMinExponent, high_half(add_words(add_words(x, broadcast_word(0x7fff)), odd)));
+}
+
+INLINE Vec round_for(OperandView operand, Vec x) {
+  return operand.float32 ? zero_below(kMinFloat32Exponent, x) : round_bf16(x);
 }
 
 INLINE Vec first_lanes(int count, Vec yes, Vec no) {

@@ -106,7 +106,7 @@ struct Queries {
     each([&](int query, int row, int column) {
       for (int s = 0; s < tiles.steps; ++s) {
         const Vec values = head_step(args.qkv.row(row) + column, args.pages.head_dim, s);
-        store_elements(operand_at(tiles, query, s), values);
+        store_elements(operand_at(tiles, query, s), round_for(tiles, values));
       }
     });
   }
@@ -202,7 +202,7 @@ void attend_with(const Queries& queries, OperandView tiles, const Segment& segme
 }
 
 INLINE OperandView tiles_in(const AttentionArgs& args, void* scratch) {
-  return {static_cast<uint32_t*>(scratch) + args.expanded_words(), args.pages.steps};
+  return {static_cast<uint32_t*>(scratch) + args.expanded_words(), args.pages.steps, args.out.float32};
 }
 
 void attend_to(const Queries& queries, int index, bool alone, void* scratch, Partial* partials) {
@@ -218,7 +218,7 @@ void write_outputs(const Queries& queries, const Partial* partials) {
   queries.each([&](int query, int row, int first_column) {
     const Vec scale = broadcast(1.0f / sum_lanes(load(partials[query].sum)));
     for (int s = 0; s < args.pages.steps; ++s) {
-      const Vec value = round_bf16(load(partials[query].weighted + s * kLanes) * scale);
+      const Vec value = round_for(args.out, load(partials[query].weighted + s * kLanes) * scale);
       const int column = first_column + s * kLanes;
       if (dim % kLanes == 0) {
         store_elements(operand_at(args.out, row, column / kLanes), value);

@@ -183,8 +183,8 @@ NB_MODULE(_native, module) {
 
   nb::class_<Stream>(module, "Stream")
       .def("__init__",
-           [](Stream* self, const std::string& kernels, int threads) {
-             new (self) Stream(find_kernels(kernels), threads);
+           [](Stream* self, const std::string& kernels, int threads, bool float32_inputs) {
+             new (self) Stream(find_kernels(kernels), threads, float32_inputs);
            })
       .def(
           "share_cores",
@@ -196,7 +196,7 @@ NB_MODULE(_native, module) {
       .def("compressed_rows", [](Stream& self) { return self.kernels.compressed_rows; })
       .def("rest", [](Stream& self) { self.cores.release(); })
       .def("operand", [](Stream& self, int capacity,
-                         int width) { return new Operand(self.kernels, capacity, width); })
+                         int width) { return new Operand(self.operand(capacity, width)); })
       .def("embed", [](Stream& self, const Weight& table, std::vector<int> tokens, float scale,
                        Rows& out) { self.embed(table.view, std::move(tokens), scale, false, out); })
       .def("embed_add", [](Stream& self, const Weight& table, std::vector<int> tokens,

@@ -112,12 +112,14 @@ Rows::Rows(int capacity, int width)
       memory(sizeof(float) * (capacity + 1) * padded(width)),
       view{static_cast<float*>(memory.data()), width, padded(width)} {}
 
-Operand::Operand(const Kernels& kernels, int capacity, int width)
+Operand::Operand(const Kernels& kernels, int capacity, int width, bool float32)
     : kernels(kernels),
       capacity(capacity),
       memory(static_cast<size_t>(capacity + kernels.tile_rows) * padded(width) *
              kernels.operand_bytes),
-      view{memory.data(), divide_up(width, kLanes)} {}
+      view{memory.data(), divide_up(width, kLanes), float32} {
+  require(!float32 || kernels.operand_bytes == sizeof(float), "these kernels take only bf16");
+}
 
 Pages::Pages(int layers, int count, int kv_heads, int head_dim, KvKind kind)
     : layers_(layers),

@@ -33,7 +33,7 @@ struct Rows {
 };
 
 struct Operand {
-  Operand(const Kernels& kernels, int capacity, int width);
+  Operand(const Kernels& kernels, int capacity, int width, bool float32);
   const Kernels& kernels;
   const int capacity;
   Memory memory;

@@ -4,8 +4,8 @@
 
 namespace kvrelay {
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels,
-    neon_kernels;
+extern const Kernels portable_kernels, portable_float32_kernels, avx2_kernels, avx512_kernels,
+    avx512_bf16_kernels, neon_kernels;
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
@@ -38,6 +38,11 @@ const Kernels& find_kernels(const std::string& name) {
     if (name == kernels->name) return *kernels;
   }
   throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+const Kernels& with_float32_inputs(const Kernels& kernels) {
+  if (kernels.operand_bytes == sizeof(float)) return kernels;
+  return &kernels == &portable_kernels ? portable_float32_kernels : find_kernels("avx512");
 }
 
 }  // namespace kvrelay

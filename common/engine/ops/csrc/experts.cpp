@@ -153,8 +153,8 @@ RowsView Stream::run_experts(const Operand& x, RowsView scores, Experts& experts
   const int most_slots = x.capacity * per_token + experts.count() * kernels.tile_rows;
   if (!slots_ || slots_->results.capacity != most_slots || slots_->inputs.view.steps != steps ||
       slots_->activated.view.steps != inner_steps || slots_->results.view.stride != stride) {
-    slots_.reset(new Slots{Operand(kernels, most_slots, steps * kLanes),
-                           Operand(kernels, most_slots, inner_steps * kLanes),
+    slots_.reset(new Slots{operand(most_slots, steps * kLanes),
+                           operand(most_slots, inner_steps * kLanes),
                            Rows(most_slots, stride)});
   }
   choices_.resize(rows * per_token);

@@ -27,10 +27,11 @@ struct RowsView {
   float* row(int index) const { return data + static_cast<size_t>(index) * stride; }
 };
 
-// Rows rounded to bf16 as matmul input, laid out [row tile][step][row in tile][16].
+// Rows as matmul input, laid out [row tile][step][row in tile][16].
 struct OperandView {
   void* data;
-  int steps;  // groups of 16 columns
+  int steps;     // groups of 16 columns
+  bool float32;  // or else its values are rounded to bf16
 };
 
 // A square's exponents nearly always lie within 16 of its largest, so 12 bits hold a weight exactly.

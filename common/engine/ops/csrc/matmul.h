@@ -157,14 +157,15 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
       }
     } else if (weight.activation == Activation::kSwiglu) {
       for (int c = 0; c < panels; c += 2) {
-        const Vec gated = round_bf16(silu(product(c)) * product(c + 1));
+        const Vec gated = round_for(args.activated, silu(product(c)) * product(c + 1));
         store_elements(operand_at(args.activated, row + r, (panel + c) / 2), gated);
       }
     } else {
       // The last panel may be there only to make their number even.
       for (int c = 0; c < smaller(panels, args.activated.steps - panel); ++c) {
         const Vec value = weight.activation == Activation::kGelu ? gelu(product(c)) : product(c);
-        store_elements(operand_at(args.activated, row + r, panel + c), round_bf16(value));
+        const Vec rounded = round_for(args.activated, value);
+        store_elements(operand_at(args.activated, row + r, panel + c), rounded);
       }
     }
   }

@@ -46,7 +46,7 @@ void norm(RowsView x, const float* gain, const float* bias, float eps, OperandVi
       Vec normed = (load(in + s * kLanes) - mean) * scale * load(gain + s * kLanes);
       if (bias) normed = normed + load(bias + s * kLanes);
       // Masked, or one row that overflowed would leave NaN in the padding for the next.
-      const Vec kept = first_lanes(x.width - s * kLanes, round_bf16(normed), broadcast(0));
+      const Vec kept = first_lanes(x.width - s * kLanes, round_for(out, normed), broadcast(0));
       store_elements(operand_at(out, row, s), kept);
     }
   }
@@ -70,15 +70,14 @@ void add_scaled(const float* x, float scale, float* out, int count) {
   }
 }
 
-// Sixteen of a head's values from `step` on, rounded, with zeros past the head's end.
+// Sixteen of a head's values from `step` on, with zeros past the head's end.
 INLINE Vec head_step(const float* head, int head_dim, int step) {
-  return first_lanes(head_dim - step * kLanes, round_bf16(load(head + step * kLanes)),
-                     broadcast(0));
+  return first_lanes(head_dim - step * kLanes, load(head + step * kLanes), broadcast(0));
 }
 
 void to_operand(RowsView x, OperandView out, int row) {
   for (int s = 0; s < out.steps; ++s) {
-    store_elements(operand_at(out, row, s), head_step(x.row(row), x.width, s));
+    store_elements(operand_at(out, row, s), round_for(out, head_step(x.row(row), x.width, s)));
   }
 }
 
@@ -130,8 +129,9 @@ void rope_and_store(RowsView qkv, RowsView rope, int heads, PagesView pages, Run
         continue;
       }
       for (int s = 0; s < pages.steps; ++s) {
-        store_key(head_step(key, dim, s), pages.keys(page, head) + s * kSquareWords, slot);
-        store_value(head_step(value, dim, s), pages.values(page, head) + s * kSquareWords, slot);
+        const int square = s * kSquareWords;
+        store_key(round_bf16(head_step(key, dim, s)), pages.keys(page, head) + square, slot);
+        store_value(round_bf16(head_step(value, dim, s)), pages.values(page, head) + square, slot);
       }
     }
   }

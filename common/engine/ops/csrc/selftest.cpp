@@ -51,7 +51,7 @@ struct Digest {
   }
 };
 
-uint64_t digest_of(const Kernels& kernels, int threads, bool unusual) {
+uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float32_inputs) {
   constexpr int kWidth = 96, kHeads = 6, kKvHeads = 2, kDim = 32, kMlp = 112, kVocab = 1024;
   constexpr int kRows = 290, kPages = 24, kQkv = (kHeads + 2 * kKvHeads) * kDim;
   Noise noise;
@@ -69,8 +69,9 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual) {
   noise.fill(gain);
   noise.fill(rope);
   if (unusual) to_out.view.bias = gain.view.data, to_out.view.scale = 0.7f;
-  Operand normed(kernels, kRows, kWidth), attended(kernels, kRows, kHeads * kDim),
-      gated(kernels, kRows, kMlp);
+  Stream stream(kernels, threads, float32_inputs);
+  Operand normed = stream.operand(kRows, kWidth), attended = stream.operand(kRows, kHeads * kDim),
+          gated = stream.operand(kRows, kMlp);
   Pages pages(1, kPages, kKvHeads, kDim, unusual ? KvKind::kInt8 : KvKind::kPlain);
   std::vector<int> page_table(kPages);
   std::iota(page_table.rbegin(), page_table.rend(), 0);
@@ -78,7 +79,6 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual) {
   std::vector<int32_t> history(kVocab);
   for (int i = 0; i < kVocab; ++i) history[i] = i * i % kVocab;
 
-  Stream stream(kernels, threads);
   Digest digest;
   int position = 0;
   for (int rows : {kRows, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 1}) {
@@ -121,9 +121,10 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual) {
 int main() {
   for (const Kernels* kernels : runnable_kernels()) {
     for (int threads : {1, 3}) {
-      std::printf("%s %d %016llx\n", kernels->name, threads,
-                  static_cast<unsigned long long>(digest_of(*kernels, threads, false) ^
-                                                  digest_of(*kernels, threads, true)));
+      const unsigned long long digest = digest_of(*kernels, threads, false, false) ^
+                                        digest_of(*kernels, threads, true, false) ^
+                                        digest_of(*kernels, threads, true, true);
+      std::printf("%s %d %016llx\n", kernels->name, threads, digest);
     }
   }
 }

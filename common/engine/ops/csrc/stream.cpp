@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "dispatch.h"
+
 namespace kvrelay {
 namespace {
 
@@ -14,11 +16,15 @@ constexpr int kTasksPerThread = 8;
 
 }  // namespace
 
-Stream::Stream(const Kernels& kernels, int threads)
-    : kernels(kernels), pool_(std::max(threads, 1)), samplers_(pool_.size()) {}
+Stream::Stream(const Kernels& kernels, int threads, bool float32_inputs)
+    : kernels(float32_inputs ? with_float32_inputs(kernels) : kernels),
+      float32_inputs_(float32_inputs),
+      pool_(std::max(threads, 1)),
+      samplers_(pool_.size()) {}
 
 void Stream::check(const Operand& operand, int rows, int steps) const {
-  require(&operand.kernels == &kernels, "operand was made for other kernels");
+  require(&operand.kernels == &kernels && operand.view.float32 == float32_inputs_,
+          "operand was made for other kernels");
   require(rows <= operand.capacity && operand.view.steps == steps, "operand has the wrong shape");
 }
 
@@ -93,7 +99,8 @@ void Stream::activate(const Operand& x, WeightView weight, Operand& out, int row
 
 OperandView Stream::part_of(OperandView operand, int row, int column) const {
   const size_t before = static_cast<size_t>(row) * operand.steps * kLanes + column * kernels.tile_rows;
-  return {static_cast<char*>(operand.data) + before * kernels.operand_bytes, operand.steps};
+  operand.data = static_cast<char*>(operand.data) + before * kernels.operand_bytes;
+  return operand;
 }
 
 void Stream::queue_linear(const Operand& x, const LinearArgs& args, int output_columns, int rows) {

@@ -15,7 +15,11 @@ namespace kvrelay {
 
 class Stream {
  public:
-  Stream(const Kernels& kernels, int threads);
+  Stream(const Kernels& kernels, int threads, bool float32_inputs);
+
+  Operand operand(int capacity, int width) const {
+    return Operand(kernels, capacity, width, float32_inputs_);
+  }
 
   void embed(WeightView table, std::vector<int> tokens, float scale, bool add, Rows& out);
   // For a layer norm, `gain` has the bias as a second row.
@@ -71,6 +75,7 @@ class Stream {
   RowsView run_experts(const Operand& x, RowsView scores, Experts& experts, int rows);
   void run_attention(const AttentionArgs& args, const Batch& batch);
 
+  const bool float32_inputs_;
   Pool pool_;
   int threads_ = 1;  // for the op that is running
   std::vector<std::function<void()>> queue_;

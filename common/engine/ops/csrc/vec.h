@@ -153,7 +153,7 @@ INLINE void store(void* to, Vec v) {
   }
 }
 
-// `v` holds bf16 values.
+// Where an Element is 16 bits, `v` holds bf16 values.
 INLINE void store_elements(Element* to, Vec v) {
   if constexpr (kPairedOperand) {
     UNROLL for (int i = 0; i < kRegisters; ++i) {
