@@ -189,6 +189,24 @@ def test_a_damaged_or_doubled_corpus_says_so_and_loses_nothing(fleet, data):
     corpus.remove("odd")
 
 
+def test_a_corpus_outlasts_a_change_of_numerics(launch, tmp_path):
+    old = launch.serve(data_dir=tmp_path / "data", kv_cache_dtype="int8")
+    old.client.corpus.add("kept", DOCUMENTS)
+    chosen = ask(old.client, "kept", selector="keys").sources
+    old.process.popen.terminate()
+    old.process.popen.wait(60)
+
+    new = launch.serve(data_dir=tmp_path / "data")
+    assert [vars(document) for document in new.client.corpus.export("kept")] == sorted(
+        DOCUMENTS, key=lambda document: document["id"]
+    )
+    by_keys = ask(new.client, "kept", selector="keys").sources
+    assert {source.id for source in by_keys} == {source.id for source in chosen}
+    reused, exact = (ask(new.client, "kept", top=1, mode=mode) for mode in ("reuse", "recompute"))
+    assert bits(reused) == bits(exact)
+    assert new.fallbacks() == {"fallbacks.passage_missing": 1}
+
+
 def test_on_a_full_disk_cache_gives_way_and_then_an_add_fails_clearly(launch, tmp_path):
     mount = f'mount -t tmpfs -o size={2 * CHAIN * LAYOUT.block_bytes} none "$0" && exec "$@"'
     prefix = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, tmp_path)
