@@ -57,16 +57,16 @@ def serve(
             for child in children:
                 supervisor.start(child)
             host = _WILDCARDS.get(service.host, service.host)
-            if not _wait_until_ready(supervisor, host, router, stop):
-                return
-            log.info(
-                "ready in %.1f s: %s on %s://%s/v1 and gRPC %s",
-                *(time.monotonic() - began, model.name, router.scheme),
-                *(join_address(host, router.port), join_address(host, service.grpc_port)),
-            )
+            if _wait_until_ready(supervisor, host, router, stop):
+                log.info(
+                    "ready in %.1f s: %s on %s://%s/v1 and gRPC %s",
+                    *(time.monotonic() - began, model.name, router.scheme),
+                    *(join_address(host, router.port), join_address(host, service.grpc_port)),
+                )
             while not stop.wait(_LOOK_SECONDS):
                 supervisor.kill_frozen(round(3 * engine.watchdog_timeout / _LOOK_SECONDS) + 25)
                 supervisor.restart_dead()
+            # Also while starting: the router takes requests before every process is ready.
             log.info("stopping once replies are done; signal again to stop now")
             supervisor.stop(["router"], (router.drain_delay or 0) + service.drain_seconds + 5)
             supervisor.stop(["prefill", "decode", "store"], service.drain_seconds + 5)

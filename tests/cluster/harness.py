@@ -187,7 +187,7 @@ class Launcher(ExitStack):
         process = self.start(*command, *as_flags(**ports, **settings), env=env)
         return self.enter_context(closing(Cluster(process, **ports)))
 
-    def serve(self, model=None, *, command=KVRELAY, env=None, **settings):
+    def serve(self, model=None, *, command=KVRELAY, env=None, wait=True, **settings):
         defaults = {
             "served_model_name": "tiny",
             "data_dir": self.folder / f"data-{next(self._numbers)}",
@@ -197,7 +197,7 @@ class Launcher(ExitStack):
         }
         chosen = {name: v for name, v in (defaults | settings).items() if v is not None}
         cluster = self._front([*command, "serve", model or self.model], env, chosen)
-        return cluster.wait_until_ready()
+        return cluster.wait_until_ready() if wait else cluster
 
     def router(self, **settings):
         command = [*KVRELAY, "router", self.model]

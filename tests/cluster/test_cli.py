@@ -278,8 +278,23 @@ def test_serve_owns_its_data_dir_and_leaves_no_process_behind(launch, serve, tmp
     )
 
 
-def test_sigterm_lets_a_reply_finish(launch):
-    cluster = launch.serve(drain_timeout=120)
+def serve_with_prefill_stuck_at_its_start(launch):
+    cluster = launch.serve(drain_timeout=120, wait=False)
+    wait_for(lambda: "starting" in cluster.process.log, "its children", 180)
+    children = psutil.Process(cluster.process.popen.pid).children
+    (prefill,) = wait_for(lambda: [c for c in children() if "prefill" in c.cmdline()], "prefill")
+    prefill.suspend()
+    wait_for(lambda: cluster.readiness() and cluster.workers("decode", "ready"), "decode", 180)
+    assert cluster.readiness() == 503
+    return cluster
+
+
+@pytest.mark.parametrize("is_ready", [True, False], ids=["ready", "starting"])
+def test_sigterm_lets_a_reply_finish(launch, is_ready):
+    if is_ready:
+        cluster = launch.serve(drain_timeout=120)
+    else:
+        cluster = serve_with_prefill_stuck_at_its_start(launch)
     with closing(cluster.client.stream(tokens(100), max_tokens=2000, ignore_eos=True)) as stream:
         next(stream)
         cluster.process.popen.terminate()
