@@ -116,7 +116,7 @@ def kill(*workers):
         os.kill(worker["pid"], signal.SIGKILL)
 
 
-def test_what_was_acknowledged_outlasts_a_crash_in_mid_add(fleet):
+def test_what_was_acknowledged_outlasts_a_crash_in_mid_add(fleet, data):
     """The stores and Redis lose all that they had in memory, and a prefill worker its batches."""
     client, documents, results = fleet.client, many("crash", 60), []
     client.corpus.add("kept", DOCUMENTS)
@@ -127,9 +127,12 @@ def test_what_was_acknowledged_outlasts_a_crash_in_mid_add(fleet):
 
     def crash(_, new):
         results.extend(new)
-        if results:
+        if results and doomed:
             kill(*doomed)
             doomed.clear()
+            # The add may have pushed the first corpus's KV to the disk tier by now.
+            for block in list(data.glob("store-*/blocks/**/*.kv")):
+                block.unlink(missing_ok=True)
 
     client.corpus.add("crash", documents, on_progress=crash)
     assert {result.outcome for result in results} <= {"added", "unchanged"}
