@@ -23,6 +23,10 @@ from common.model.shards import Grid
 def _exchange() -> Iterator[None]:
     try:
         yield
+    except torch.OutOfMemoryError:
+        raise EngineError(
+            "ran out of device memory in an exchange between ranks; lower --gpu-memory-utilization"
+        ) from None
     except RuntimeError as error:  # as torch raises
         raise EngineError(f"lost touch with another rank: {error}") from None
 
