@@ -45,9 +45,13 @@ EXPOSE 8000 50051
 ENTRYPOINT ["kvrelay"]
 CMD ["serve", "--host", "0.0.0.0"]
 
-# The driver comes from the node, through NVIDIA's container runtime.
+# The driver comes from the node, through NVIDIA's container runtime or, as on GKE, in a folder.
 FROM runtime AS cuda
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton builds a small C module to launch each kernel.
+USER root
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev
+USER 10001
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 COPY --from=build-cuda /opt/kvrelay /opt/kvrelay
 
 FROM runtime AS cpu

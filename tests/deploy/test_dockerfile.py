@@ -39,3 +39,10 @@ def test_cuda_target_builds_the_flash_attn_that_the_extra_asks_for():
     ]
     _, steps = read_stages()["build-cuda"]
     assert all(any(f'"{wanted}"' in rest for _, rest in steps) for wanted in extras["cuda"])
+
+
+def test_cuda_target_has_tritons_compiler_and_looks_for_the_driver_where_gke_puts_it():
+    _, steps = read_stages()["cuda"]
+    assert any(word == "RUN" and " gcc " in rest for word, rest in steps)
+    assert any("LD_LIBRARY_PATH=/usr/local/nvidia/lib64" in rest for _, rest in steps)
+    assert [rest for word, rest in steps if word == "USER"][-1] == "10001"
