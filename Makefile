@@ -8,7 +8,7 @@ INSTALL := .venv/bin/python -m pip install --quiet -c constraints.txt -e
 # Python sources are used in place; a change to any of these needs a new install.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common/engine/ops/csrc/*)
 
-.PHONY: demo test test-slow test-other-arch test-deploy test-gpu chaos bench bench-gpu
+.PHONY: demo test test-slow test-other-arch test-deploy test-gpu check-gpu-kernels chaos bench bench-gpu
 .PHONY: lint stubs programs clean
 .NOTPARALLEL:
 
@@ -33,7 +33,10 @@ test-deploy: .venv/installed-dev
 test-other-arch: .venv/installed-dev
 	$(RUN) scripts/check-other-arch
 
-# DEVICE=cpu runs the same code on torch's CPU device, and the benchmark at a tiny size.
+check-gpu-kernels: .venv/installed-dev
+	$(RUN) pytest -n 2 -m '' $(addprefix tests/gpu/test_,kernels.py same_bits.py sampling.py compiling.py)
+
+# DEVICE=cpu runs the same kernels in Triton's interpreter, and the benchmark at a tiny size.
 DEVICE ?= cuda
 
 test-gpu: .venv/installed-dev

@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 import kvrelay
 from common.cluster.addresses import bind
@@ -25,9 +25,9 @@ def random_prompt(length: int) -> list[int]:
 
 
 @contextmanager
-def running(*command: object) -> Iterator[subprocess.Popen[bytes]]:
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen([str(word) for word in command], stdout=quiet, stderr=quiet) as process:
+def running(*command: object, log: IO[str] | None = None) -> Iterator[subprocess.Popen[bytes]]:
+    words, output = [str(word) for word in command], log or subprocess.DEVNULL
+    with subprocess.Popen(words, stdout=output, stderr=output) as process:
         try:
             yield process
         finally:
@@ -45,15 +45,19 @@ def wait_for_processes(client: kvrelay.Client, count: int) -> None:
 
 
 @contextmanager
-def serving(*arguments: object) -> Iterator[kvrelay.Client]:
-    """`kvrelay serve`, with one process of each kind, and no disk tier unless one is asked for."""
+def serving(
+    *arguments: object, processes: int = 4, log: IO[str] | None = None
+) -> Iterator[kvrelay.Client]:
+    """`kvrelay serve`, with so many processes in all, and no disk tier unless one is asked for."""
     ports = ("--port", free_port(), "--grpc-port", port := free_port())
     with (
         tempfile.TemporaryDirectory() as folder,
-        running(*KVRELAY, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder),
+        running(
+            *KVRELAY, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder, log=log
+        ),
         kvrelay.Client(f"127.0.0.1:{port}") as client,
     ):
-        wait_for_processes(client, 4)
+        wait_for_processes(client, processes)
         yield client
 
 

@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # `auto` would choose a GPU where there is one, and most tests are of the native ops.
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["TRITON_INTERPRET"] = "1"
 
 pytest.register_assert_rewrite(
     "tests.cluster.harness", "tests.cluster.corpus_checks", "tests.cluster.one_process"

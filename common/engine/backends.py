@@ -1,6 +1,8 @@
 """Chooses the ops that a worker runs on."""
 
 import logging
+import os
+from pathlib import Path
 
 import numpy as np
 
@@ -17,17 +19,17 @@ _NO_NATIVE = (
 )
 
 
-def cuda_ops(threads: int, *, on_cpu: bool, int8: bool) -> Ops:
-    from common.engine.ops.cuda.device import Card, Device
-    from common.engine.ops.cuda.ops import CudaOps
-
-    log.warning(
-        "the cuda back end has not been run on a GPU, only on torch's CPU device; "
-        "check it with `make test-gpu`, or pass --backend native"
-    )
+def cuda_ops(threads: int, cache: Path, *, on_cpu: bool, int8: bool) -> Ops:
+    # Triton reads these as it is imported.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
+    if on_cpu:
+        os.environ["TRITON_INTERPRET"] = "1"
     try:
+        from common.engine.ops.cuda.device import Card, Device
+        from common.engine.ops.cuda.ops import CudaOps
+
         return CudaOps(Device() if on_cpu else Card(), threads if on_cpu else 1, int8=int8)
-    except RuntimeError as error:
+    except (ImportError, RuntimeError) as error:
         raise StartupError("cannot use the GPU: " + str(error).partition("\n")[0]) from None
 
 

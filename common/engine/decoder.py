@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from common.engine.layer import Layer, Workspace, load_gain
 from common.engine.matrices import load_named, named_matrices
-from common.engine.ops.interface import Draw, Ops, Pages, Sample, Span, Weight
+from common.engine.ops.interface import Batch, Draw, Ops, Pages, Sample, Span, Weight
 from common.engine.weights import Weights
 from common.kv.layout import KvLayout
 from common.model.shards import Shard
@@ -74,14 +74,14 @@ class Decoder:
         self._embed(spans)
         self._queue_head((yield from self._run_layers(spans)))
 
-    def _run_layers(self, spans: Sequence[Span]) -> Generator[int, None, int]:
+    def _run_layers(self, spans: Sequence[Span], batch: Batch = None) -> Generator[int, None, int]:
         """Returns how many rows are left."""
-        rows, batch = sum(len(span.tokens) for span in spans), self.ops.batch(spans)
+        rows, batch = sum(len(span.tokens) for span in spans), batch or self.ops.batch(spans)
         self._queued_batches = [batch]
         for index, layer in zip(self.shard.layers, self._layers, strict=True):
             layer.store_kv(self._space, batch, rows)
             yield index
-            if index == self._thinned_layer:
+            if index == self._thinned_layer and sum(span.logits for span in spans) < rows:
                 if not (last_tokens := self._keep_last_tokens(spans)):
                     return 0
                 rows, batch = sum(span.logits for span in last_tokens), self.ops.batch(last_tokens)

@@ -30,6 +30,7 @@ from common.engine.ops.interface import NOTHING_ALLOWED, Draw, Floats, Sample, S
 from common.engine.pressure import MemoryPressure
 from common.engine.scheduler import Scheduler, State
 from common.engine.speculation.speculator import Speculator
+from common.engine.stepper import Step, Stepper
 from common.engine.tower import Tower
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.tiles import Tile
@@ -37,7 +38,6 @@ from common.kv.tiles import Tile
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Step = list[tuple[Job, int]]
 
 # A step this long is run a layer at a time, so that it shows progress and can be abandoned.
 _LONG_STEP_TOKENS = 64
@@ -60,7 +60,9 @@ class Engine:
         shares_cores: bool = False,
         tower: Tower | None = None,
         speculator: Speculator | None = None,
+        stepper: Stepper | None = None,
     ) -> None:
+        self._stepper = stepper or Stepper(decoder, scheduler)
         self._tower, self._speculator = tower, speculator
         self._encodings: deque[Iterator[None]] = deque()
         self.decoder, self.scheduler = decoder, scheduler
@@ -229,7 +231,7 @@ class Engine:
                 pause = paused_until - time.perf_counter()
                 if pause > 0 and self._should_give_way():
                     self._rest(pause)
-                elif step := self.scheduler.plan():
+                elif step := self._stepper.plan():
                     began = time.perf_counter()
                     self._step(step)
                     ended = time.perf_counter()
@@ -401,7 +403,7 @@ class Engine:
         long = sum(count for _, count in step) >= _LONG_STEP_TOKENS
         by_layer = filling or long or self._step_seconds > _LONG_STEP_SECONDS
         last_layer, reported = self.decoder.layout.pieces - 1, -math.inf
-        for layer in self.decoder.forward(spans):
+        for layer in self._stepper.forward(spans):
             if not by_layer:
                 continue
             self._flush()
@@ -419,7 +421,7 @@ class Engine:
                 self._tell(job, Progress(whole, end, layer + 1))
         # Only now, so that the event loop does its work while the ops run without the GIL.
         self._flush()
-        return self.decoder.sample(draws)
+        return self._stepper.sample(step, draws)
 
     def _filled(self, job: Job) -> None:
         if job.remaining == 0:

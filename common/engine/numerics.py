@@ -38,7 +38,7 @@ _UNUSUAL_SPEC = replace(
 )
 
 
-class _NoiseWeights:
+class NoiseWeights:
     identity = "self-test"
     cache: Path | None = None
 
@@ -55,7 +55,7 @@ def numerics_digest(ops: Ops) -> str:
 def _digest_of(spec: ModelSpec, ops: Ops) -> str:
     """Runs a tiny model past one attention segment, then samples from it in several ways."""
     pages = list(range(spec.context // 16))
-    decoder = Decoder(spec, _NoiseWeights(), ops, Capacity(300, 1, spec.context, len(pages)))
+    decoder = Decoder(spec, NoiseWeights(), ops, Capacity(300, 1, spec.context, len(pages)))
     digest = hashlib.sha256(f"{ops.backend} {ops.kv_dtype}".encode())
     tokens, start = [position * 37 % 256 for position in range(300)], 0
     shaping = Shaping([(9, 1.5)], np.array(tokens, np.int32), 200, 1.3, 0.2, 0.4, b"\x7b" * 32)

@@ -1,13 +1,10 @@
 """Sizes a GPU worker's pages from the memory that its largest steps leave."""
 
-import logging
-
 import numpy as np
 
 from common.cluster.settings import EngineSettings
 from common.engine.decoder import Capacity, Decoder
 from common.engine.ops.cuda.device import Memory
-from common.engine.ops.cuda.fused import GROUP_KEYS
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.pages import DevicePages
 from common.engine.ops.interface import Draw, Shaping, Span
@@ -15,8 +12,6 @@ from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.shards import Shard
-
-log = logging.getLogger(__name__)
 
 _MARGIN = 0.05  # of what is free, for the allocator's gaps and for kernels yet to be loaded
 _GROUP_WORKING_SHARE = 0.05  # of the card
@@ -26,8 +21,6 @@ def size_pages(decoder: Decoder, capacity: Capacity, settings: EngineSettings, m
     """The decoder has had one wide page so far."""
     ops, pages = decoder.ops, decoder.own_pages
     assert isinstance(ops, CudaOps) and isinstance(pages, DevicePages)
-    attention, reason = ops.attentions[pages.layout]
-    log.info("on %s, with %s%s", ops.device.name, attention.name, reason and f", since {reason}")
     memory = ops.device.memory()
     if decoder.shard == Shard.whole(decoder.spec):
         rehearse(decoder, capacity)
@@ -63,13 +56,13 @@ def kv_budget(memory: Memory, setting: str, utilization: float) -> int:
 
 
 def rehearse(decoder: Decoder, capacity: Capacity) -> None:
-    """The longest chunk at the end of the context, and then the most streams, all in one page."""
+    """The longest chunk, and then the most streams, all in one page. A context costs nothing."""
     context, vocabulary = capacity.context, decoder.spec.vocab_size
-    pages = list(range(WIDE_PAGES)) * -(-context // WIDE_TOKENS)
     chunk, streams = (min(capacity.step_tokens, most) for most in (context, capacity.sequences))
-    stream = Span([0], max(1, min(context, GROUP_KEYS // streams)) - 1, pages, 1)
+    pages = list(range(WIDE_PAGES)) * -(-chunk // WIDE_TOKENS)
+    stream = Span([0], 0, pages, 1)
     shaping = Shaping([(0, 1.0)], np.zeros(2, np.int32), 1, 1.1, 1, 1, b"\xff" * vocabulary)
     costliest = Draw(temperature=1.0, top_logprobs=1, shaping=shaping)
-    for spans in ([Span([0] * chunk, context - chunk, pages, 1)], [stream] * streams):
+    for spans in ([Span([0] * chunk, 0, pages, 1)], [stream] * streams):
         decoder.queue(spans)
         decoder.sample([costliest] * len(spans))

@@ -12,13 +12,16 @@ from common.cluster.settings import WorkerSettings
 from common.engine.backends import choose_ops, cuda_ops
 from common.engine.decoder import Capacity, Decoder, kv_layout
 from common.engine.footprint import weight_values
+from common.engine.job import Job
 from common.engine.numerics import numerics_digest
 from common.engine.ops.interface import Floats, Ops
 from common.engine.page_pool import PagePool, Pool
+from common.engine.scheduler import Scheduler
 from common.engine.speculation.head import HeadDrafter, HeadFile
 from common.engine.speculation.hidden import HiddenDecoder
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Drafter
+from common.engine.stepper import Stepper
 from common.engine.tower import Tower
 from common.engine.weights import Checkpoint
 from common.engine.wide_pool import WIDE_PAGES, WidePool
@@ -60,6 +63,17 @@ def new_pool(decoder: Decoder, pages: int) -> Pool:
         return PagePool(pages)
     # A shard's pages have no `copy`: every rank would have to make it, in step with its transfers.
     return WidePool(pages, getattr(decoder.pages, "copy", None))
+
+
+def new_stepper(decoder: Decoder, scheduler: Scheduler[Job], *, speculates: bool) -> Stepper:
+    """Drafts are made on the host from the last token, so they cannot be queued ahead."""
+    if decoder.ops.backend == "cuda" and not speculates:
+        from common.engine.gpu.ahead import AheadStepper  # which brings in torch
+        from common.engine.gpu.graphs import GraphDecoder
+
+        if isinstance(decoder, GraphDecoder):
+            return AheadStepper(decoder, scheduler)
+    return Stepper(decoder, scheduler)
 
 
 def _short_digest(*parts: object) -> str:
@@ -110,7 +124,7 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
             raise StartupError(
                 "the cuda back end cannot --speculate with a head; use ngram, or --backend native"
             )
-        return cuda_ops(threads, on_cpu=on_cpu, int8=int8)
+        return cuda_ops(threads, cache_folder(engine.cache_dir), on_cpu=on_cpu, int8=int8)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # as every other back end's KV is
     return choose_ops(
         engine.backend,
@@ -130,6 +144,10 @@ def _make_decoder(
     grid: Grid,
     parts: tuple[Checkpoint, Ops, Capacity],
 ) -> Decoder:
+    if grid.size == 1 and parts[1].backend == "cuda":
+        from common.engine.gpu.graphs import GraphDecoder  # which brings in torch
+
+        return GraphDecoder(spec, *parts)
     if grid.size == 1:
         return (HiddenDecoder if settings.engine.head else Decoder)(spec, *parts)
     # Imported here, since they bring in torch.
@@ -185,9 +203,9 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
         if head and settings.samples and isinstance(decoder, HiddenDecoder):
             drafter = HeadDrafter(decoder, head.spec, Checkpoint([head.path], cache), capacity)
         if on_gpu:
-            from common.worker.gpu_memory import size_pages  # which brings in torch
+            from common.worker.gpu_start import prepare_card  # which brings in torch
 
-            pages = size_pages(decoder, capacity, engine, _MOST_PAGES)
+            pages, numerics = prepare_card(decoder, capacity, engine, _MOST_PAGES)
     except ops.out_of_memory:
         raise StartupError(
             f"the GPU has no room for {format_size(weight_bytes)} of weights and a step of "
@@ -199,9 +217,9 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
         raise StartupError(f"this model cannot run on {ops.backend} ops: {error}") from None
     if not on_gpu:
         commit_memory(_touch_pages(decoder, pages))
+        numerics = numerics_digest(ops)
 
     weights = _short_digest(checkpoint.identity, spec.identity(), levels.tobytes())
-    numerics = numerics_digest(ops)
     ops.rest()
     identity = WorkerStatus(
         model=model.name,

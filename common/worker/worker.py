@@ -22,7 +22,7 @@ from common.model.shards import Shard
 from common.telemetry import tracing
 from common.worker.features import prepare_features
 from common.worker.grafting import Grafter, Grafting
-from common.worker.loading import LoadedModel, load_model, new_pool
+from common.worker.loading import LoadedModel, load_model, new_pool, new_stepper
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, stores_by_address
 from common.worker.warming import measure_row_cost, warm_up
@@ -79,15 +79,16 @@ class Worker:
         if loaded.drafter and self._settings.samples:
             rows = min(loaded.step_tokens, loaded.identity.max_model_len)
             speculator = Speculator(loaded.drafter, await aside(measure_row_cost, decoder, rows))
+        limits = Limits(loaded.step_tokens, settings.max_num_seqs)
+        scheduler = Scheduler[Job](new_pool(decoder, pages), limits)
         self.engine = engine = Engine(
             decoder,
-            Scheduler[Job](
-                new_pool(decoder, pages), Limits(loaded.step_tokens, settings.max_num_seqs)
-            ),
+            scheduler,
             self.service.note_blocks,
             shares_cores=bool(settings.core_share),
             tower=loaded.tower,
             speculator=speculator,
+            stepper=new_stepper(decoder, scheduler, speculates=speculator is not None),
         )
         self.transfers = Transfers(engine, self._stores)
         if leader:

@@ -28,14 +28,14 @@ def native_ops(kernels=KERNELS[0], threads=1, **options):
     return NativeOps(kernels, threads, **options)
 
 
-def load_decoder(folder, ops=None, *, pages=128, context=1024, int8=False):
+def load_decoder(folder, ops=None, *, pages=128, context=1024, int8=False, kind=Decoder):
     """Without `ops`, on those that a worker would choose."""
     files = ModelFiles(folder, "")
     spec = read_spec(files.json("config.json"))
     ops = ops or native_ops(int8=int8, float32_inputs=spec.float32_inputs)
     weights = Checkpoint(files.weight_files(), folder / "cache")
     capacity = Capacity(step_tokens=context, sequences=32, context=context, pages=pages)
-    return Decoder(spec, weights, ops, capacity)
+    return kind(spec, weights, ops, capacity)
 
 
 def random_tokens(count, seed=0, vocabulary=256):

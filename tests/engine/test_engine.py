@@ -11,7 +11,7 @@ import pytest
 from common.engine.engine import Engine
 from common.engine.job import EngineError, Job, NotFiniteError, Progress, Scoring
 from common.engine.scheduler import Limits, Scheduler
-from common.worker.loading import new_pool
+from common.worker.loading import new_pool, new_stepper
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.engine.decoders import (
@@ -27,10 +27,10 @@ PROMPTS = [random_tokens(length, seed=length) for length in (1, 15, 16, 17, 32, 
 NEW_TOKENS = 40
 
 
-def on_a_loop(test):
+def on_a_loop(test, seconds=120):
     @functools.wraps(test)
     def run(*args, **kwargs):
-        return asyncio.run(asyncio.wait_for(test(*args, **kwargs), 120))
+        return asyncio.run(asyncio.wait_for(test(*args, **kwargs), seconds))
 
     return run
 
@@ -55,10 +55,13 @@ def new_job(prompt, *, so_far=(), root=b"root", **sampling):
 
 
 @asynccontextmanager
-async def running(folder, *, ops=None, pages=128, step_tokens=1024, sequences=32, **options):
-    decoder = load_decoder(folder, ops, pages=pages)
+async def running(
+    folder, *, ops=None, pages=128, step_tokens=1024, sequences=32, load=load_decoder, **options
+):
+    decoder = load(folder, ops, pages=pages)
     scheduler = Scheduler(new_pool(decoder, pages), Limits(step_tokens, sequences))
-    engine = Engine(decoder, scheduler, lambda changes: None, **options)
+    stepper = new_stepper(decoder, scheduler, speculates="speculator" in options)
+    engine = Engine(decoder, scheduler, lambda changes: None, stepper=stepper, **options)
     try:
         yield engine
         if not engine.failed.is_set():

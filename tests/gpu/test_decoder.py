@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from common.engine.decoder import Capacity, Decoder
-from common.engine.ops.cuda.device import Card, Device
+from common.engine.numerics import NoiseWeights
+from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.interface import Draw, Span
 from common.engine.tower import Tower
@@ -16,6 +17,7 @@ from common.engine.weights import Checkpoint
 from common.kv.tiles import Tile
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
+from common.model.spec import Experts, Routing
 from tests.engine.decoders import (
     last_logits,
     load_decoder,
@@ -29,7 +31,7 @@ from tests.engine.decoders import (
 )
 from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
 from tests.engine.test_sampler import DRAWS
-from tests.gpu.devices import cuda_ops, pages_of
+from tests.gpu.devices import SMALL_SPEC, cuda_ops, pages_of, slow
 
 PAGES = pages_of(5, 0, 3)
 
@@ -38,8 +40,9 @@ def errors(ours, expected):
     return rms(ours - expected) / rms(expected)
 
 
+@slow
 @pytest.mark.parametrize(("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen2", True)])
-def test_every_family_matches_transformers(model, each_attention, family, int8):  # noqa: F811
+def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
     """The bar is the native ops', which test_families shows to be tight."""
     folder, expected = model(family)
     decoder = load_decoder(folder, cuda_ops(int8=int8))
@@ -50,8 +53,9 @@ def test_every_family_matches_transformers(model, each_attention, family, int8):
     assert decoder.spec.experts or found.max() < 0.05  # a near tie may go to another expert
 
 
+@slow
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_streams_drafts_and_prompts_share_a_step(model, each_attention, family):  # noqa: F811
+def test_streams_drafts_and_prompts_share_a_step(model, family):  # noqa: F811
     folder, expected = model(family)
     decoder = load_decoder(folder, cuda_ops(), pages=20 * 16)
     # How much of the text each has had, and will have after the step.
@@ -68,6 +72,7 @@ def test_streams_drafts_and_prompts_share_a_step(model, each_attention, family):
     assert (errors(step(decoder, spans), wanted)[2] > 0.1) == (family == "llama")  # or its window
 
 
+@slow
 @pytest.mark.parametrize(
     ("family", "int8"), [("llama", False), ("mistral", True), ("deepseek_v3", False)]
 )
@@ -84,7 +89,8 @@ def test_kv_goes_to_and_from_the_native_ops(model, family, int8):  # noqa: F811
         assert errors(last_logits(taker, TOKENS, start=592, pages=PAGES), expected[-1]) > 0.04
 
 
-def test_vision_tower_gives_the_native_ops_features(model, each_attention):  # noqa: F811
+@slow
+def test_vision_tower_gives_the_native_ops_features(model):  # noqa: F811
     files = ModelFiles(model("idefics3")[0], "")
     spec = read_spec(files.json("config.json"))
     weights, levels = Checkpoint(files.weight_files(), files.folder), np.linspace(-1, 1, 256)
@@ -103,6 +109,7 @@ def test_vision_tower_gives_the_native_ops_features(model, each_attention):  # n
     assert errors(ours, features(native_ops(), 2)).min() > 0.1
 
 
+@slow
 def test_routed_tokens_are_counted_as_on_the_native_ops(model):  # noqa: F811
     counts = []
     for ops in (native_ops(), cuda_ops()):
@@ -112,24 +119,23 @@ def test_routed_tokens_are_counted_as_on_the_native_ops(model):  # noqa: F811
     assert np.abs(np.subtract(*counts)).max() < 10 < np.ptp(counts[0])
 
 
-def test_experts_of_an_odd_size_are_refused_by_name(model):  # noqa: F811
-    class Zeros:
-        def tensor(self, name, *shape, index=None):
-            return np.zeros(shape, np.float32)
-
-    spec = read_spec(ModelFiles(model("mixtral")[0], "").json("config.json"))
-    odd = replace(spec, experts=replace(spec.experts, size=20))
-    with pytest.raises(ValueError, match="experts are 64 by 20"):
-        Decoder(odd, Zeros(), cuda_ops(), Capacity(16, 1, 16, 16))
+def test_model_of_odd_sizes_gives_the_native_ops_logits():
+    spec = replace(SMALL_SPEC, hidden_size=42, head_dim=20, experts=Experts(3, 21, Routing(2), 13))
+    ours, native = (
+        last_logits(Decoder(spec, NoiseWeights(), ops, Capacity(32, 1, 32, 16)), list(range(19)))
+        for ops in (cuda_ops(), native_ops())
+    )
+    assert errors(ours, native) < 0.02
 
 
 class NoValues(Device):
     """Its tensors have only shapes, so a step fails if it looks at one or mixes in the host's."""
 
-    product = Card.product
-
     def __init__(self):
         super().__init__("meta")
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        assert all(own.is_meta for own in arguments if isinstance(own, torch.Tensor))
 
 
 @pytest.mark.parametrize(("family", "int8"), [("qwen2", True), ("deepseek_v3", False)])

@@ -7,17 +7,19 @@ import torch
 from safetensors.numpy import save_file
 
 from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
+from common.engine.decoder import Decoder
 from common.engine.ops.cuda.device import Memory
 from common.machine.errors import StartupError
 from common.worker.gpu_memory import kv_budget
 from common.worker.loading import load_model
-from tests.gpu.devices import ON_CARD, ChosenDevice
+from tests.gpu.devices import ON_CARD, ChosenDevice, slow
 
 GIB, MIB = 1 << 30, 1 << 20
 WIDE_PAGE_BYTES = 16 * 6144
 
 
 def load(folder, backend="cuda", **engine):
+    engine |= {"max_num_batched_tokens": 30}
     settings = EngineSettings(
         backend, cuda_on_cpu=not ON_CARD, cache_dir=str(folder / "cache"), threads=1, **engine
     )
@@ -35,28 +37,31 @@ def test_budget_is_the_workers_share_less_what_it_holds_and_what_steps_need():
         kv_budget(alone, "60GiB", 0.9)
 
 
+@slow
 def test_pool_is_sized_after_the_largest_steps_and_the_log_says_what_runs(
     llama, monkeypatch, caplog
 ):
-    most_rows, product = [0], ChosenDevice.product
+    most_rows, queue = [0], Decoder.queue
 
-    def watched_product(self, x, weight, out=None):
-        most_rows[0] = max(most_rows[0], len(x))
-        return product(self, x, weight, out)
+    def watched_queue(self, spans):
+        most_rows[0] = max(most_rows[0], sum(len(span.tokens) for span in spans))
+        queue(self, spans)
 
-    monkeypatch.setattr(ChosenDevice, "product", watched_product)
+    monkeypatch.setattr(Decoder, "queue", watched_queue)
     monkeypatch.setattr(
-        ChosenDevice, "memory", lambda _: Memory(10 * MIB, 9 * MIB, MIB, most_rows[0] * 10_000)
+        ChosenDevice, "memory", lambda _: Memory(10 * MIB, 9 * MIB, MIB, most_rows[0] * 100_000)
     )
     with caplog.at_level(logging.INFO):
         loaded = load(llama)
-    assert loaded.pages == (9 * MIB - MIB - 300 * 10_000) // WIDE_PAGE_BYTES * 16
+    assert loaded.pages == (9 * MIB - MIB - 30 * 100_000) // WIDE_PAGE_BYTES * 16
     assert loaded.decoder.own_pages.count == loaded.pages
-    assert (loaded.identity.backend, loaded.identity.reproducible) == ("cuda", False)
-    assert "has not been run on a GPU" in caplog.text
-    assert ("with flash-attn" if ON_CARD else "since flash-attn needs a GPU") in caplog.text
+    assert (loaded.identity.backend, loaded.identity.reproducible) == ("cuda", True)
+    assert loaded.decoder.graphs
+    assert "passed the self-test in" in caplog.text
+    assert f"with {loaded.decoder.ops.attention.name}" in caplog.text
 
 
+@slow
 def test_only_mixed_numerics_gives_two_back_ends_one_fingerprint(llama):
     def identities(**engine):
         small = {"kv_cache_memory": "1MiB", "max_num_seqs": 2}
@@ -65,17 +70,18 @@ def test_only_mixed_numerics_gives_two_back_ends_one_fingerprint(llama):
     apart, mixed = identities(), identities(mixed_numerics=True)
     assert mixed[0].system_fingerprint == mixed[1].system_fingerprint
     assert len({own.system_fingerprint for own in apart + mixed}) == 3
-    assert [own.reproducible for own in apart + mixed] == [True, False, False, False]
+    assert [own.reproducible for own in apart + mixed] == [True, True, False, False]
 
 
+@slow
 def test_too_little_memory_is_one_clear_line(llama, monkeypatch):
     with pytest.raises(StartupError, match="64 KiB is left for KV, and 256 tokens need 96 KiB"):
         load(llama, kv_cache_memory="64KiB", max_num_seqs=2)
 
-    def full(*_):
+    def full(*_, **__):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(ChosenDevice, "product", full)
+    monkeypatch.setattr(ChosenDevice, "launch", full)
     with pytest.raises(StartupError, match="the GPU has no room for"):
         load(llama)
 

@@ -32,9 +32,9 @@ def test_batch_of_every_kind_of_draw_is_the_native_samplers_in_one_copy(vocabula
     copies = []
 
     class Counted(ChosenDevice):
-        def download(self, values):
+        def begin_download(self, values):
             copies.append(values.shape)
-            return super().download(values)
+            return super().begin_download(values)
 
     kinds = [Draw(), Draw(given=5), Draw(suppress=range(vocabulary)), *DRAWS]
     draws = [

@@ -1,74 +1,109 @@
-"""Chooses between flash-attn and torch's fused attention."""
+"""What an attention provides, and kvrelay's own."""
 
-from dataclasses import replace
-from typing import Protocol
+from functools import cache
+from typing import Any, Protocol
 
-import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from common.engine.ops.cuda.batch import DeviceBatch, Sequences
+from common.engine.ops.cuda.batch import MOST_PARTIALS, Sequences
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.flash import FlashAttention
-from common.engine.ops.cuda.fused import FusedAttention
-from common.engine.ops.cuda.pages import DevicePages, LayerKv
-from common.engine.ops.interface import Span
-from common.engine.wide_pool import WIDE_PAGES
+from common.engine.ops.cuda.kernels import attention as kernels
+from common.engine.ops.cuda.pages import DevicePages
 from common.kv.layout import KvLayout
 
-_TOLERANCE = 0.05  # on results of about 1, rounded to bfloat16
+_NO_WINDOW = 1 << 30
+_LEAST_SIDE = 16  # of a tensor core's product
+_STREAM_PROGRAMS = 16  # for each processor, about so many share the streams' segments
+_MERGED_VALUES = 512  # by one program
 
 
 class Attention(Protocol):
     name: str
 
     def __call__(
-        self, queries: Tensor, kv: LayerKv, sequences: Sequences, scale: float, window: int
-    ) -> Tensor:
-        """Queries and results are [row][head][dimension], of bfloat16."""
+        self,
+        qkv: Tensor,
+        pages: DevicePages,
+        layer: int,
+        sequences: Sequences,
+        scale: float,
+        window: int,
+        out: Tensor,
+    ) -> None:
+        """`qkv` and `out` are the sequences' own rows, which begin with their queries."""
 
 
-def choose_attention(layout: KvLayout, device: Device) -> tuple[Attention, str]:
-    """The attention for these pages, and why it is not flash-attn if it is not."""
-    fused = FusedAttention(device)
-    if layout.dtype == "int8":
-        return fused, "flash-attn cannot read int8 KV"
-    if layout.head_dim % 8 or layout.head_dim > 256:
-        return fused, f"flash-attn's heads are multiples of 8 up to 256, not {layout.head_dim}"
-    if device.where.type != "cuda":
-        return fused, "flash-attn needs a GPU"
-    try:
-        flash = FlashAttention()
-    except ImportError as error:
-        return fused, f"flash-attn (the cuda extra) cannot be used: {error}"
-    # A build may lack this GPU's kernels, or windows, or this size of head.
-    problem = try_attention(flash, layout, device)
-    return (fused, f"{flash.name} {problem}") if problem else (flash, "")
+class PagedAttention:
+    def __init__(self, device: Device, *, one_shape: bool = False) -> None:
+        """With `one_shape`, a stream's few queries get a tile as tall as a prompt's."""
+        self._device, self._one_shape = device, one_shape
+        self.name = "kvrelay's paged attention" + " in one shape" * one_shape
+
+    def __call__(
+        self,
+        qkv: Tensor,
+        pages: DevicePages,
+        layer: int,
+        sequences: Sequences,
+        scale: float,
+        window: int,
+        out: Tensor,
+    ) -> None:
+        device, layout, count = self._device, pages.layout, len(sequences.lengths)
+        heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
+        are_streams, group = sequences.partial_starts is not None, heads // layout.kv_heads
+        shape = _shape(layout, are_streams and not self._one_shape, device.shared_bytes)
+        slices = layout.kv_heads * cdiv(layout.head_dim, shape["SLICE"])
+        tiles = cdiv(sequences.most_queries * group, shape["ROWS"])
+        partials, splits = None, 1
+        if are_streams:
+            partials = qkv.new_empty(MOST_PARTIALS, heads, layout.head_dim + kernels.TRAILER.value)
+            splits = _STREAM_PROGRAMS * device.processors // (count * slices * tiles)
+            splits = min(max(splits, 2), 32)
+        device.launch(
+            kernels.attend,
+            (slices, tiles * splits, count),
+            *(qkv, out, partials, *pages.layers[layer]),
+            *(sequences.table, sequences.query_starts, sequences.lengths, sequences.partial_starts),
+            *(qkv.stride(0), sequences.table.stride(0), float(scale), window, splits),
+            GROUP=group,
+            CAUSAL=sequences.causal,
+            **shape,
+        )
+        if are_streams:
+            width = next_power_of_2(layout.head_dim)
+            merged = max(1, _MERGED_VALUES // width)
+            device.launch(
+                kernels.merge_segments,
+                (cdiv(heads, merged), count),
+                *(partials, out, sequences.lengths, sequences.partial_starts, heads, window),
+                DIM=layout.head_dim,
+                WIDTH=width,
+                HEADS=merged,
+            )
 
 
-def try_attention(attention: Attention, layout: KvLayout, device: Device) -> str:
-    """Compares it with torch's on streams and prompts in scattered pages. Returns what is wrong."""
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(*shape: int) -> Tensor:
-        return torch.randn(*shape, layout.head_dim, generator=generator).to(device.where)
-
-    def span(start: int, count: int, *wide: int) -> Span:
-        pages = [own * WIDE_PAGES + at for own in wide for at in range(WIDE_PAGES)]
-        return Span([0] * count, start, pages, 0)
-
-    pages = DevicePages(replace(layout, layers=1), 3 * WIDE_PAGES, device)
-    slots = torch.arange(pages.layers[0].keys.shape[:2].numel(), device=device.where)
-    pages.store(0, slots, noise(len(slots), pages.heads))
-    spans = [span(0, 1, 1), span(299, 1, 2, 0), span(0, 40, 0), span(250, 20, 1, 2), span(9, 1, 2)]
-    fused, scale = FusedAttention(device), 2 * layout.head_dim**-0.5
-    for causal, window in ((True, 0), (True, 7), (False, 0)):
-        for call in DeviceBatch(spans, causal, device).calls:
-            queries = noise(sum(call.counts), 2 * layout.kv_heads).bfloat16()
-            arguments = queries, pages.layers[0], call, scale, window
-            try:
-                ours = attention(*arguments).float()
-            except (RuntimeError, TypeError) as error:
-                return "failed a trial: " + str(error).partition("\n")[0]
-            if not ours.allclose(fused(*arguments).float(), _TOLERANCE, _TOLERANCE):
-                return "gave other results than torch's in a trial"
-    return ""
+@cache
+def _shape(layout: KvLayout, is_low: bool, shared_bytes: int) -> dict[str, Any]:
+    """Only `KEYS` and the cut into `FRONT` and `BACK` affect the bits, so heads decide those."""
+    dim = layout.head_dim
+    padded = max(next_power_of_2(dim), _LEAST_SIDE)
+    front, back = padded, 0
+    if padded > max(dim, 256):  # padding a head this wide would overflow shared memory
+        front, back = padded // 2, max(next_power_of_2(dim - padded // 2), _LEAST_SIDE)
+    keys, tall = (64, 128) if padded <= 128 else (32, 64) if padded == 256 else (16, 32)
+    rows, values = _LEAST_SIDE if is_low else tall, min(padded, 128)
+    room = shared_bytes - 2 * rows * (front + back) - 4096
+    return {
+        "KV_HEADS": layout.kv_heads,
+        "DIM": dim,
+        "LATENT": layout.latent,
+        "FRONT": front,
+        "BACK": back,
+        "SLICE": values,
+        "ROWS": rows,
+        "KEYS": keys,
+        "num_warps": max(4, rows // 16),
+        "num_stages": min(3, room // (2 * keys * (front + back + values))),
+    }

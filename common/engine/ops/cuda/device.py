@@ -1,9 +1,10 @@
 """Where the tensors are: its streams, its memory, and the ways there and back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -11,6 +12,8 @@ from torch import Tensor
 from common.machine.limits import available_memory
 
 Event = Any
+
+PROGRAM_VALUES = 2048  # what one program of an elementwise kernel takes on
 
 
 class Memory(NamedTuple):
@@ -21,9 +24,10 @@ class Memory(NamedTuple):
 
 
 class Device:
-    """torch's CPU device, whose streams and events do nothing, since nothing is ever queued."""
+    """torch's CPU device, where Triton's interpreter runs the kernels and nothing is queued."""
 
     name, isa = "torch's CPU device", "portable"
+    processors, shared_bytes = 1, 1 << 20  # how many multiprocessors, and what a program may use
 
     def __init__(self, where: str = "cpu") -> None:
         self.where = torch.device(where)
@@ -40,9 +44,19 @@ class Device:
         staged.numpy()[...] = values
         return staged.to(self.where, non_blocking=True)
 
+    def begin_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
+        """The result waits for what is queued on the current stream now, and for nothing later."""
+        staged = self.staging(values.shape, values.dtype).copy_(values, non_blocking=True)
+        copied = self.mark()
+
+        def result() -> NDArray[Any]:
+            copied.synchronize()
+            return staged.numpy().copy()  # pinned memory is too scarce to hand out
+
+        return result
+
     def download(self, values: Tensor) -> NDArray[Any]:
-        """Waits for all that is queued on the current stream."""
-        return values.to("cpu", copy=True).numpy()
+        return self.begin_download(values)()
 
     def mark(self) -> Event:
         """Happens when all that is now queued on the current stream is done."""
@@ -59,9 +73,13 @@ class Device:
             yield
             self.mark().synchronize()
 
-    def product(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        """Of bfloat16 [rows][inputs] and [outputs][inputs], in float32."""
-        return torch.mm(x.float(), weight.float().T, out=out)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        with np.errstate(all="ignore"):  # a card, too, computes on the lanes that are masked
+            kernel[grid](*arguments, **constants)
+
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+        """Returns a cheaper way to queue the same kernels, on the same memory, again and again."""
+        return queue
 
     def memory(self) -> Memory:
         available = available_memory()
@@ -75,11 +93,22 @@ class Card(Device):
         super().__init__("cuda:0")
         self.name = torch.cuda.get_device_name()
         self.isa = "sm{}{}".format(*torch.cuda.get_device_capability())
-        # cuDNN's attention makes a plan for each shape, and each step has a new one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        card: Any = torch.cuda.get_device_properties(self.where)
+        self.processors = card.multi_processor_count
+        self.shared_bytes = card.shared_memory_per_block_optin
+        self._graph_memory = torch.cuda.graph_pool_handle()
 
-    def product(self, x: Tensor, weight: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.mm(x, weight.T, torch.float32, out=out)
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        # Left to itself, the compiler fuses a multiply and an add in one shape and not in another.
+        kernel[grid](*arguments, **constants, enable_fp_fusion=False)
+
+    def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
+        queue()  # compiles and loads its kernels, which cannot be done in a capture
+        graph = torch.cuda.CUDAGraph()
+        # Other threads ask the card about its memory meanwhile.
+        with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
+            queue()
+        return graph.replay
 
     def memory(self) -> Memory:
         peak = torch.cuda.max_memory_reserved()

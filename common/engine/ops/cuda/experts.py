@@ -1,12 +1,16 @@
 """A layer's experts as two grouped products. The host never learns which were chosen."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
-from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.weights import DeviceWeight, swiglu
-from common.engine.ops.reference_experts import choose_experts
+from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
+from common.engine.ops.cuda.kernels import experts as kernels
+from common.engine.ops.cuda.tiles import Tile, choose_tile
+from common.engine.ops.cuda.weights import DeviceWeight
 from common.model.spec import Routing
 
 
@@ -19,14 +23,10 @@ class DeviceExperts:
         first: int,
         device: Device,
     ) -> None:
-        if any(size % 8 for size in sides[1][0].values.shape):
-            sizes = " by ".join(map(str, sides[1][0].values.shape))
-            raise ValueError(f"its experts are {sizes}, and both must be multiples of 8")
         self._routing, self._device = routing, device
         self._ups, self._downs = map(_stack, sides)
-        self._held = range(first, first + len(self._ups))
+        self.held = slice(first, first + len(self._ups))
         self._bias = device.upload(np.array(bias, np.float32))
-        self._numbers = device.upload(np.arange(len(self._held) + 1))
         self._routed = torch.zeros(len(bias), dtype=torch.long, device=device.where)
 
     def routed_tokens(self) -> list[int]:
@@ -34,27 +34,77 @@ class DeviceExperts:
             counts: list[int] = self._device.download(self._routed).tolist()
         return counts
 
-    def terms(self, x: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """By row and choice: the expert, whether it is here, and its weighted result or zero."""
-        chosen, weights = choose_experts(scores, self._routing, self._bias)
-        held = self._held
-        is_here = (held.start <= chosen) & (chosen < held.stop)
-        # Those of other ranks sort last, where the products leave them alone.
-        numbers, order = torch.where(is_here, chosen - held.start, len(held)).flatten().sort()
-        starts = torch.searchsorted(numbers, self._numbers, out_int32=True)
-        self._routed[held.start : held.stop] += starts.diff()
-        # One row more, since torch documents that the groups must end before the rows do.
-        rows = torch.cat([order, order[:1]]) // self._routing.per_token
-        ends = starts[1:].clone()
-        activated = swiglu(torch._grouped_mm(x.index_select(0, rows), self._ups, ends))
-        results = torch._grouped_mm(activated, self._downs, ends)[:-1]
-        terms = torch.empty_like(results).index_copy_(0, order, results).view(*chosen.shape, -1)
-        return chosen, is_here, torch.where(is_here[..., None], terms * weights[..., None], 0.0)
+    def terms(
+        self, x: Tensor, scores: Tensor, tiles: Sequence[Tile], slots: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """By row and choice: the expert, and its weighted result if it is here.
+
+        `slots` are those of a padded step, whose padding goes to no expert.
+        """
+        device, per_token, (rows, experts) = self._device, self._routing.per_token, scores.shape
+        chosen, weights, counts, queues = self._route(scores, slots)
+        self._routed[self.held] += counts[self.held]
+        _, width, size = self._downs.shape
+        activated, terms = (
+            x.new_empty(rows * per_token, size),
+            scores.new_empty(*chosen.shape, width),
+        )
+        for source, stack, out, factors, terms_per_row, activation in (
+            (x, self._ups, activated, None, per_token, "swiglu"),
+            (activated, self._downs, terms, weights, 1, ""),
+        ):
+            held, outputs, inputs = stack.shape
+            busy = min(held, rows * per_token)
+            tile = choose_tile(tiles, cdiv(rows * per_token, experts), busy * outputs, device)
+            device.launch(
+                kernels.expert_linear,
+                (cdiv(outputs, tile.columns), held),
+                *(source, stack, out, factors, counts, queues),
+                *(rows, self.held.start, outputs, inputs, out.shape[-1]),
+                TERMS_PER_ROW=terms_per_row,
+                ACTIVATION=activation,
+                **tile.constants(inputs, device),
+            )
+        return chosen, terms
+
+    def add(self, terms: Tensor, out: Tensor) -> None:
+        rows, per_token, width = terms.shape
+        self._device.launch(
+            kernels.add_terms,
+            (cdiv(rows * width, PROGRAM_VALUES),),
+            *(terms, out, rows),
+            WIDTH=width,
+            PER_TOKEN=per_token,
+            VALUES=PROGRAM_VALUES,
+        )
+
+    def _route(self, scores: Tensor, slots: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        routing, (rows, experts) = self._routing, scores.shape
+        weights = scores.new_empty(rows, routing.per_token)
+        chosen = torch.empty_like(weights, dtype=torch.int32)
+        counts, queues = chosen.new_zeros(experts), chosen.new_empty(experts, rows)
+        padded = next_power_of_2(experts)
+        program_rows = max(1, 512 // padded)
+        self._device.launch(
+            kernels.route,
+            (cdiv(rows, program_rows),),
+            *(scores, self._bias, slots, chosen, weights, counts, queues),
+            *(rows, float(routing.scale)),
+            EXPERTS=experts,
+            PER_TOKEN=routing.per_token,
+            SIGMOID=routing.sigmoid,
+            NORMALIZE=routing.normalize,
+            GROUPS=routing.groups,
+            GROUPS_PER_TOKEN=routing.groups_per_token,
+            ROWS=program_rows,
+            PADDED=padded,
+        )
+        return chosen, weights, counts, queues
 
 
 def _stack(weights: list[DeviceWeight]) -> Tensor:
-    """[expert][input][output]. Each weight becomes a view of it, so that its own is freed."""
+    """[expert][output][input]. Each weight becomes a view of it, so that its own is freed."""
     stack = torch.stack([weight.values for weight in weights])
     for weight, own in zip(weights, stack, strict=True):
         weight.values = own
-    return stack.mT
+    return stack

@@ -1,52 +1,100 @@
-"""The two calls of flash-attn. This file runs only on a GPU.
+"""The calls of flash-attn 2 and 4. A worker uses one only if it passes the self-test.
 
-Both are checked against flash_attn_interface.py and flash_api.cpp of the versions allowed. They
-take pages as [page][a multiple of 256 tokens][kv head][dimension] with any strides but the last,
-and int32 tables and lengths. They align a causal mask to the last key, count both ends of a window
-as inside it, and use no slot past a sequence's length.
+Both take pages as [page][a multiple of 256 tokens][kv head][dimension] with any strides but the
+last, and int32 tables and lengths. They align a causal mask to the last key, and count both ends of
+a window as inside it. Neither may split a sequence's keys, since it would split them by the batch.
 """
 
-from importlib import import_module
+from abc import ABC, abstractmethod
+from importlib import import_module, metadata
+from typing import Any
 
 from torch import Tensor
 
 from common.engine.ops.cuda.batch import Sequences
-from common.engine.ops.cuda.pages import LayerKv
+from common.engine.ops.cuda.pages import DevicePages
+from common.kv.layout import KvLayout
 
-VERSION = "2.8.3"  # and its post-releases, which differ only in how they are built
+
+def why_not_flash(layout: KvLayout) -> str:
+    if layout.dtype == "int8":
+        return "flash-attn cannot read int8 KV"
+    if layout.head_dim % 8 or layout.head_dim > 256:
+        return f"flash-attn's heads are multiples of 8 up to 256, not {layout.head_dim}"
+    return ""
 
 
-class FlashAttention:
+class FlashAttention(ABC):
+    package: str
+    module: str
+
     def __init__(self) -> None:
-        """Raises ImportError if it is missing, of another version, or built for another torch."""
-        self._library = import_module("flash_attn")
-        version: str = getattr(self._library, "__version__", "of an unknown version")
-        if version.split("+")[0].split(".")[:3] != VERSION.split("."):
-            raise ImportError(f"it is {version}, and kvrelay needs {VERSION}")
-        self.name = f"flash-attn {version}"
+        """Raises ImportError if it is missing, or was built for another torch."""
+        self.name = f"{self.package} {metadata.version(self.package)}"
+        self._library = import_module(self.module)
 
     def __call__(
-        self, queries: Tensor, kv: LayerKv, sequences: Sequences, scale: float, window: int
-    ) -> Tensor:
-        shared = {
-            "block_table": sequences.table,
-            "softmax_scale": scale,
-            "causal": sequences.causal,
-            "window_size": (window - 1, 0) if window else (-1, -1),
-        }
-        if len(queries) == len(sequences.counts):
-            paged: Tensor = self._library.flash_attn_with_kvcache(
-                queries[:, None], kv.keys, kv.values, cache_seqlens=sequences.lengths, **shared
-            )
-            return paged[:, 0]
-        ragged: Tensor = self._library.flash_attn_varlen_func(
-            queries,
-            kv.keys,
-            kv.values,
+        self,
+        qkv: Tensor,
+        pages: DevicePages,
+        layer: int,
+        sequences: Sequences,
+        scale: float,
+        window: int,
+        out: Tensor,
+    ) -> None:
+        # `out` holds the rounded queries until it holds their results.
+        heads = out.copy_(qkv[:, : out.shape[1]]).view(len(out), -1, pages.layout.head_dim)
+        stored = pages.layers[layer].heads
+        keys, values = (stored, stored) if pages.layout.latent else stored.chunk(2, dim=2)
+        options: dict[str, Any] = {"softmax_scale": scale, "causal": sequences.causal}
+        if window:
+            options["window_size"] = (window - 1, 0)
+        heads.copy_(self._attend((heads, keys, values), sequences, options))
+
+    @abstractmethod
+    def _attend(
+        self, qkv: tuple[Tensor, Tensor, Tensor], sequences: Sequences, options: dict[str, Any]
+    ) -> Any: ...
+
+
+class FlashAttention2(FlashAttention):
+    package, module = "flash-attn", "flash_attn"
+
+    def _attend(
+        self, qkv: tuple[Tensor, Tensor, Tensor], sequences: Sequences, options: dict[str, Any]
+    ) -> Any:
+        options["block_table"], (queries, *kv) = sequences.table, qkv
+        if sequences.most_queries == 1:  # for which the other call would choose its own splits
+            return self._library.flash_attn_with_kvcache(
+                queries[:, None], *kv, cache_seqlens=sequences.lengths, num_splits=1, **options
+            )[:, 0]
+        return self._library.flash_attn_varlen_func(
+            *qkv,
             cu_seqlens_q=sequences.query_starts,
             cu_seqlens_k=sequences.key_starts,
-            max_seqlen_q=max(sequences.counts),
-            max_seqlen_k=max(sequences.ends),
-            **shared,
+            max_seqlen_q=sequences.most_queries,
+            max_seqlen_k=sequences.table.shape[1] * kv[0].shape[1],
+            **options,
         )
-        return ragged
+
+
+class FlashAttention4(FlashAttention):
+    package, module = "flash-attn-4", "flash_attn.cute"
+
+    def _attend(
+        self, qkv: tuple[Tensor, Tensor, Tensor], sequences: Sequences, options: dict[str, Any]
+    ) -> Any:
+        attended, _ = self._library.flash_attn_varlen_func(
+            *qkv,
+            cu_seqlens_q=sequences.query_starts,
+            max_seqlen_q=sequences.most_queries,
+            seqused_k=sequences.lengths,
+            page_table=sequences.table,
+            num_splits=1,
+            **options,
+        )
+        return attended
+
+
+FLASH_ATTENTIONS = (FlashAttention4, FlashAttention2)  # in the order of preference

@@ -1,7 +1,7 @@
 """KV in wide pages on the device, and its way to and from the wire's layout."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from common.engine.ops.cuda.device import Device, Event
-from common.engine.ops.reference_pages import quantize
 from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
@@ -19,12 +18,10 @@ _STAGING_BYTES = 1 << 20  # a frame
 
 
 class LayerKv(NamedTuple):
-    """Each is [wide page][token][kv head][dimension]. A latent is both keys and values."""
+    """Each is [wide page][token][head][dimension]. A latent is both keys and values."""
 
-    keys: Tensor
-    values: Tensor
-    key_scales: Tensor | None = None
-    value_scales: Tensor | None = None
+    heads: Tensor
+    scales: Tensor | None = None
 
 
 class DevicePages:
@@ -41,6 +38,8 @@ class DevicePages:
         self._kinds += [(torch.bfloat16, 1)] * (layout.dtype == "int8")
         # For each layer, the event after which what was last reported of it is in its pages.
         self.stored: dict[int, Event] = {}
+        # For each wide page, the end of the last step that was queued ahead to store in it.
+        self._stored_ahead: dict[int, Event] = {}
 
         self._lock, pieces = threading.Lock(), max(1, _STAGING_BYTES // layout.piece_bytes)
         self._host = device.staging((pieces, layout.piece_bytes), torch.uint8)
@@ -66,22 +65,14 @@ class DevicePages:
         """To whole wide pages. What they held is lost."""
         layout, self.count = self.layout, -(-count // WIDE_PAGES) * WIDE_PAGES
         self._planes = self._new_planes(layout.layers, self.count)
-        self._by_token = [[own.flatten(0, 1) for own in plane] for plane in self._planes]
-        self.layers = [self._layer_kv(layer) for layer in range(layout.layers)]
+        wide = [own.view(layout.layers, -1, WIDE_TOKENS, *own.shape[3:]) for own in self._planes]
+        self.layers = [LayerKv(*planes) for planes in zip(*wide, strict=True)]
         self._device.mark().synchronize()
 
-    def _layer_kv(self, layer: int) -> LayerKv:
-        parts: list[Tensor] = []
-        for plane in self._planes:
-            wide = plane[layer].view(-1, WIDE_TOKENS, *plane.shape[3:])
-            parts += (wide, wide) if self.layout.latent else wide.chunk(2, dim=2)
-        return LayerKv(*parts)
-
-    def store(self, layer: int, slots: Tensor, heads: Tensor) -> None:
-        """`heads` is [row][head][dimension], of float32."""
-        parts = quantize(heads) if self.layout.dtype == "int8" else (heads,)
-        for plane, part in zip(self._by_token, parts, strict=True):
-            plane[layer].index_copy_(0, slots, part.to(plane[layer].dtype))
+    def note_step_ahead(self, pages: Iterable[int]) -> None:
+        """What has been queued stores in these pages, though their owners may end before it."""
+        wide_pages = (page // WIDE_PAGES for page in pages)
+        self._stored_ahead.update(dict.fromkeys(wide_pages, self._device.mark()))
 
     def copy(self, source: int, target: int, count: int) -> None:
         """Adjacent pages. It waits, since a transfer may be the next to use either place."""
@@ -110,7 +101,8 @@ class DevicePages:
             for part in self._parts(len(layers)):
                 count = len(layers[part])
                 self._host.numpy()[:count] = pieces[part]
-                with self._transfer(layers[part], pages[part]) as places:
+                ahead = {self._stored_ahead.get(page // WIDE_PAGES) for page in pages[part]}
+                with self._transfer(layers[part], pages[part], ahead) as places:
                     self._wire[:count].copy_(self._host[:count], non_blocking=True)
                     for plane, wire in zip(self._planes, self._wire_planes, strict=True):
                         plane.flatten(0, 1).index_copy_(0, places, wire[:count])
@@ -120,7 +112,9 @@ class DevicePages:
         return (slice(first, first + room) for first in range(0, pieces, room))
 
     @contextmanager
-    def _transfer(self, layers: list[int], pages: list[int]) -> Iterator[Tensor]:
+    def _transfer(
+        self, layers: list[int], pages: list[int], after: Iterable[Event | None] = ()
+    ) -> Iterator[Tensor]:
         """Yields the pieces' places in a plane.
 
         A write waits for the events too, since an abandoned step may still be storing there.
@@ -129,5 +123,5 @@ class DevicePages:
         places = np.ravel_multi_index((layers, pages), (self.layout.layers, self.count))
         count = len(places)
         self._host_places.numpy()[:count] = places
-        with self._device.aside(filter(None, map(self.stored.get, set(layers)))):
+        with self._device.aside(filter(None, [*after, *map(self.stored.get, set(layers))])):
             yield self._places[:count].copy_(self._host_places[:count], non_blocking=True)

@@ -1,37 +1,35 @@
 """Samples all of a step's rows together, with one copy back to the host at the end.
 
+Each torch op here is exact or elementwise, so no row's result depends on the others.
 A row of NaN must come through without an index out of range, which would end the process.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from triton import next_power_of_2
 
 from common.engine.ops.cuda.device import Device
+from common.engine.ops.cuda.kernels import rowwise
 from common.engine.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw, Sample
 
 # As on the native ops, probabilities are summed as integers, in these parts of the likeliest's.
 _MASS_OF_BEST = 2.0**40
+_SUMMED_AT_ONCE = 8192
 
 
 class Sampler:
     def __init__(self, device: Device) -> None:
         self._device = device
+        self.tokens = torch.empty(0)  # the last that were queued, on the device
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
-        samples = []
-        results = self._device.download(self.queue(logits, draws)).tolist()
-        for (token, logprob, *top), draw in zip(results, draws, strict=True):
-            if token < 0 or draw.top_logprobs < 0:
-                samples.append(Sample(int(token), 0.0, []))
-                continue
-            rivals = list(zip(map(int, top), top[len(top) // 2 :], strict=False))
-            samples.append(Sample(int(token), logprob, rivals[: draw.top_logprobs]))
-        return samples
+    def begin(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
+        results = self._device.begin_download(self.queue(logits, draws))
+        return lambda: list(map(_read_sample, results().tolist(), draws))
 
     def queue(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         """For each row: its token, that token's logprob, the likeliest tokens, and theirs."""
@@ -50,15 +48,22 @@ class Sampler:
         if scores is not logits:
             best = logits.amax(1)
         tokens = torch.where(best.isfinite(), tokens, NOT_FINITE)[:, None]
+        self.tokens = tokens[:, 0]
 
         if (most := max(draw.top_logprobs for draw in draws)) < 0:
             return tokens.expand(-1, 2)
         top = tokens[:, :0]
         if most:
             top = logits.argsort(dim=1, descending=True, stable=True)[:, :most]
-        logprobs = logits.log_softmax(1).gather(1, torch.cat([tokens.clamp(min=0), top], 1))
-        columns = tokens, logprobs[:, :1], top, logprobs[:, 1:]
-        return torch.cat([own.double() for own in columns], 1)
+        log_mass, width = torch.empty_like(best), logits.shape[1]
+        columns = min(next_power_of_2(width), _SUMMED_AT_ONCE)
+        self._device.launch(
+            rowwise.log_mass, (len(draws),), logits, best, log_mass, width, columns, num_warps=16
+        )
+        wanted = logits.gather(1, torch.cat([tokens.clamp(min=0), top], 1))
+        logprobs = wanted - best[:, None] - log_mass[:, None]
+        results = tokens, logprobs[:, :1], top, logprobs[:, 1:]
+        return torch.cat([own.double() for own in results], 1)
 
     def _upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return self._device.upload(np.asarray(values, dtype))
@@ -137,3 +142,11 @@ class Sampler:
         kept = mass.gather(1, reaching((top_p * kept).long().minimum(kept)))
         kept = kept.minimum(mass.gather(1, likely.clamp_(min=1) - 1))
         return tokens.gather(1, reaching(((uniform * kept).long() + 1).minimum(kept)))[:, 0]
+
+
+def _read_sample(result: list[float], draw: Draw) -> Sample:
+    token, logprob, *top = result
+    if token < 0 or draw.top_logprobs < 0:
+        return Sample(int(token), 0.0, [])
+    rivals = list(zip(map(int, top), top[len(top) // 2 :], strict=False))
+    return Sample(int(token), logprob, rivals[: draw.top_logprobs])

@@ -1,68 +1,50 @@
-"""A matrix on the device, in bfloat16."""
+"""A matrix on the device, in bfloat16, and its product with a step's rows."""
+
+from collections.abc import Sequence
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from common.engine.ops.cuda.device import Device
+from common.engine.ops.cuda.kernels import matmul
+from common.engine.ops.cuda.tiles import Tile, choose_tile
 from common.engine.weights import Matrix, Weights
 
 
 class DeviceWeight:
     def __init__(self, matrix: Matrix, weights: Weights, device: Device) -> None:
         self.matrix, self._device = matrix, device
-        values = np.array(matrix.read(weights), ml_dtypes.bfloat16, order="C").view(np.int16)
-        self.values = torch.from_numpy(values).view(torch.bfloat16).to(device.where)
+        bits = np.require(matrix.read(weights), ml_dtypes.bfloat16, ["C", "W"]).view(np.int16)
+        self.values = self._arranged(torch.from_numpy(bits).view(torch.bfloat16))
         bias = matrix.read_bias(weights)
-        self._bias = torch.tensor(bias, device=device.where) if bias else None
+        self._bias = self._arranged(torch.tensor(bias)) if bias else None
 
-    def write(self, x: Tensor, out: Tensor) -> None:
-        """To rows of float32."""
-        if self.matrix.by_head.heads or out.shape[1] != len(self.values):
-            self._place(self._finish(self._product(x, exact=True)), out)
-        else:
-            self._finish(self._device.product(x, self.values, out))
+    def _arranged(self, by_output: Tensor) -> Tensor:
+        """Each gate goes beside its partner, so that one thread has both."""
+        moved = by_output.to(self._device.where)
+        if self.matrix.activation != "swiglu":
+            return moved
+        return torch.stack(moved.chunk(2), 1).flatten(0, 1)
 
-    def add(self, x: Tensor, out: Tensor) -> None:
-        out += self._finish(self._product(x, exact=True))
-
-    def activate(self, x: Tensor, out: Tensor) -> None:
-        """The result will be rounded anyway, so the product is too, which halves its traffic."""
-        result = self._finish(self._product(x, exact=False))
-        if self.matrix.activation == "swiglu":
-            swiglu(result, out[:, : result.shape[1] // 2])
-        elif self.matrix.activation:
-            self._place(functional.gelu(result, approximate="tanh"), out)
-        else:
-            self._place(result, out)
-
-    def _product(self, x: Tensor, *, exact: bool) -> Tensor:
-        cut, inputs = self.matrix.by_head, self.values.shape[1]
-        if cut.input_stride:
-            own = x[:, cut.input_first :].unfold(1, inputs, cut.input_stride)[:, : cut.heads]
-            products = own.transpose(0, 1) @ self.values.view(cut.heads, -1, inputs).mT
-            return products.transpose(0, 1).flatten(1)
-        if x.shape[1] != inputs:
-            x = x[:, cut.input_first : cut.input_first + inputs]
-        return self._device.product(x, self.values) if exact else functional.linear(x, self.values)
-
-    def _finish(self, product: Tensor) -> Tensor:
-        if self._bias is not None:
-            product += self._bias
-        if self.matrix.scale != 1:
-            product *= self.matrix.scale
-        return product
-
-    def _place(self, result: Tensor, out: Tensor) -> None:
-        cut = self.matrix.by_head
-        heads = result.reshape(len(result), cut.heads or 1, -1)
-        width = heads.shape[2]
-        places = out[:, cut.output_first :].unfold(1, width, cut.output_stride or width)
-        places[:, : heads.shape[1]] = heads
-
-
-def swiglu(both: Tensor, out: Tensor | None = None) -> Tensor:
-    gate, up = both.chunk(2, dim=1)
-    return torch.mul(functional.silu(gate), up, out=out)
+    def multiply(
+        self, x: Tensor, out: Tensor, rows: int, tiles: Sequence[Tile], *, add: bool = False
+    ) -> None:
+        cut, (all_outputs, inputs) = self.matrix.by_head, self.values.shape
+        heads = cut.heads or 1
+        outputs = all_outputs // heads
+        tile = choose_tile(tiles, rows, all_outputs, self._device)
+        self._device.launch(
+            matmul.linear,
+            (tile.programs(rows, outputs), heads),
+            x[:, cut.input_first :] if cut.input_first else x,
+            self.values,
+            self._bias,
+            out[:, cut.output_first :] if cut.output_first else out,
+            *(float(self.matrix.scale), rows, outputs, inputs),
+            *(x.stride(0), cut.input_stride, out.stride(0), cut.output_stride),
+            ACTIVATION=self.matrix.activation,
+            ADD=add,
+            **tile.constants(inputs, self._device),
+        )

@@ -1,0 +1,189 @@
+"""One worker's engine, with no server, against the card's own limits and against cuBLAS."""
+
+import asyncio
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+
+from benchmarks.gpu.cublas import on_cublas
+from benchmarks.gpu.model import REFERENCE
+from benchmarks.gpu.sizes import Size
+from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
+from common.engine.engine import Engine
+from common.engine.gpu.graphs import GraphDecoder
+from common.engine.job import Job, Reservation
+from common.engine.matrices import model_matrices
+from common.engine.ops.cuda.device import Device
+from common.engine.ops.interface import Span
+from common.engine.scheduler import Limits, Scheduler
+from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.kv.blocks import BLOCK_TOKENS
+from common.kv.frames import in_frames
+from common.model.spec import ModelSpec
+from common.telemetry.logs import start_logging
+from common.worker.loading import load_model, new_pool, new_stepper
+from decode_svc.sampling import SamplingPolicy
+from kvrelay.v1.inference_pb2 import Sampling
+
+_TRIES = 3
+
+
+def best_seconds(device: Device, work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(1 + _TRIES):
+        device.mark().synchronize()
+        began = time.perf_counter()
+        work()
+        device.mark().synchronize()
+        times.append(time.perf_counter() - began)
+    return min(times[1:])
+
+
+def measure_limits(device: Device, side: int) -> tuple[float, float]:
+    """Bytes read a second, and floating-point operations a second, in bfloat16."""
+    tall = torch.randn(16 * side, side, dtype=torch.bfloat16, device=device.where)
+    left, right = tall[:side], tall[side : 2 * side].T
+
+    def ten_times(work: Callable[[], object]) -> float:
+        return best_seconds(device, lambda: [work() for _ in range(10)]) / 10
+
+    reading = min(ten_times(tall.sum), ten_times(lambda: torch.mm(left[:1], tall.T)))
+    return tall.nbytes / reading, 2 * side**3 / ten_times(lambda: torch.mm(left, right))
+
+
+async def _token_times(engine: Engine, prompt: list[int], sampling: Sampling) -> list[float]:
+    """When it was sent, and when each token came."""
+    times = [time.perf_counter()]
+    job = Job(list(prompt), b"", True, policy=SamplingPolicy(sampling, len(prompt)))
+    with engine.admit(job):
+        reservation = await job.next_event()
+        assert isinstance(reservation, Reservation) and not reservation.cached_blocks
+        await engine.start(job, reservation.lease, 0)
+        for _ in range(sampling.max_tokens):
+            await job.next_event()
+            times.append(time.perf_counter())
+    return times
+
+
+class Loads:
+    def __init__(self, decoder: GraphDecoder, pages: int, size: Size) -> None:
+        self._decoder, self._pages, self._size = decoder, pages, size
+
+    async def _serve(self, users: int, prompt: int, sampling: Sampling) -> list[list[float]]:
+        decoder, capacity = self._decoder, self._decoder.capacity
+        limits = Limits(capacity.step_tokens, capacity.sequences)
+        scheduler = Scheduler[Job](new_pool(decoder, self._pages), limits)
+        stepper = new_stepper(decoder, scheduler, speculates=False)
+        engine = Engine(decoder, scheduler, lambda _: None, stepper=stepper)
+        try:
+            prompts = [self._size.prompt(prompt) for _ in range(users)]
+            return await asyncio.gather(*(_token_times(engine, own, sampling) for own in prompts))
+        finally:
+            await engine.stop()
+            decoder.ops.rest()
+
+    def first_token_seconds(self, prompt: int) -> float:
+        runs = [asyncio.run(self._serve(1, prompt, Sampling(max_tokens=1))) for _ in range(_TRIES)]
+        return median(first - sent for ((sent, first),) in runs)
+
+    def streaming(self, users: int, prompt: int, temperature: float = 0.0) -> float:
+        """Tokens a second, while every user's stream is running."""
+        reply = min(self._size.reply, self._decoder.capacity.context - prompt)
+        sampling = Sampling(max_tokens=reply, temperature=temperature, top_p=0.9)
+        times = np.array(asyncio.run(self._serve(users, prompt, sampling)))
+        began, ended = times[:, 1].max(), times[:, -1].min()
+        return float(((began < times) & (times <= ended)).sum() / (ended - began))
+
+
+def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
+    """Bytes a second out of the pages and into them, a frame at a time."""
+    layout, pages, device = decoder.layout, decoder.pages, decoder.ops.device
+    pieces = [(own, page) for own in range(layout.layers) for page in range(tokens // BLOCK_TOKENS)]
+    frames = [
+        ([layer for layer, _ in frame], [page for _, page in frame])
+        for frame in in_frames(pieces, layout.piece_bytes)
+    ]
+    data = [pages.read(*frame) for frame in frames]
+
+    def write() -> None:
+        for frame, own in zip(frames, data, strict=True):
+            pages.write(*frame, own)
+
+    reading = best_seconds(device, lambda: [len(pages.read(*frame)) for frame in frames])
+    total = sum(map(len, data))
+    return total / reading, total / best_seconds(device, write)
+
+
+def prefill_operations(spec: ModelSpec, tokens: int) -> float:
+    """Those that kvrelay does: for all tokens but the last, its last layer stops at their KV."""
+    *layers, head = (own.outputs * own.inputs for own in model_matrices(spec) if own.multiplied)
+    layer, qkv = sum(layers) / spec.layers, layers[0]
+    attention = 2 * tokens**2 * spec.heads * spec.head_dim
+    return (spec.layers - 1) * (2 * tokens * layer + attention) + 2 * (tokens * qkv + head)
+
+
+def check_logits(decoder: GraphDecoder, folder: Path) -> None:
+    reference = json.loads((folder / REFERENCE).read_text())
+    pages = list(range(-(-len(reference["prompt"]) // WIDE_TOKENS) * WIDE_PAGES))
+    decoder.queue([Span(reference["prompt"], 0, pages, 1)])
+    agreement = np.corrcoef(decoder.ops.to_numpy(decoder.logits, 1)[0], reference["logits"])[0, 1]
+    print(f"correlation with transformers' logits: {agreement:.4f}")
+    if not agreement > 0.95:
+        sys.exit("the two do not compute the same model, so its speed is not measured")
+
+
+def report(decoder: GraphDecoder, pages: int, size: Size) -> None:
+    device, spec, loads = decoder.ops.device, decoder.spec, Loads(decoder, pages, size)
+    bandwidth, peak = measure_limits(device, size.square)
+    print(f"{device.name}: reads {bandwidth / 1e9:,.0f} GB/s, multiplies {peak / 1e12:.3g} TFLOP/s")
+    print("\n| load | tokens a second | |\n| --- | --- | --- |")
+    weights = sum(2 * own.outputs * own.inputs for own in model_matrices(spec) if own.multiplied)
+    for prompt in (size.question, size.long_prompt):
+        rate = loads.streaming(1, prompt)
+        share = rate * (weights + prompt * decoder.layout.block_bytes / BLOCK_TOKENS) / bandwidth
+        print(f"| one user, after {prompt:,} tokens | {rate:,.0f} | {share:.0%} of bandwidth |")
+    for prompt in (size.question, size.long_prompt):
+        seconds = loads.first_token_seconds(prompt)
+        share = prefill_operations(spec, prompt) / seconds / peak
+        note = f"{share:.0%} of the multiply rate; {1000 * seconds:,.0f} ms"
+        print(f"| a prompt of {prompt:,} | {prompt / seconds:,.0f} | {note} |")
+
+    ours, theirs = [], []
+    for _ in range(_TRIES):
+        ours.append(loads.streaming(size.users, size.question))
+        if size.device == "cuda":
+            with on_cublas(decoder):
+                theirs.append(loads.streaming(size.users, size.question))
+    note = (
+        f"{median(ours) / median(theirs):.2f} times cuBLAS's {median(theirs):,.0f}"
+        if theirs
+        else ""
+    )
+    print(f"| {size.users} users | {median(ours):,.0f} | {note} |")
+    rate = loads.streaming(size.users, size.question, temperature=1.0)
+    print(f"| {size.users} users, with top-p | {rate:,.0f} | |")
+    leaving, arriving = transfer_rates(decoder, size.long_prompt // 4)
+    print(f"\nKV leaves the pages at {leaving / 1e9:.1f} GB/s and enters at {arriving / 1e9:.1f}")
+
+
+def run(folder: Path, size: Size) -> None:
+    start_logging("worker", "text")
+    engine = EngineSettings(
+        "cuda",
+        gpu_memory_utilization=0.8,  # which leaves room to measure the limits
+        cuda_on_cpu=size.device == "cpu",
+        kv_cache_memory="1MiB" if size.device == "cpu" else "auto",
+        max_num_seqs=size.users,
+        max_num_batched_tokens=size.step_tokens,
+        cache_dir=str(folder / "cache"),
+    )
+    loaded = load_model(WorkerSettings(ModelSettings(str(folder)), engine, ShardSettings(), True))
+    assert isinstance(loaded.decoder, GraphDecoder)
+    check_logits(loaded.decoder, folder)
+    report(loaded.decoder, loaded.pages, size)

@@ -1,0 +1,141 @@
+"""A card earns `reproducible: true` here, at each start, for the model that it is to serve."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cache
+
+import numpy as np
+import torch
+import triton
+
+from common.engine.decoder import kv_layout
+from common.engine.gpu.graphs import GraphDecoder
+from common.engine.gpu.trials import MATMUL, Trial, attention_trials, other_trials
+from common.engine.ops.cuda.attention import Attention, PagedAttention
+from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
+from common.engine.ops.cuda.ops import CudaOps
+from common.engine.ops.cuda.tiles import SAFE_TILE
+from common.engine.ops.interface import Floats, Span
+from common.engine.ops.reference import TorchOps
+from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.machine.errors import StartupError
+from common.model.spec import ModelSpec
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS = 3
+
+
+class SelfTestError(StartupError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"this GPU failed the self-test: {problem}; pass --backend native")
+        self.problem = problem
+
+
+def certify_kernels(ops: CudaOps, spec: ModelSpec) -> str:
+    """Settles the ops on tiles and an attention that pass. Returns the name of their arithmetic."""
+    test = _KernelTest(ops)
+    results = [test.choose_tiles(), *test.choose_attention(spec)]
+    results += map(test.run, other_trials(spec))
+    ops.reproducible = True
+    # Another compiler or card may order a sum differently at a size that no trial has.
+    names = ops.backend, ops.kv_dtype, ops.isa, triton.__version__, ops.attention.name
+    return hashlib.sha256(repr(names).encode() + b"".join(map(bytes, results))).hexdigest()[:16]
+
+
+class _KernelTest:
+    def __init__(self, ops: CudaOps) -> None:
+        self._ops = ops
+        reference = TorchOps("bfloat16", torch.get_num_threads(), int8=ops.kv_dtype == "int8")
+        self._expected = cache(lambda trial: trial.run(reference, _whole(trial)))
+
+    def run(self, trial: Trial) -> Floats:
+        try:
+            whole, chunked = (trial.run(self._ops, own) for own in (_whole(trial), trial.chunks))
+        except self._ops.out_of_memory:
+            raise
+        except Exception as error:  # Triton, its C compiler and flash-attn each have their own
+            reason = str(error).strip().partition("\n")[0]
+            raise SelfTestError(f"{trial.kernel} did not run ({reason})") from error
+        expected = self._expected(trial)
+        errors, sizes = (np.linalg.norm(own, axis=1) for own in (whole - expected, expected))
+        if not (errors <= trial.tolerance * sizes).all():
+            raise SelfTestError(f"{trial.kernel} differs from the reference ops")
+        if whole.tobytes() != chunked.tobytes():
+            raise SelfTestError(f"{trial.kernel} gives a row other bits in another step")
+        return whole
+
+    def choose_tiles(self) -> Floats:
+        ops, tiles, results = self._ops, self._ops.tiles, []
+        try:
+            for tile in tiles:
+                ops.tiles = (tile,)
+                results.append(self.run(MATMUL))
+            if len(set(map(bytes, results))) > 1:
+                raise SelfTestError("matmul gives other bits in tiles of another shape")
+        except SelfTestError as failure:
+            log.warning("%s; using one shape of tile, which is slower", failure.problem)
+            ops.tiles = (SAFE_TILE,)
+            return self.run(MATMUL)
+        ops.tiles = tiles
+        return results[0]
+
+    def choose_attention(self, spec: ModelSpec) -> list[Floats]:
+        ops, trials = self._ops, attention_trials(spec)
+        for ops.attention in [*self._flash_attentions(spec), PagedAttention(ops.device)]:  # noqa: B020
+            try:
+                return list(map(self.run, trials))
+            except SelfTestError as failure:
+                log.warning("not using %s: %s", ops.attention.name, failure.problem)
+        ops.attention = PagedAttention(ops.device, one_shape=True)
+        return list(map(self.run, trials))
+
+    def _flash_attentions(self, spec: ModelSpec) -> Iterator[Attention]:
+        if reason := why_not_flash(kv_layout(spec, self._ops.kv_dtype)):
+            log.info("%s", reason)
+            return
+        for kind in FLASH_ATTENTIONS:
+            try:
+                yield kind()
+            except ImportError as error:
+                log.info("not using %s: %s", kind.package, error)
+
+
+def _whole(trial: Trial) -> list[range]:
+    return [range(trial.chunks[-1].stop)]
+
+
+def certify_model(decoder: GraphDecoder) -> None:
+    """The real weights give a few tokens the same logits in steps of every size, and in each graph.
+
+    This also compiles every kernel, so that no request waits for one.
+    """
+    capacity = decoder.capacity
+    count = min(_PROBE_TOKENS, capacity.step_tokens, capacity.context - 1)
+    probe = Span(list(range(count)), 0, list(range(WIDE_PAGES)), count)
+    room = min(capacity.context, WIDE_TOKENS) - count
+
+    def logits(rows: int, span_tokens: int) -> bytes:
+        """The company shares the probe's page. Single tokens are streams, and want logits."""
+        sizes = [min(span_tokens, rows - done) for done in range(count, rows, span_tokens)]
+        company = [Span([1] * size, count, probe.pages, int(span_tokens == 1)) for size in sizes]
+        decoder.queue([probe, *company])
+        return decoder.ops.to_numpy(decoder.logits, count).tobytes()
+
+    alone = logits(count, room)
+    for rows in _step_sizes(capacity.step_tokens):
+        if logits(rows, room) != alone:
+            raise SelfTestError(f"the model gives a token other bits in a step of {rows}")
+    decoder.capture_graphs()
+    for rows in decoder.graphs:
+        if logits(rows, 1) != alone:
+            log.warning("the graph of %d rows gives other bits; using none, which is slower", rows)
+            decoder.graphs = {}
+            return
+
+
+def _step_sizes(most: int) -> Sequence[int]:
+    """Close enough together that every tile is chosen for one of them."""
+    sizes = (size << shift for shift in range(most.bit_length()) for size in (16, 24))
+    return [*(size for size in sizes if size < most), most]

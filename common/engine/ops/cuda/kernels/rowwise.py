@@ -1,0 +1,99 @@
+"""Norms, rope with the writing of KV, and the sum under a softmax."""
+
+import triton
+import triton.language as tl
+
+from common.engine.ops.cuda.kernels.arithmetic import store
+
+_LEAST_SCALE = tl.constexpr(2.0**-56)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits for a fraction
+
+
+@triton.jit(do_not_specialize=["count"])
+def norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    count: tl.tensor,
+    stride: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    VECTORS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """Of `count` vectors, `HEADS` to a row. A layer norm is `CENTRED`; its bias follows `gain`."""
+    vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
+    columns = tl.arange(0, PADDED)[None, :]
+    places = vectors // HEADS * stride + vectors % HEADS * WIDTH + columns
+    mask = (vectors < count) & (columns < WIDTH)
+    values = tl.load(x + places, mask, 0.0)
+    gains = tl.load(gain + columns, columns < WIDTH)
+    if CENTRED:
+        values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gains
+    if CENTRED:
+        values += tl.load(gain + WIDTH + columns, columns < WIDTH)
+    store(out + places, values, mask)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def rope_and_store(
+    qkv: tl.tensor,
+    rope: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    pages: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
+    ROTATED_HEADS: tl.constexpr,
+    STORED_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    VECTORS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    """A row's first heads are rotated, and its last are stored, unless its slot is negative."""
+    vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
+    row, head, dims = vectors // HEADS, vectors % HEADS, tl.arange(0, PADDED)[None, :]
+    is_row, own = row < rows, qkv + vectors * DIM
+    slot = tl.load(slots + row, is_row, -1).to(tl.int64)
+    values = tl.load(own + dims, is_row & (dims < DIM), 0.0)
+    if HALF:
+        turns = is_row & (head < ROTATED_HEADS) & (dims < 2 * HALF)
+        angles = rope + tl.load(positions + row, is_row, 0) * (2 * HALF) + dims % HALF
+        cosines, sines = tl.load(angles, turns), tl.load(angles + HALF, turns)
+        partners = tl.load(own + (dims + HALF) % (2 * HALF), turns)
+        turned = values * cosines + partners * tl.where(dims < HALF, -sines, sines)
+        values = tl.where(turns, turned, values)
+        tl.debug_barrier()  # every partner has been read
+        tl.store(own + dims, values, turns & (head < HEADS - STORED_HEADS))
+    is_stored = (slot >= 0) & (head >= HEADS - STORED_HEADS)
+    place = slot * STORED_HEADS + head - (HEADS - STORED_HEADS)
+    if scales is not None:
+        exact = tl.maximum(
+            tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0), _LEAST_SCALE
+        )
+        # Rounded up to bfloat16, so that no code passes 127.
+        scale = ((exact.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000).to(
+            tl.float32, bitcast=True
+        )
+        store(scales + place, scale, is_stored)
+        values = tl.div_rn(values, scale) + _ROUNDER - _ROUNDER
+    store(pages + place * DIM + dims, values, is_stored & (dims < DIM))
+
+
+@triton.jit
+def log_mass(
+    logits: tl.tensor, best: tl.tensor, out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
+) -> None:
+    """The log of the sum of exp(logit - best). torch's order depends on where the row begins."""
+    row = tl.program_id(0)
+    own_best, sums = tl.load(best + row), tl.zeros((COLUMNS,), tl.float32)
+    logits += row.to(tl.int64) * width
+    for first in range(0, width, COLUMNS):
+        columns = first + tl.arange(0, COLUMNS)
+        sums += tl.exp(tl.load(logits + columns, columns < width, -float("inf")) - own_best)
+    tl.store(out + row, tl.log(tl.sum(sums)))

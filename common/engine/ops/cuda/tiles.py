@@ -1,0 +1,49 @@
+"""The shapes of the matmul's tiles. They differ in speed, and in no bit of any result."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from common.engine.ops.cuda.device import Device
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int  # of loads under way, if shared memory has room for so many
+
+    def constants(self, inputs: int, device: Device) -> dict[str, Any]:
+        stage_bytes = 2 * self.depth * (self.rows + self.columns)
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "EVEN": inputs % self.depth == 0,
+            "num_warps": self.warps,
+            "num_stages": min(self.stages, device.shared_bytes // stage_bytes),
+        }
+
+    def programs(self, rows: int, outputs: int) -> int:
+        return -(-rows // self.rows) * -(-outputs // self.columns)
+
+
+# From the largest to the smallest.
+TILES = (
+    Tile(128, 256, 64, 8, 4),
+    Tile(128, 128, 64, 8, 5),
+    Tile(64, 128, 128, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 32, 256, 4, 4),
+    Tile(16, 32, 256, 4, 4),
+)
+SAFE_TILE = Tile(64, 64, 128, 4, 6)  # for every product, on a card where shapes disagree
+
+
+def choose_tile(tiles: Sequence[Tile], rows: int, outputs: int, device: Device) -> Tile:
+    """The largest that the rows mostly fill, and that gives nearly every processor work."""
+    fitting = [tile for tile in tiles if tile.rows < 4 * rows and tile.rows < rows + 64] or tiles[
+        -1:
+    ]
+    wanted = 0.7 * device.processors
+    return next((tile for tile in fitting if tile.programs(rows, outputs) >= wanted), fitting[-1])

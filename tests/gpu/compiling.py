@@ -1,0 +1,123 @@
+"""Compiles, with no card, each kernel that some real shapes use: python -m tests.gpu.compiling ARCH
+
+It needs a process of its own, since Triton either interprets or compiles. It prints a line of JSON
+for each kernel.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import triton
+from triton.backends.compiler import GPUTarget
+
+from common.engine.decoder import Capacity, Decoder
+from common.engine.ops.cuda.attention import PagedAttention
+from common.engine.ops.cuda.device import Card, Device
+from common.engine.ops.cuda.ops import CudaOps
+from common.engine.ops.cuda.sampling import Sampler
+from common.engine.ops.interface import Draw, Span
+from common.model.spec import Experts, Latent, ModelSpec, Rope, Routing
+
+# Multiprocessors, and the shared memory that a program may use: an A100, an L40S and an H100.
+CARDS = {80: (108, 166_912), 89: (142, 101_376), 90: (132, 232_448)}
+
+_LLAMA = ModelSpec(1024, 4096, 14_336, 1, 32, 8, 128, 2048, 1e-5, Rope(5e5), False)
+_SMALL = replace(_LLAMA, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_dim=64)
+_GROUPED = Routing(8, sigmoid=True, groups=8, groups_per_token=4)
+_EVERY_SIZE = (1, 24, 64, 128, 256, 512, 2048)
+# Each with the sizes of its steps, and whether its KV is int8.
+MODELS = {
+    "llama": (_LLAMA, _EVERY_SIZE, False),
+    "quick": (_LLAMA, (1,), False),
+    "int8": (replace(_LLAMA, qk_norm=True, qkv_bias=True, heads=28, kv_heads=4), (1, 64), True),
+    "gelu": (replace(_SMALL, gelu=True, layer_norm=True, rope=None), (1, 2048), False),
+    "odd": (replace(_SMALL, hidden_size=576, mlp_size=1000, head_dim=80), (1, 2048), False),
+    "wide heads": (replace(_SMALL, kv_heads=2, head_dim=256), (1, 64), False),
+    "experts": (replace(_SMALL, experts=Experts(16, 768, Routing(8))), _EVERY_SIZE, False),
+    "latent": (
+        replace(
+            _SMALL,
+            heads=16,
+            kv_heads=1,
+            head_dim=576,
+            latent=Latent(512, 64, 128, 128, 1536, True),
+            experts=Experts(256, 64, _GROUPED),
+        ),
+        (1, 64),
+        False,
+    ),
+}
+
+
+class Zeros:
+    def tensor(self, name, *shape, index=None):
+        return np.zeros(shape if index is None else shape[1:], ml_dtypes.bfloat16)
+
+
+class Compiler(Device):
+    """It is also Triton's driver. Its tensors have only shapes."""
+
+    def __init__(self, arch):
+        super().__init__("meta")
+        self.processors, self.shared_bytes = CARDS[arch]
+        self.kernels, self._target = {}, GPUTarget("cuda", arch, 32)
+
+    def launch(self, kernel, grid, *arguments, **constants):
+        def compile_only(*arguments, **constants):
+            compiled = kernel.warmup(*arguments, grid=grid, **constants)
+            self.kernels[compiled.hash] = compiled, constants
+
+        Card.launch(self, {grid: compile_only}, grid, *arguments, **constants)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self._target
+
+
+def spills_in_innermost_loops(cubin):
+    """Loads and stores of local memory. A few outside those loops cost nothing that shows."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        listing = subprocess.check_output(command, text=True)
+    code = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/ +(.*);", listing)}
+    jumps = ((at, re.search(r"BRA.* 0x(\w+)", text)) for at, text in code.items())
+    loops = [range(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
+    innermost = [
+        loop for loop in loops if not any(own.stop in loop for own in loops if own is not loop)
+    ]
+    spills = [at for at, text in code.items() if re.search(r"\b(LDL|STL)\b", text)]
+    return len(spills), sum(any(at in loop for loop in innermost) for at in spills)
+
+
+def main(arch, *names):
+    triton.runtime.driver.set_active(device := Compiler(int(arch)))
+    for spec, sizes, int8 in map(MODELS.get, names):
+        ops = CudaOps(device, 1, int8=int8)
+        decoder = Decoder(spec, Zeros(), ops, Capacity(2048, 2048, 2048, 128))
+        for rows in sizes:
+            decoder.queue([Span([0] * rows, 0, list(range(128)), rows)])
+        Sampler(device).queue(decoder.logits, [Draw(top_logprobs=0)])
+        if spec is _LLAMA and len(sizes) > 1:
+            ops.attention = PagedAttention(device, one_shape=True)
+            decoder.queue([Span([0], 0, [0], 1)])
+    for kernel, constants in device.kernels.values():
+        spills, in_loops = spills_in_innermost_loops(kernel.asm["cubin"])
+        usage = {"shared": kernel.metadata.shared, "spills": spills, "in_loops": in_loops}
+        print(json.dumps({"name": kernel.name, **usage, **constants}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

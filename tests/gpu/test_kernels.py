@@ -1,0 +1,162 @@
+"""Each kernel against the reference ops, on awkward shapes, and bit for bit against itself."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from common.engine.gpu.trials import ROWS, attention_trials, other_trials
+from common.engine.numerics import NoiseWeights
+from common.engine.ops.cuda.attention import PagedAttention
+from common.engine.ops.cuda.tiles import SAFE_TILE, TILES
+from common.engine.ops.interface import Span
+from common.engine.ops.reference import TorchOps
+from common.engine.weights import ByHead, Matrix, Part
+from common.kv.layout import KvLayout
+from common.model.spec import Experts, Latent, Routing
+from tests.engine.decoders import rms, same_bits
+from tests.gpu.devices import SMALL_SPEC, cuda_ops, one_quick, pages_of, slow
+
+NOISE = NoiseWeights()
+
+
+def reference(**options):
+    return TorchOps("bfloat16", 1, **options)
+
+
+def assert_close(found, expected, tolerance=0.01):
+    assert (rms(found - expected) <= tolerance * rms(expected)).all()
+
+
+def product(ops, matrix, rows, *, add=False):
+    """The whole of a buffer that is larger than the result, so that a stray write shows."""
+    (weight,) = ops.matrices(NOISE, [matrix])
+    x = ops.operand(len(rows), width := matrix.inputs * (3 if matrix.by_head.heads else 1) + 5)
+    ops.to_operand(ops.constant(NOISE.tensor("x", 200, width)[rows]), x, len(rows))
+    out = ops.constant(NOISE.tensor("out", 200, matrix.outputs + 9 * (not add))[[*rows, 0]])
+    (ops.linear_add if add else ops.linear)(x, weight, out, len(rows))
+    return ops.to_numpy(out, len(rows) + 1)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "add"),
+    one_quick(
+        (Matrix((Part("w", (37, 291), bias="b"),), scale=0.3), True),
+        (Matrix((Part("w", (1, 1)),)), False),
+        (Matrix((Part("w", (257, 512)),)), False),
+        (Matrix((Part("w", (74, 48), bias="b"),), "swiglu"), False),
+        (Matrix((Part("w", (33, 130), bias="b"),), "gelu"), False),
+        (Matrix((Part("w", (60, 24)),), by_head=ByHead(3, 2, 25, 3, 22)), False),
+    ),
+)
+def test_every_tile_gives_a_row_the_same_right_product_wherever_it_is(matrix, add):
+    ops, rows = cuda_ops(), list(range(131 if matrix.outputs > 40 else 35))
+    first = product(ops, matrix, rows, add=add)
+    assert_close(first, product(reference(), matrix, rows, add=add))
+    for tile in {*TILES, SAFE_TILE}:
+        ops.tiles = (tile,)
+        assert same_bits(product(ops, matrix, rows[::-1], add=add)[-2::-1], first[:-1])
+        assert same_bits(product(ops, matrix, [7], add=add), first[[7, -1]])
+
+
+def check(trial, **options):
+    whole = [range(trial.chunks[-1].stop)]
+    found = trial.run(ops := cuda_ops(**options), whole)
+    assert_close(found, trial.run(reference(**options), whole), trial.tolerance)
+    assert same_bits(trial.run(ops, trial.chunks), found)
+    return found
+
+
+@slow
+@pytest.mark.parametrize(
+    ("changes", "int8"),
+    [
+        ({"heads": 7, "head_dim": 24, "windows": (1,)}, False),
+        ({"heads": 2, "kv_heads": 2, "head_dim": 20, "rope": None}, False),
+        ({"heads": 3, "head_dim": 80}, True),
+        ({"heads": 4, "head_dim": 128}, False),
+        ({"heads": 1, "head_dim": 256}, False),
+        ({"heads": 18, "head_dim": 8}, False),
+        ({"heads": 1, "head_dim": 576, "latent": Latent(512, 64, 8, 8, 0, False)}, False),
+    ],
+    ids=str,
+)
+def test_attention_is_right_and_the_same_for_streams_and_prompts(changes, int8):
+    for trial in attention_trials(replace(SMALL_SPEC, **changes)):
+        found = check(trial, int8=int8)
+    ops = cuda_ops(int8=int8)
+    ops.attention = PagedAttention(ops.device, one_shape=True)
+    assert same_bits(trial.run(ops, [range(1), range(1, 2)]), found[:2])
+
+
+def attended(ops, start, count, window, causal=True):
+    layout, pages = KvLayout(1, 1, 16, "bfloat16"), pages_of(*range(9, -1, -1))
+    stored, rope = ops.pages(layout, 160), ops.constant(np.float32([[1, 0]] * 2560))
+    noise, out = NOISE.tensor("qkv", 2560, 64), ops.operand(count, 32)
+    everything = ops.batch([Span([0] * (start + count), 0, pages, 0)])
+    ops.rope_and_store(ops.constant(noise), rope, stored, 0, everything)
+    batch = ops.batch([Span([0] * count, start, pages, 0)], causal=causal)
+    ops.attend(ops.constant(noise[start:]), stored, 0, batch, 2.0, window, out)
+    ops.to_rows(out, widened := ops.rows(count, 32), count)
+    return ops.to_numpy(widened, count)
+
+
+@pytest.mark.parametrize(
+    ("start", "count", "window", "causal"),
+    one_quick(
+        (32, 33, 0, True),  # torch's own attention has gone wrong at lengths of 1 modulo 32
+        (0, 1, 0, True),
+        (0, 65, 1, True),
+        (0, 129, 0, False),
+        (1024, 1, 0, True),
+        (2040, 9, 1030, True),
+        (2016, 65, 1000, True),
+        (2048, 1, 1, True),
+    ),
+)
+def test_attention_at_the_edges_of_tiles_segments_and_windows(start, count, window, causal):
+    expected = attended(reference(), start, count, window, causal)
+    assert_close(attended(cuda_ops(), start, count, window, causal), expected)
+
+
+@slow
+def test_streams_beyond_the_room_for_their_segments_pass_for_prompts(monkeypatch):
+    usual = attended(ops := cuda_ops(), 1030, 3, 0)
+    monkeypatch.setattr("common.engine.ops.cuda.batch.MOST_PARTIALS", 5)
+    (call,) = ops.batch([Span([0] * 3, 1030, pages_of(*range(5)), 0)]).calls
+    assert call.partial_starts is None
+    assert same_bits(attended(ops, 1030, 3, 0), usual)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    one_quick(
+        {"hidden_size": 42, "qk_norm": True, "head_dim": 24},
+        {"hidden_size": 4100, "layer_norm": True, "gelu": True, "vocab_size": 50_257},
+        {"experts": Experts(5, 0, Routing(2))},
+        {"experts": Experts(6, 0, Routing(1, normalize=False, scale=2.5))},
+        {"experts": Experts(12, 0, Routing(3, groups=4, groups_per_token=2))},
+        {"experts": Experts(12, 0, Routing(3, sigmoid=True, groups=3, groups_per_token=2))},
+    ),
+    ids=str,
+)
+def test_norms_activations_experts_and_sampling(changes):
+    for trial in other_trials(replace(SMALL_SPEC, **changes)):
+        check(trial)
+
+
+@pytest.mark.parametrize("routing", one_quick(Routing(2), Routing(2, True, 1, True, 2, 1)))
+def test_ties_go_to_the_lowest_expert_and_a_row_of_nan_harms_no_other(routing):
+    ops, scores = cuda_ops(), np.zeros((ROWS, 4), np.float32)
+    scores[1::2] = np.nan
+    ups, downs = (
+        ops.matrices(NOISE, [Matrix((Part("w", shape),), activation)] * 4)
+        for shape, activation in (((20, 6), "swiglu"), ((6, 10), ""))
+    )
+    experts, x = ops.experts(ups, downs, routing, [0.0] * 4, 0), ops.operand(ROWS, 6)
+    ops.to_operand(ops.constant(np.ones((ROWS, 6), np.float32)), x, ROWS)
+    out = ops.constant(np.zeros((ROWS, 6), np.float32))
+    ops.add_experts(x, ops.constant(scores), experts, out, ROWS)
+    found = ops.to_numpy(out, ROWS)
+    assert experts.routed_tokens() == [ROWS, ROWS, 0, 0]
+    assert np.isnan(found[1::2]).all() and same_bits(found[2::2], found[:-2:2]) and found[0].all()
