@@ -1,0 +1,161 @@
+# docs/deployment.md explains these.
+
+image:
+  # Build it from k8s/Dockerfile, and push it where your cluster can pull it.
+  repository: kvrelay
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+model:
+  # A hub id, or the absolute path of a folder in one of extraVolumes.
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  # A hub model's commit, so that pods started months apart load the same weights.
+  revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  # A Secret whose `token` opens a gated or private model.
+  tokenSecret: ""
+  # How long a pod may take to download and load it.
+  startupSeconds: 1800
+  # Each worker pod's own volume, for the download and the packed weights: twice the model's size.
+  cache:
+    size: 5Gi
+    # If false, an emptyDir.
+    persistent: true
+    storageClass: ""
+
+auth:
+  # A Secret with `api-key`, `cluster-token` and, for the bundled Redis, a URL-safe
+  # `redis-password`. Default: one with random values, kept across upgrades.
+  existingSecret: ""
+  # A Secret whose `keys` has lines of `KEY TENANT [admin]`. Routers reload it when it changes.
+  tenantsSecret: ""
+  # A Secret with `tls.crt`, `tls.key` and `ca.crt`, for the DNS name `kvrelay`: mutual TLS inside.
+  clusterTlsSecret: ""
+
+# Variables for every kvrelay container; each role has its own `env` too. Every flag is
+# KVRELAY_<FLAG>. A value is text, a whole number, a boolean, or the map under a `valueFrom`.
+env: {}
+extraVolumes: []
+extraVolumeMounts: []
+serviceAccountName: ""
+# On OpenShift, set the three ids to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+
+router:
+  replicas: 2
+  service: {type: ClusterIP, annotations: {}}
+  # How long replies may go on once a pod is told to stop. The grace period follows from it.
+  drainSeconds: 120
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  env: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+prefill:
+  # Workers. Each is pipelineParallelSize times tensorParallelSize pods. 0 is colocated serving.
+  replicas: 1
+  pipelineParallelSize: 1
+  tensorParallelSize: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    # For each worker: about two seconds of its work. Routers hold back what exceeds five.
+    targetQueuedTokens: 2000
+  # Above 0, each pod gets this many nvidia.com/gpu, and the image's tag gets `-cuda`.
+  gpus: 0
+  shmSize: 256Mi
+  drainSeconds: 60
+  # A worker runs as many threads as its CPU limit.
+  resources:
+    requests: {cpu: 1, memory: 3Gi}
+    limits: {cpu: 2, memory: 3Gi}
+  env: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+decode:
+  # Pods are replaced one at a time, so with 1 an upgrade is an outage.
+  replicas: 2
+  pipelineParallelSize: 1
+  tensorParallelSize: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # The share of each worker's pages that are in use.
+    targetKvUsage: 0.7
+  gpus: 0
+  shmSize: 256Mi
+  drainSeconds: 120
+  resources:
+    requests: {cpu: 1, memory: 3Gi}
+    limits: {cpu: 2, memory: 3Gi}
+  env: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+store:
+  replicas: 1
+  # For KV. The container needs an eighth more, and 256Mi.
+  memory: 2Gi
+  # For KV that is evicted from memory or saved at a stop; 0 is none. At most 85% of the volume.
+  disk: 8Gi
+  # Each pod's own, for that and for corpora. It outlives the pod and the release.
+  volume: {size: 20Gi, storageClass: ""}
+  drainSeconds: 30
+  resources:
+    requests: {cpu: 500m, memory: 3Gi}
+    limits: {memory: 3Gi}
+  env: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+redis:
+  # A Secret whose `url` names your own Redis or Valkey. Default: one pod of the bundled one,
+  # which needs no volume, since everything in it can be rebuilt.
+  externalSecret: ""
+  image: redis:7.4-alpine
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+networkPolicy:
+  enabled: true
+  # Who may reach the routers, as a NetworkPolicy's `from`. Default: anyone.
+  clients: []
+  # Who may read metrics. Default: any pod.
+  monitoring:
+    - namespaceSelector: {}
+
+monitoring:
+  # These two need the Prometheus Operator.
+  serviceMonitor: false
+  alerts: false
+  # What your Prometheus selects them by, such as `release: kube-prometheus-stack`.
+  labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard: false
+  # Where KEDA asks, for autoscaling.
+  prometheusUrl: ""
