@@ -113,7 +113,7 @@ class _Guard(grpc.aio.ServerInterceptor):
             status = to_status(error)
 
             async def refuse(_: object, context: Context) -> None:
-                await context.abort(status.code, status.details or "")
+                await context.abort(status.code, status.details)
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         scope.adopt(dict(call.invocation_metadata or ()), call.method.lstrip("/"))
@@ -142,6 +142,6 @@ def handler(
         except Exception:
             log.exception("%s failed", method.__qualname__)
             status = to_status(kvrelay.ServerError("internal error; see the server's log"))
-        await context.abort(status.code, status.details or "", status.trailing_metadata or ())
+        await context.abort(*status)
 
     return handle

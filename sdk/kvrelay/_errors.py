@@ -1,10 +1,9 @@
 """Typed errors, and the one place that maps them to and from gRPC statuses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
 
 _DETAILS_KEY = "grpc-status-details-bin"
 _CONTEXT_LENGTH = "CONTEXT_LENGTH_EXCEEDED"
@@ -80,7 +79,15 @@ _KINDS = {code: kind for kind, code in _CODES.items()} | {
 }
 
 
-def to_status(error: Error) -> grpc.Status:
+class Status(NamedTuple):
+    """The arguments with which a server aborts a call."""
+
+    code: grpc.StatusCode
+    details: str
+    trailing_metadata: tuple[tuple[str, bytes], ...]
+
+
+def to_status(error: Error) -> Status:
     code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
     status = status_pb2.Status(code=code.value[0], message=message)
@@ -89,7 +96,7 @@ def to_status(error: Error) -> grpc.Status:
         reason = _CONTEXT_LENGTH if isinstance(error, ContextLengthError) else ""
         details.field_violations.add(field=error.field, reason=reason)
         status.details.add().Pack(details)
-    return rpc_status.to_status(status)
+    return Status(code, message, ((_DETAILS_KEY, status.SerializeToString()),))
 
 
 def is_routers_answer(error: Any) -> bool:

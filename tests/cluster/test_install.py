@@ -3,6 +3,7 @@
 import shutil
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -101,10 +102,27 @@ def test_install_without_a_compiler_serves_on_torch_and_says_so(repository, envi
     installed.assert_untroubled()
 
 
-def test_sdk_installs_and_works_alone(repository, environment, cluster):
-    environment.install(repository / "sdk")
+def sdk_floors():
+    project = tomllib.loads((ROOT / "sdk" / "pyproject.toml").read_text())["project"]
+    return [own.partition(",")[0].replace(">=", "==") for own in project["dependencies"]]
+
+
+_OLD_WHEELS = pytest.mark.skipif(sys.version_info >= (3, 14), reason="old grpcio has no wheel")
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        pytest.param(sdk_floors(), id="floors", marks=_OLD_WHEELS),
+        pytest.param(
+            ["protobuf==6.*", "grpcio==1.71.*"], id="between", marks=[_OLD_WHEELS, pytest.mark.slow]
+        ),
+        pytest.param([], id="newest", marks=pytest.mark.slow),
+    ],
+)
+def test_sdk_installs_and_works_alone(repository, environment, cluster, beside):
+    environment.install(repository / "sdk", *beside)
     found = "[name for name in ('torch', 'numpy', 'common') if importlib.util.find_spec(name)]"
     assert environment.evaluate(f"import importlib.util; print({found})") == "[]"
-    call = f"kvrelay.Client({cluster.target!r}).generate('Hi', **{SAMPLED})"
-    expected = cluster.client.generate("Hi", **SAMPLED).token_ids
-    assert environment.evaluate(f"import kvrelay; print({call}.token_ids)") == str(expected)
+    tour = ("-P", "-W", "error", Path(__file__).with_name("sdk_tour.py"), cluster.target)
+    assert succeed(environment.python, *tour) == succeed(sys.executable, *tour)
