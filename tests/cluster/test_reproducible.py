@@ -15,6 +15,8 @@ from tests.cluster.harness import (
     new_salt,
     tokens,
 )
+from tests.released import RELEASES
+from tests.released.replies import changed, recorded
 
 PROMPTS = [tokens(length, seed=length) for length in (1, 15, 16, 17, 32, 33, 200, 513, 1500)]
 
@@ -137,6 +139,12 @@ def test_unseeded_reply_reports_a_seed_that_repeats_it(cluster):
     first, second = alone(cluster, ["Once"] * 2, seed=None)
     assert first.seed != second.seed
     assert_same(alone(cluster, ["Once"], seed=first.seed), [first])
+
+
+def test_default_model_replies_as_the_last_release_did(real_cluster):
+    released = recorded(RELEASES[-1])
+    revisions = released["revision"], real_cluster.worker("decode")["revision"]
+    assert not changed(real_cluster.client, released["default"]), f"at revisions {revisions}"
 
 
 def test_real_model_gives_the_same_reply_colocated_and_split(launch, real_cluster):

@@ -1,5 +1,8 @@
-"""What a release promised, recorded by its own code and checked against today's."""
+"""What each release promised, recorded by its own code and checked against today's."""
 
 from pathlib import Path
 
-RELEASE = Path(__file__).parent / "0.1.0"
+# A folder for each, oldest first.
+RELEASES = sorted(
+    Path(__file__).parent.glob("[0-9]*"), key=lambda path: list(map(int, path.name.split(".")))
+)

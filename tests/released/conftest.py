@@ -1,24 +1,25 @@
-from functools import cache
-
 import pytest
 
 from tests.cluster.harness import Launcher
-from tests.released.models import STORED, build_model
-
-
-@pytest.fixture(scope="package")
-def model(tmp_path_factory):
-    return cache(lambda name: build_model(name, tmp_path_factory.mktemp(name)))
+from tests.released import RELEASES
 
 
 def _launcher(scope):
     @pytest.fixture(scope=scope)
-    def launcher(tmp_path_factory, model):
-        packed = tmp_path_factory.getbasetemp() / "packed"
-        with Launcher(tmp_path_factory.mktemp("cluster"), packed, model(STORED)) as started:
+    def launcher(tmp_path_factory):
+        folder = tmp_path_factory.mktemp("cluster")
+        with Launcher(folder, folder / "cache", model=None) as started:
             yield started
 
     return launcher
 
 
 launch, module_launch = map(_launcher, ("function", "module"))
+
+
+_OLDER = [pytest.param(path, marks=pytest.mark.slow) for path in RELEASES[:-1]]
+
+
+@pytest.fixture(scope="module", params=[*_OLDER, RELEASES[-1]], ids=lambda path: path.name)
+def release(request):
+    return request.param

@@ -10,8 +10,6 @@ import shutil
 
 import numpy as np
 
-from tests.released import RELEASE
-
 # The model that the stored files belong to. It is a mixture, so that it has every metric.
 STORED = "stored"
 
@@ -41,7 +39,8 @@ def _safetensors(dtype, shapes):
     return len(text).to_bytes(8, "little") + text + data
 
 
-def build_model(name, folder, release=RELEASE):
+def build_model(release, name, parent):
+    folder = parent / release.name / name
     recipe = json.loads((release / "models" / f"{name}.json").read_text())
     shutil.copytree(release / "tokenizers" / recipe["tokenizer"], folder, dirs_exist_ok=True)
     (folder / "config.json").write_text(json.dumps(recipe["config"]))

@@ -11,17 +11,17 @@ import json
 import typing
 
 import typer
+import yaml
 
 import kvrelay
 from kvrelay_cli.main import app
-from tests.chart.rendering import CHART
+from tests.chart.rendering import CHART, render
 from tests.cluster.scraping import scrape
-from tests.released import RELEASE
 from tests.released.stored import CORPUS
 
 
-def recorded(kind):
-    return set((RELEASE / "names" / f"{kind}.txt").read_text().splitlines())
+def recorded(release, kind):
+    return set((release / "names" / f"{kind}.txt").read_text().splitlines())
 
 
 def broken(released, now):
@@ -140,13 +140,18 @@ def _command_names(subject, command):
     arguments = 0
     for own in command.params:
         arguments += own.param_type_name == "argument"
-        yield from _parameter_names(subject, own, arguments)
+        if not own.hidden:
+            yield from _parameter_names(subject, own, arguments)
     for name, inner in getattr(command, "commands", {}).items():
         yield from _command_names(f"{subject} {name}", inner)
 
 
-def command_names(application=app):
-    return set(_command_names("kvrelay", typer.main.get_command(application)))
+def command_line():
+    return typer.main.get_command(app)
+
+
+def command_names(command):
+    return set(_command_names("kvrelay", command))
 
 
 # HTTP
@@ -280,6 +285,14 @@ def _value_names(subject, schema, definitions):
         yield from _value_names(f"{subject}.{name}", inner, definitions)
 
 
-def helm_names(schema=None):
-    schema = schema or json.loads((CHART / "values.schema.json").read_text())
-    return set(_value_names("Values", schema, schema["definitions"]))
+def chart_schema():
+    return json.loads((CHART / "values.schema.json").read_text())
+
+
+def helm_names(release, schema):
+    """What the schema takes, and the objects that the release's own files of values make."""
+    found = set(_value_names("Values", schema, schema["definitions"]))
+    for path in release.glob("values*.yaml"):
+        objects = render(yaml.safe_load(path.read_text()))
+        found.update(f"{path.name}: makes {o['kind']} {o['metadata']['name']}" for o in objects)
+    return found

@@ -1,4 +1,4 @@
-"""Records a release, when run on that release's code: python -m tests.released.record FOLDER"""
+"""Records what the installed code promises: python -m tests.released.record FOLDER"""
 
 import json
 import runpy
@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
+from common.model.families import FAMILIES as SERVED_FAMILIES
 from tests.chart.rendering import CHART
 from tests.cluster.harness import REAL_MODEL, Launcher, as_flags, run
 from tests.released import names, replies, stored
@@ -50,6 +51,10 @@ def write_json(path, value):
     write(path, json.dumps(value, indent=1, ensure_ascii=False) + "\n")
 
 
+def keep(folder, copy):
+    shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("lock", "*.lock"))
+
+
 def stop(cluster):
     """A store saves its blocks as it stops."""
     cluster.assert_untroubled()
@@ -86,6 +91,7 @@ def record_tokenizer(saved, folder):
 def record_models(release, scratch):
     from transformers import AutoConfig
 
+    assert FAMILIES.keys() == SERVED_FAMILIES.keys(), "a family has no tiny model"
     for family in FAMILIES:
         saved = save_tiny(family, scratch / "saved" / family)
         recipe = record_recipe(family, saved, release)
@@ -96,16 +102,18 @@ def record_models(release, scratch):
 
 
 def record_replies(release, launch):
-    found = {}
+    tiny = {}
     variants = [(family, "auto") for family in FAMILIES] + [(own, "int8") for own in _WITH_INT8]
     for family, dtype in variants:
-        model = build_model(family, launch.folder / family, release)
+        model = build_model(release, family, launch.folder)
         cluster = launch.serve(model, kv_cache_dtype=dtype)
-        found[f"{family} {dtype}"] = replies.served_digests(cluster.client, family)
+        images = "vision_config" in FAMILIES[family]
+        tiny[f"{family}-{dtype}"] = replies.served_digests(cluster.client, images=images)
         stop(cluster)
-    cluster = launch.serve(REAL_MODEL, revision=replies.DEFAULT_MODEL_REVISION)
-    found["default"] = replies.served_digests(cluster.client, "default")
-    write_json(release / "replies.json", found)
+    cluster = launch.serve(REAL_MODEL)
+    default = replies.served_digests(cluster.client)
+    revision = cluster.worker("decode")["revision"]
+    write_json(release / "replies.json", {"tiny": tiny, "default": default, "revision": revision})
 
     load = as_flags(num_prompts=8, random_input_len=200, random_output_len=4, request_rate="1,100")
     files = as_flags(result_filename=release / "bench.json", plot=launch.folder / "bench.png")
@@ -120,19 +128,24 @@ def record_stored(release, launch):
     client = cluster.client
     for salt in (None, stored.SALT):
         reply = client.generate(stored.PROMPT, cache_salt=salt, **stored.OPTIONS)
-    assert {own.outcome for own in client.corpus.add(stored.CORPUS, stored.DOCUMENTS)} == {"added"}
+    client.corpus.add(stored.CORPUS, stored.CACHED_DOCUMENTS)
     stop(cluster)
-    without_locks = shutil.ignore_patterns("lock", "*.lock")
-    shutil.copytree(data / "store-0", release / "data" / "store-0", ignore=without_locks)
-    shutil.copytree(cache / "weights", release / "cache" / "weights", ignore=without_locks)
+    keep(data / "store-0" / "blocks", release / "data" / "store-0" / "blocks")
+    keep(cache / "weights", release / "cache" / "weights")
     shutil.copy(stored.note_of(launch.model, cache), release / "digest-note.json")
 
-    cluster = launch.serve(**stored.copy_folders(launch.folder / "reopened", release))
+    # The other documents come after the blocks were kept, since theirs are many.
+    cluster = launch.serve(data_dir=data, cache_dir=cache)
+    cluster.client.corpus.add(stored.CORPUS, stored.DOCUMENTS)
+    stop(cluster)
+    keep(data / "store-0" / "corpora", release / "data" / "store-0" / "corpora")
+
+    cluster = launch.serve(**stored.copy_folders(release, launch.folder / "reopened"))
     client = cluster.client
     expected = {
         "blocks": replies.whole_digest(reply),
         "guessable": replies.whole_digest(client.generate("Guess", **stored.GUESSABLE)),
-        "documents": [vars(own) for own in client.corpus.documents(stored.CORPUS)],
+        "documents": stored.sizes(client),
         "corpus": {way: stored.ask(client, way) for way in stored.CORPUS_OPTIONS},
     }
     write_json(release / "stored.json", expected)
@@ -148,17 +161,17 @@ def record_stored(release, launch):
 
 
 def record_names(release, cluster):
+    for path in CHART.glob("values*.yaml"):
+        shutil.copy(path, release)
     kinds = {
         "sdk": names.sdk_names(),
-        "commands": names.command_names(),
+        "commands": names.command_names(names.command_line()),
         "routes": names.route_names(cluster),
         "metrics": names.metric_names(cluster),
-        "helm": names.helm_names(),
+        "helm": names.helm_names(release, names.chart_schema()),
     }
     for kind, lines in kinds.items():
         write(release / "names" / f"{kind}.txt", "\n".join(sorted(lines)) + "\n")
-    for name in ("values.yaml", "values-gpu.yaml"):
-        shutil.copy(CHART / name, release)
     image = ("--exclude-source-info", "--output", release / "protos.binpb")
     succeed("build", *image, command=["buf"], cwd=ROOT)
 
@@ -169,7 +182,7 @@ def main(release):
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         record_models(release, scratch)
-        model = build_model(STORED, scratch / STORED, release)
+        model = build_model(release, STORED, scratch)
         with Launcher(scratch, scratch / "cache", model) as launch:
             record_stored(release, launch)
             record_replies(release, launch)

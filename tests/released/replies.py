@@ -7,11 +7,7 @@ import json
 
 from PIL import Image
 
-from tests.cluster.one_process import reported_bits
-from tests.released import RELEASE
 from tests.released.models import noise
-
-DEFAULT_MODEL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 _SHARED = {"max_tokens": 24, "logprobs": 3, "ignore_eos": True, "seed": 7}
 _SHAPED = {
@@ -26,15 +22,12 @@ _SHAPED = {
     "suppress_tokens": [3, 4],
     "seed": -(1 << 40),
 }
+_CHAT = [{"role": "user", "content": "Name three rivers, and say où est 水."}]
 # The longest prompt passes an attention segment's end and every tiny model's sliding window.
-TOKEN_REQUESTS = {
+_REQUESTS = {
     "greedy": (list(noise("greedy", 1)), _SHARED | {"temperature": 0}),
     "sampled": (list(noise("sampled", 330)), _SHARED | {"temperature": 0.9}),
     "shaped": (list(noise("shaped", 40)), _SHARED | _SHAPED),
-}
-
-_CHAT = [{"role": "user", "content": "Name three rivers, and say où est 水."}]
-_TEXT_REQUESTS = {
     "chat": (_CHAT, {"max_tokens": 12, "seed": 1, "logprobs": 3}),
     "choices": ("Once upon", {"max_tokens": 12, "seed": 2, "logprobs": 0, "n": 3, "stop": [","]}),
     "grammar": (
@@ -44,9 +37,9 @@ _TEXT_REQUESTS = {
 }
 
 
-def recorded():
-    """Digests by request, for each of `FAMILY KV_CACHE_DTYPE` and for `default`."""
-    return json.loads((RELEASE / "replies.json").read_text())
+def recorded(release):
+    """Digests by request: under `tiny` for each FAMILY-KV_CACHE_DTYPE, and under `default`."""
+    return json.loads((release / "replies.json").read_text())
 
 
 def digest(value):
@@ -69,32 +62,26 @@ def _logprobs(logprobs):
     return [(each.token_id, each.logprob, _logprobs(each.top)) for each in logprobs]
 
 
-def token_digests(client):
-    return {
-        name: digest(reported_bits(client.generate(prompt, **options)))
-        for name, (prompt, options) in TOKEN_REQUESTS.items()
-    }
-
-
-def text_digests(client):
-    """These also depend on the tokenizer, the chat template and the model's sampling defaults."""
-    found = {
-        name: whole_digest(client.generate(prompt, **options))
-        for name, (prompt, options) in _TEXT_REQUESTS.items()
-    }
-    score = client.score("The capital of France is", " Paris, of course", logprobs=2)
-    return found | {"score": digest(_logprobs(score.logprobs))}
-
-
-def image_digests(client):
+def _image_digest(client):
     """The picture is exactly one tile, so that Pillow's resampling has no say."""
     Image.frombytes("RGB", (40, 40), noise("picture", 3 * 40 * 40)).save(png := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(png.getvalue()).decode()}"
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
     reply = client.generate([{"role": "user", "content": parts}], temperature=0.9, **_SHARED)
-    return {"image": whole_digest(reply)}
+    return whole_digest(reply)
 
 
-def served_digests(client, model):
-    images = image_digests(client) if model == "idefics3" else {}
-    return token_digests(client) | text_digests(client) | images
+def served_digests(client, *, images=False):
+    found = {
+        name: whole_digest(client.generate(prompt, **options))
+        for name, (prompt, options) in _REQUESTS.items()
+    }
+    score = client.score("The capital of France is", " Paris, of course", logprobs=2)
+    found["score"] = digest(_logprobs(score.logprobs))
+    return found | ({"image": _image_digest(client)} if images else {})
+
+
+def changed(client, expected):
+    """The requests, of those that a release recorded, whose replies are now others."""
+    found = served_digests(client, images="image" in expected)
+    return [name for name in expected if found[name] != expected[name]]

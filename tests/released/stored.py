@@ -1,30 +1,34 @@
 """What the stored files were made of, and the requests that read them back."""
 
 import hashlib
+import json
 import shutil
 
-from tests.released import RELEASE
 from tests.released.models import noise
-from tests.released.replies import whole_digest
+from tests.released.replies import digest, whole_digest
 
 OPTIONS = {"max_tokens": 8, "temperature": 0.9, "seed": 7, "logprobs": 3, "ignore_eos": True}
 
-# The disk tier has this prompt's six full blocks, under no salt and under SALT.
-PROMPT, SALT = list(noise("stored", 100)), "pepper"
+# The disk tier has this prompt's two full blocks, under no salt and under SALT.
+PROMPT, SALT = list(noise("stored", 36)), "pepper"
 
 CORPUS = "harbour"
 _TIMETABLE = (f"Boat {n} sails from pier {n % 4} at {n + 6}:40 on weekdays." for n in range(14))
+# The disk tier has the KV of only these.
+CACHED_DOCUMENTS = [
+    {"id": "library", "text": "The library is closed on Mondays."},
+    {"id": "tides", "text": "High tide floods the causeway."},
+]
 DOCUMENTS = [
     {"id": "boats/timetable.txt", "text": "\n\n".join(_TIMETABLE)},  # two passages
     {"id": "café", "text": "Le café du port ferme à 18 h. 水は無料です。"},
-    {"id": "library", "text": "The library by the lighthouse is closed on Mondays."},
-    {"id": "tides", "text": "High tide floods the causeway twice a day, so check the tables."},
+    *CACHED_DOCUMENTS,
 ]
 _QUESTION = [{"role": "user", "content": "When is the library closed, and when does boat 3 sail?"}]
 CORPUS_OPTIONS = {
-    "bm25": {"selector": "bm25"},
+    "bm25": {"selector": "bm25", "top": 3},
     "keys": {"selector": "keys"},
-    "reuse": {"documents": ["tides", "boats/timetable.txt"], "mode": "reuse"},
+    "reuse": {"documents": ["tides", "library"], "mode": "reuse"},
 }
 
 # Few tokens, since the small head learns no more of a random model.
@@ -36,15 +40,19 @@ GUESSABLE = OPTIONS | {
 }
 
 
-def ask(client, way, name=CORPUS):
+def recorded(release):
+    return json.loads((release / "stored.json").read_text())
+
+
+def ask(client, way):
     """The passages that were chosen, and the reply's digest."""
-    reply = client.generate(_QUESTION, corpus={"name": name, **CORPUS_OPTIONS[way]}, **OPTIONS)
+    reply = client.generate(_QUESTION, corpus={"name": CORPUS, **CORPUS_OPTIONS[way]}, **OPTIONS)
     # The scores are sums that SQLite and numpy make, which have no fixed order.
-    sources = [[source.id, source.text, round(source.score, 3)] for source in reply.sources]
+    sources = [[source.id, digest(source.text), round(source.score, 3)] for source in reply.sources]
     return {"sources": sources, "reply": whole_digest(reply)}
 
 
-def copy_folders(folder, release=RELEASE):
+def copy_folders(release, folder):
     """Settings for a cluster that starts on what the release left behind."""
     names = ("data", "cache")
     return {f"{name}_dir": shutil.copytree(release / name, folder / name) for name in names}
@@ -54,3 +62,8 @@ def note_of(model, cache):
     """Where a cache keeps the digest of this model's weights."""
     path = (model / "model.safetensors").resolve()
     return cache / "digests" / f"{hashlib.sha256(bytes(path)).hexdigest()[:32]}.json"
+
+
+def sizes(client):
+    documents = client.corpus.documents(CORPUS)
+    return [{"id": own.id, "passages": own.passages, "tokens": own.tokens} for own in documents]
