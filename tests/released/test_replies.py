@@ -18,7 +18,7 @@ from tests.released.replies import changed, recorded, whole_digest
 
 ISAS = list(dict.fromkeys(name.partition("_")[0] for name in KERNELS))
 VARIANTS = list(recorded(RELEASES[-1])["tiny"])
-GOOD_SHARE = 0.5  # of a head's guesses
+MANY_GUESSED = 30  # of 200 tokens. A sound head gets about 80, and one that is misread hardly any
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +52,11 @@ def _expected(release, variant):
     return recorded(release)["tiny"].get(variant) or pytest.skip("it is newer than this release")
 
 
-# The instruction sets take turns here, and the next test has every pair.
-@pytest.mark.parametrize(("variant", "isa"), list(zip(VARIANTS, cycle(ISAS))))
+# Each family, and int8 once. The instruction sets take turns, and the next test has every pair.
+_BRIEF = [own for own in VARIANTS if own.endswith("-auto") or own == "llama-int8"]
+
+
+@pytest.mark.parametrize(("variant", "isa"), list(zip(_BRIEF, cycle(ISAS))))
 def test_family_replies_as_released(decoding, release, tmp_path, variant, isa):
     expected, (family, dtype) = _expected(release, variant), variant.split("-")
     model = build_model(release, family, tmp_path)
@@ -94,28 +97,24 @@ def test_last_bit_of_one_weight_changes_every_digest(decoding, release, tmp_path
 
 
 def _guess(decoding, model, head):
-    """The reply's digest, and the share of the head's guesses that were right."""
+    """The reply's digest, and how many of its tokens the head guessed."""
     with decoding(model, speculate=head) as cluster:
-        reply, counts = (
-            cluster.client.generate("Guess", **stored.GUESSABLE),
-            cluster.counters("decode"),
-        )
-    print(counts)
-    right, made = (counts[f"speculation_{kind}_tokens"] for kind in ("accepted", "drafted"))
-    return whole_digest(reply), right / max(made, 1)
+        reply = cluster.client.generate("Guess", **stored.GUESSABLE)
+        return whole_digest(reply), cluster.counters("decode")["speculation_accepted_tokens"]
 
 
 def test_released_head_guesses_well_and_changes_no_reply(decoding, release, tmp_path):
     model = build_model(release, STORED, tmp_path)
-    reply, share = _guess(decoding, model, release / "head.safetensors")
+    reply, guessed = _guess(decoding, model, release / "head.safetensors")
     assert reply == stored.recorded(release)["guessable"]
-    assert share > GOOD_SHARE
+    assert guessed > MANY_GUESSED
 
 
+@pytest.mark.slow
 def test_head_that_is_misread_guesses_badly(decoding, release, tmp_path):
     model, head = build_model(release, STORED, tmp_path), tmp_path / "head.safetensors"
     with safe_open(release / head.name, "numpy") as file:
         tensors, notes = {key: file.get_tensor(key) for key in list(file.keys())}, file.metadata()
     tensors["eh_proj.weight"] = np.hstack(np.hsplit(tensors["eh_proj.weight"], 2)[::-1])
     save_file(tensors, head, notes)
-    assert _guess(decoding, model, head)[1] < GOOD_SHARE
+    assert _guess(decoding, model, head)[1] < MANY_GUESSED

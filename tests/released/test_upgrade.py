@@ -117,11 +117,13 @@ def test_renamed_field_and_metric_are_noticed(cluster, release, monkeypatch):
     assert "gone: kvrelay_pauses_total: is of type counter" in metrics
 
 
-def test_plan_is_read_to_its_last_layer(release, tmp_path):
-    """A worker checks the whole plan before it counts the shards, and is then stopped."""
+def test_plan_is_read_to_its_last_layer(launch, release, tmp_path):
+    """`serve` checks the whole plan before it counts the shards. A wrong count stops it there."""
 
     def complaint(plan):
-        return run("decode", model, "--plan", plan, "--pipeline-parallel-size", 3).stderr
+        process = launch.serve(model, plan=plan, pipeline_parallel_size=3, wait=False).process
+        process.popen.wait(120)
+        return process.log
 
     model, plan = build_model(release, STORED, tmp_path), release / "plan.json"
     assert "plan.json has 2 shards" in complaint(plan)
