@@ -3,6 +3,7 @@ where it is bounded, is fair between tenants, and costs no prefill.
 """
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
@@ -166,26 +167,32 @@ class Admission:
         if not self._lines:
             return
         capacity = self._capacity()
-        while self._has_room(capacity) and (ticket := self._next(capacity)):
+        while ticket := self._next(capacity):
             self._lines[ticket.tenant].admissions.append(time.monotonic())
             self._leave_line(ticket)
             self._shares[ticket.tenant] += ticket.tokens + _REQUEST_TOKENS
             self.starting(ticket, ticket.tokens)
             ticket.verdict.set_result(None)
 
-    def _has_room(self, capacity: Capacity) -> bool:
-        workers = max(capacity.decode_workers, 1)
-        return len(self._unplaced) < _UNPLACED_PER_WORKER * workers and (
-            len(self._starting) < _PROMPTS_PER_WORKER * workers
-            or sum(self._starting.values()) < _BACKLOG_SECONDS * capacity.prompt_tokens_per_second
-        )
+    def _longest_admissible(self, capacity: Capacity) -> float:
+        """In tokens. A prompt that waits for pages does not hold up one of half its length."""
+        longest, starting = math.inf, dict(self._starting)
+        unplaced = sorted(self._unplaced, key=starting.__getitem__)
+        while not _has_room(capacity, len(unplaced), starting.values()):
+            if not unplaced:
+                return 0
+            longest = starting.pop(unplaced.pop()) // 2
+        return longest
 
     def _next(self, capacity: Capacity) -> Ticket | None:
         """The first request that can be served, of the tenant that is being served least."""
-        firsts = (
-            next((each for each in line.tickets if each.tokens and _serves(capacity, each)), None)
-            for line in self._lines.values()
-        )
+        if not (longest := self._longest_admissible(capacity)):
+            return None
+
+        def can_go(ticket: Ticket) -> bool:
+            return 0 < ticket.tokens <= longest and _serves(capacity, ticket)
+
+        firsts = (next(filter(can_go, line.tickets), None) for line in self._lines.values())
         return min(
             filter(None, firsts),
             key=lambda ticket: (self._shares[ticket.tenant], ticket.arrived),
@@ -235,6 +242,14 @@ class Admission:
     def _refusal(self, cause: str, reason: str) -> kvrelay.Error:
         self._counters[f"refusals.{cause}"] += 1
         return kvrelay.OverloadedError(f"the server is overloaded: {reason}; try again later")
+
+
+def _has_room(capacity: Capacity, unplaced: int, prompts: Collection[int]) -> bool:
+    workers = max(capacity.decode_workers, 1)
+    return unplaced < _UNPLACED_PER_WORKER * workers and (
+        len(prompts) < _PROMPTS_PER_WORKER * workers
+        or sum(prompts) < _BACKLOG_SECONDS * capacity.prompt_tokens_per_second
+    )
 
 
 def _serves(capacity: Capacity, ticket: Ticket) -> bool:

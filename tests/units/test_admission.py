@@ -61,6 +61,17 @@ def in_a_loop(test):
 
 
 @in_a_loop
+async def test_long_prompts_that_wait_for_pages_do_not_hold_up_a_short_one(queue):
+    own = queue()
+    long = await own.send_many(6, tokens=8000)
+    short = await own.send_many(6, tokens=10)
+    assert states(long) == states(short) == {"in": 4, "queued": 2}
+    for request in (*short[:4], long[0], *short[4:]):
+        own.admission.started(request.ticket)
+    assert (states(long), states(short)) == ({"in": 5, "queued": 1}, {"in": 6})
+
+
+@in_a_loop
 async def test_only_a_few_requests_wait_for_pages_on_each_worker(queue):
     own = queue()
     requests = await own.send_many(10)
