@@ -1,6 +1,7 @@
 """Sends a reply's own blocks to the store, where the next turn or a failover finds them."""
 
 import asyncio
+from contextlib import nullcontext
 
 from common.engine.job import EngineError, Job
 from common.kv.client import StoreError
@@ -38,22 +39,23 @@ class Publisher:
             self._offered = self._computed
             try:
                 async with asyncio.timeout(_PUSH_SECONDS):
-                    await self._push(self._stored, self._offered)
-                self._stored = self._offered
+                    self._stored = await self._push(self._stored, self._offered)
             except (StoreError, EngineError, TimeoutError) as error:
                 # Blocks are of no use without those before, and a store that comes back is empty.
                 if isinstance(error, StoreError) and error.cause == "store_lost":
                     self._stored = 0
+            if self._stored < self._offered:  # the rest is sent with the next blocks
                 self._worker.service.counters["publish_failures"] += 1
         self._busy = False
 
-    async def _push(self, first: int, end: int) -> None:
+    async def _push(self, first: int, end: int) -> int:
+        """Returns where it stopped, which is before `end` if a block has left the pages."""
         worker, unheld = self._worker, Handoff(store_address=self._handoff.store_address)
         async with worker.engine.pinned(self._job.hashes[first:end]) as pages:
             blocks = range(first, first + len(pages))
             layers = range(worker.engine.decoder.layout.pieces)
-            async with worker.transfers.push(
-                self._job, unheld, blocks, [0] * first + pages
-            ) as send:
+            held = nullcontext([0] * first + pages)
+            async with worker.transfers.push(self._job, unheld, blocks, lambda: held) as send:
                 if send:
                     await send([(layer, block) for block in blocks for layer in layers])
+        return blocks.stop

@@ -86,10 +86,7 @@ async def _send_tokens(
 ) -> None:
     first = True
     while True:
-        event = await job.next_event()
-        if isinstance(event, Reservation):  # it was preempted, and its grafts must be put back
-            await worker.load(job, handoff, 0, reservation=event)
-            continue
+        event = await worker.next_result(job, handoff)
         assert isinstance(event, Sampled)
         response = Response()
         describe_sample(event.sample, token := response.token)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from functools import partial
 
 from common.engine.job import Job, Progress
 from common.kv.client import Piece
@@ -33,8 +34,10 @@ class _Backlog:
                 self._taken[layer] = ready
 
 
-async def push_as_computed(job: Job, worker: Worker, handoff: Handoff, blocks: range) -> None:
-    layout = worker.engine.decoder.layout
+async def push_as_computed(
+    job: Job, lease: int, worker: Worker, handoff: Handoff, blocks: range
+) -> None:
+    layout, held = worker.engine.decoder.layout, partial(job.leased_pages, lease)
     backlog = _Backlog(blocks, layout.pieces)
 
     async def gather(count: int) -> None:
@@ -43,7 +46,7 @@ async def push_as_computed(job: Job, worker: Worker, handoff: Handoff, blocks: r
             assert isinstance(progress, Progress)
             backlog.add(progress)
 
-    async with worker.transfers.push(job, handoff, blocks, job.pages) as send:
+    async with worker.transfers.push(job, handoff, blocks, held) as send:
         while send and not backlog.complete:
             await gather(1)
             with suppress(TimeoutError):

@@ -23,11 +23,11 @@ class Prefill:
         if not handoff.store_address or handoff.stored_blocks < 0:
             raise InvalidRequestError("a fill needs a store", "handoff")
         with self._worker.admit(request.token_ids, 0, handoff, None, tiles=request.tiles) as job:
-            _, pulled = await self._worker.load(job, handoff, handoff.stored_blocks)
+            reservation, pulled = await self._worker.load(job, handoff, handoff.stored_blocks)
             fallbacks = [pulled.shortfall] if pulled.shortfall else []
             lacking = range(min(handoff.stored_blocks, pulled.end), len(job.hashes))
             try:
-                await push_as_computed(job, self._worker, handoff, lacking)
+                await push_as_computed(job, reservation.lease, self._worker, handoff, lacking)
             except StoreError as error:
                 fallbacks.append(error.cause)
             return pb.FillResponse(

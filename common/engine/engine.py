@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator, Sequen
 from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
-from itertools import chain, takewhile
+from itertools import takewhile
 from typing import Any, TypeVar
 
 from common.engine.decoder import Decoder
@@ -104,7 +104,7 @@ class Engine:
     ) -> None:
         """Puts pulled pieces in a job's pages, unless they are no longer its own."""
         with job.lock:
-            if job.lease == lease and not job.loaded and not job.abandoned:
+            if job.lease == lease and job.state is State.LOADING and not job.abandoned:
                 self.decoder.pages.write(layers, [job.pages[block] for block in blocks], data)
 
     @contextmanager
@@ -314,14 +314,8 @@ class Engine:
         assert self._tower
         for tile in job.tiles:
             first, last = max(tile.start, job.computed), min(tile.start + self._tower.tokens, end)
-            if first >= last:
-                continue
-            if tile.digest not in job.features:  # it was preempted, and its KV is gone
-                # The tower does one tile at a time, so the one that it has begun goes first.
-                begun = self._encodings.popleft() if self._encodings else ()
-                for _ in chain(begun, self._encode(job, tile)):
-                    self._progress += 1
-            yield first, job.features[tile.digest][first - tile.start : last - tile.start]
+            if first < last:
+                yield first, job.features[tile.digest][first - tile.start : last - tile.start]
 
     def _step(self, step: Step) -> None:
         if self.decoder.is_eager:
@@ -347,7 +341,7 @@ class Engine:
                 wanted = max(0, job.computed - job.scoring.position)
                 self._scored(job, samples[taken : taken + wanted])
                 taken += wanted
-            elif job.policy is None:
+            elif job.is_fill:
                 self._filled(job)
             elif job.remaining == 0:
                 self._sampled(job, samples[taken])
@@ -399,7 +393,7 @@ class Engine:
             features = tuple(self._features(job, end)) if job.tiles else ()
             spans.append(Span(tokens, start, job.pages, len(draws) - before, features))
         ops = self.decoder.ops
-        filling = [(job, count) for job, count in step if not (job.policy or job.scoring)]
+        filling = [(job, count) for job, count in step if job.is_fill]
         long = sum(count for _, count in step) >= _LONG_STEP_TOKENS
         by_layer = filling or long or self._step_seconds > _LONG_STEP_SECONDS
         last_layer, reported = self.decoder.layout.pieces - 1, -math.inf

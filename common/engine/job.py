@@ -1,7 +1,9 @@
 """A sequence as its owner sees it: what to sample, and the events that the engine sends."""
 
 import asyncio
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -87,7 +89,10 @@ Event = Reservation | Progress | Sampled | Scored | Exception
 
 @dataclass(eq=False)
 class Job(Sequence):
-    """Gets a Reservation, then Sampled, Scored or Progress events, by what it asks for."""
+    """Gets a Reservation, then Sampled, Scored or Progress events, by what it asks for.
+
+    After each preemption it gets another Reservation, and must be started again.
+    """
 
     policy: Policy | None = None
     scoring: Scoring | None = None
@@ -102,6 +107,18 @@ class Job(Sequence):
     def reusable(self) -> int:
         """A token whose logits are wanted must be computed, even if its KV is cached."""
         return self.scoring.position // BLOCK_TOKENS if self.scoring else super().reusable
+
+    @property
+    def is_fill(self) -> bool:
+        return not (self.samples or self.scoring)
+
+    @contextmanager
+    def leased_pages(self, lease: int) -> Iterator[list[int]]:
+        """Its pages, which stay its own until the block ends. The engine may be waiting."""
+        with self.lock:
+            if self.lease != lease:
+                raise EngineError("a request lost its pages while they were being read")
+            yield self.pages
 
     async def next_event(self) -> Reservation | Progress | Sampled | Scored:
         event = await self.events.get()

@@ -26,10 +26,8 @@ class MemoryPressure:
             return False
         scheduler.limits = replace(self._usual, step_tokens=max(1, tokens // 2))
         self._good_steps = 0
-        # A fill keeps its pages, which are being sent, and no logits are made for it.
-        asking = {job for job, _ in step if job.policy or job.scoring}
-        if victim := next((job for job in reversed(scheduler.running) if job in asking), None):
-            scheduler.preempt(victim)
+        if victims := [job for job, _ in step if job.preemptible]:
+            scheduler.preempt(max(victims, key=lambda job: job.arrival))
         return True
 
     def note_good_step(self) -> None:

@@ -1,14 +1,22 @@
 """Decides who gets pages and what each step computes. It holds no tensors."""
 
+import itertools
+import math
 import threading
-from collections import deque
+from bisect import insort
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Generic, TypeVar
 
 from common.engine.page_pool import Pool
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering, extend_chain, reusable_blocks
 from common.kv.tiles import Tile, tile_marks
+
+# However many streams there are, one token in so many of a step is kept for prompts.
+_PROMPTS_GET_ONE_IN = 4
+
+_by_arrival = attrgetter("arrival")
 
 
 class State(Enum):
@@ -31,10 +39,10 @@ class Sequence:
     pages: list[int] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in `pages`
     state: State = State.WAITING
+    arrival: int = 0  # its place in the order in which sequences were added
     due: int = 0  # the scheduler's clock when it would be done, had it the engine to itself
     paused: bool = False  # it is left out of steps, and keeps its pages
-    loaded: bool = False  # once it has run, losing its pages means computing them again
-    # Counts the times that it has lost its pages. Another thread may write to them while it
+    # Counts the times that it has lost its pages. Another thread may use them while it
     # holds `lock` and `lease` is what it was when they were reserved.
     lease: int = 0
     lock: threading.Lock = field(default_factory=threading.Lock)
@@ -50,6 +58,20 @@ class Sequence:
     @property
     def reusable(self) -> int:
         return reusable_blocks(len(self.tokens)) if self.samples else len(self.hashes)
+
+    @property
+    def loaded(self) -> bool:
+        return self.state in (State.RUNNING, State.FINISHED)
+
+    @property
+    def preemptible(self) -> bool:
+        """A fill that has started keeps its pages, because they are being sent to a store."""
+        return self.state is State.LOADING or (self.state is State.RUNNING and not self.is_fill)
+
+    @property
+    def is_fill(self) -> bool:
+        """Whether only its KV is wanted, and no logits."""
+        return not self.samples
 
     def runs(self, most: int) -> list[range]:
         """The next positions to compute, up to so many, passing over those that are grafted."""
@@ -86,72 +108,119 @@ class Limits:
 class Scheduler(Generic[S]):
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.pool, self.limits = pool, limits
-        self.waiting: deque[S] = deque()
+        # Each of these is in order of arrival.
+        self.waiting: list[S] = []
         self.loading: list[S] = []
-        self.running: list[S] = []  # oldest first
+        self.running: list[S] = []
+        self._finished: list[S] = []
         self.preemptions = 0
+        self._arrivals = itertools.count()
         self._clock = 0  # tokens planned so far
 
     def add(self, sequence: S) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def reserve(self) -> list[S]:
-        """Gives pages in order of arrival. Returns the sequences that may now be loaded."""
-        reserved = []
-        while self.waiting and self._has_room_for(self.waiting[0]):
-            sequence = self.waiting[0]
-            # A page is left for each running sequence to grow into, or this one would soon be
-            # preempted again.
-            spare = sum(other.samples for other in self.running)
-            hashes = sequence.hashes[: sequence.reusable]
-            given = self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
-            if given is None:
+        """Gives pages in order of arrival. Returns the sequences that may now be loaded.
+
+        A shorter sequence overtakes one that does not fit. It gives its pages back once only
+        overtakers are in that one's way, so a long prompt waits no longer for them.
+        """
+        reserved, shortest_refused = [], math.inf
+        for sequence in list(self.waiting):
+            if not self._has_a_place():
                 break
-            sequence.pages, sequence.computed = given[0], given[1] * BLOCK_TOKENS
-            if sequence.loaded:
-                self._move(sequence, State.RUNNING)
-            else:
-                self._move(sequence, State.LOADING)
+            if len(sequence.tokens) >= shortest_refused:
+                continue
+            if self._give_pages(sequence):
                 reserved.append(sequence)
+            elif shortest_refused < math.inf or not self._fits_beside_earlier_ones(sequence):
+                shortest_refused = len(sequence.tokens)
+            elif self._take_from_overtakers(sequence):
+                return [*reserved, sequence, *self.reserve()]
+            else:
+                break
         return reserved
 
-    def _has_room_for(self, sequence: S) -> bool:
-        return len(self.loading) + len(self.running) < self.limits.sequences and (
-            sequence.loaded or len(self.loading) < self.limits.loading
-        )
+    def _has_a_place(self) -> bool:
+        loading, limits = len(self.loading), self.limits
+        return loading < limits.loading and loading + len(self.running) < limits.sequences
+
+    def _give_pages(self, sequence: S) -> bool:
+        # A page is left for each running sequence to grow into, or this one would soon be
+        # preempted again.
+        spare = sum(other.samples for other in self.running)
+        hashes = sequence.hashes[: sequence.reusable]
+        given = self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
+        if given:
+            sequence.pages, sequence.computed = given[0], given[1] * BLOCK_TOKENS
+            self._move(sequence, State.LOADING)
+        return given is not None
+
+    def _fits_beside_earlier_ones(self, sequence: S) -> bool:
+        holders = (*self.loading, *self.running, *self._finished)
+        taken = sum(_pages_kept(other) for other in holders if other.arrival < sequence.arrival)
+        return taken + blocks_covering(len(sequence.tokens)) <= self.pool.size
+
+    def _take_from_overtakers(self, sequence: S) -> bool:
+        """Preempts nobody if it would still have to wait, as for pages that are being sent."""
+        overtakers = [other for other in self._preemptible() if other.arrival > sequence.arrival]
+        within_reach = self.pool.size - self.pool.pinned + sum(len(o.pages) for o in overtakers)
+        while overtakers and within_reach >= blocks_covering(len(sequence.tokens)):
+            self.preempt(overtakers.pop())
+            if self._give_pages(sequence):
+                return True
+        return False
+
+    def _preemptible(self) -> list[S]:
+        """In order of arrival."""
+        holders = (*self.loading, *self.running)
+        return sorted((each for each in holders if each.preemptible), key=_by_arrival)
 
     def start(self, sequence: S, lease: int, blocks: int) -> bool:
         """Its first `blocks` blocks are in its pages. False if it has lost them meanwhile."""
         if sequence.state is not State.LOADING or sequence.lease != lease:
             return False
         self.advance(sequence, blocks * BLOCK_TOKENS - sequence.computed)
-        sequence.loaded, sequence.due = True, self._clock + sequence.remaining
+        sequence.due = self._clock + sequence.remaining
         self._move(sequence, State.RUNNING)
         return True
 
     def plan(self) -> list[tuple[S, int]]:
         """The next step: sequences, and how many tokens further each gets.
 
-        Streams come before prompts. A short prompt overtakes a long one, but only until the long
-        one is due, so none starves.
+        Streams come before prompts, and take turns if the step cannot hold them all. A short
+        prompt overtakes a long one, but only until the long one is due, so none starves.
         """
         for sequence in list(self.running):
             if sequence.state is State.RUNNING:
                 self._grow(sequence)
-        step, budget = [], self.limits.step_tokens
-        for sequence in sorted(self.running, key=lambda each: (each.remaining > 1, each.due)):
+        ready = sorted((each for each in self.running if not each.paused), key=attrgetter("due"))
+        prompts = [each for each in ready if each.remaining > 1]
+        budget = self.limits.step_tokens
+        room = budget - self._kept_for(prompts, budget)
+        step = [(each, each.remaining) for each in ready if each.remaining <= 1][:room]
+        for stream, work in step:
+            budget -= work
+            self._clock += work
+            stream.due = self._clock + 1
+        for sequence in prompts:
             if budget == 0:
                 break
-            if sequence.paused:
-                continue
             self._adopt_cached(sequence)
-            count = work = min(sequence.remaining, budget)
+            tokens = work = min(sequence.remaining, budget)
             if sequence.grafted and (runs := sequence.runs(budget)):
-                count, work = runs[-1].stop - sequence.computed, sum(map(len, runs))
-            step.append((sequence, count))
+                tokens, work = runs[-1].stop - sequence.computed, sum(map(len, runs))
+            step.append((sequence, tokens))
             budget -= work
             self._clock += work
         return step
+
+    def _kept_for(self, prompts: list[S], budget: int) -> int:
+        # Counted on the clock, so that steps of one token are shared too.
+        share = (self._clock % _PROMPTS_GET_ONE_IN + budget) // _PROMPTS_GET_ONE_IN
+        return min(share, sum(prompt.remaining for prompt in prompts))
 
     def make_room(self, sequence: S, tokens: int) -> int:
         """For how many of these further tokens it has pages. Nobody is preempted for them."""
@@ -166,6 +235,8 @@ class Scheduler(Generic[S]):
             self.pool.publish(sequence.pages[block], sequence.hashes[block])
 
     def preempt(self, sequence: S) -> None:
+        """It will be given pages, and be loaded, again."""
+        assert sequence.preemptible
         self._take_pages(sequence)
         self._move(sequence, State.WAITING)
         self.preemptions += 1
@@ -178,42 +249,45 @@ class Scheduler(Generic[S]):
         self._move(sequence, State.REMOVED)
 
     def put_back(self, sequence: S) -> None:
-        """One that was removed before it started goes to the front of the line."""
+        """One that was removed before it started gets its place in the line again."""
         self._move(sequence, State.WAITING)
 
     def _adopt_cached(self, sequence: S) -> None:
         """Takes blocks that another sequence has computed since this one got its pages."""
-        if sequence.remaining <= 1:
-            return
         first = sequence.computed // BLOCK_TOKENS
         hashes = sequence.hashes[first : sequence.reusable]
-        if adopted := self.pool.adopt(sequence.pages, first, hashes):
-            sequence.computed = (first + adopted) * BLOCK_TOKENS
+        if hashes and hashes[0] in self.pool.cached:
+            with sequence.lock:
+                if adopted := self.pool.adopt(sequence.pages, first, hashes):
+                    sequence.computed = (first + adopted) * BLOCK_TOKENS
 
     def _grow(self, sequence: S) -> None:
         while len(sequence.pages) * BLOCK_TOKENS < len(sequence.tokens):
             if not self.pool.grow(sequence.pages, len(sequence.pages) + 1):
-                self.preempt(victim := (self.loading or self.running)[-1])
+                self.preempt(victim := self._preemptible()[-1])
                 if victim is sequence:
                     return
 
     def _take_pages(self, sequence: S) -> None:
         with sequence.lock:
             sequence.lease += 1
-            sequence.loaded &= not sequence.grafted  # no step can compute a graft
             pages, sequence.pages, sequence.computed = sequence.pages, [], 0
         self.pool.release(pages)
 
     def _move(self, sequence: S, state: State) -> None:
-        queues: dict[State, deque[S] | list[S]] = {
+        queues = {
             State.WAITING: self.waiting,
             State.LOADING: self.loading,
             State.RUNNING: self.running,
+            State.FINISHED: self._finished,
         }
         if sequence.state in queues:
             queues[sequence.state].remove(sequence)
         sequence.state = state
-        if state is State.WAITING:
-            self.waiting.appendleft(sequence)
-        elif state in queues:
-            queues[state].append(sequence)
+        if state in queues:
+            insort(queues[state], sequence, key=_by_arrival)
+
+
+def _pages_kept(sequence: Sequence) -> int:
+    """Its own, and the one that is left for it to grow into."""
+    return len(sequence.pages) + sequence.samples

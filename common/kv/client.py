@@ -76,6 +76,18 @@ class Hold:
         self._call.cancel()
 
 
+@asynccontextmanager
+async def hold_stored(
+    store: "StoreAsyncStub", request_key: str, hashes: Sequence[bytes]
+) -> AsyncIterator[int]:
+    """Holds what the store has now, and yields how many blocks, from the first, that is."""
+    hold = Hold(store)
+    try:
+        yield await hold.open(request_key, hashes, sealed=True)
+    finally:
+        hold.release()
+
+
 @dataclass(frozen=True)
 class Pulled:
     end: int  # every wanted block before this one arrived whole

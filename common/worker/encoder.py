@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -42,8 +43,9 @@ def read_pieces(worker: "Worker", layers: Sequence[int], pages: list[int]) -> Pi
 async def push_whole(worker: "Worker", job: Job, handoff: Handoff) -> str:
     """Returns why the store does not have it, if it does not."""
     blocks, layers = range(len(job.hashes)), range(worker.engine.decoder.layout.pieces)
+    held = partial(job.leased_pages, job.lease)
     try:
-        async with worker.transfers.push(job, handoff, blocks, job.pages) as send:
+        async with worker.transfers.push(job, handoff, blocks, held) as send:
             if send:
                 await send([(layer, block) for block in blocks for layer in layers])
     except StoreError as error:

@@ -9,7 +9,7 @@ import numpy as np
 from common.engine.engine import Engine
 from common.engine.job import Job
 from common.kv.blocks import features_hash
-from common.kv.client import Hold, StoreClient, StoreError
+from common.kv.client import StoreClient, StoreError, hold_stored
 from common.kv.layout import FeatureLayout
 from common.kv.tiles import Tile
 from common.worker.transfers import Stores
@@ -43,15 +43,11 @@ async def _pull(job: Job, tiles: list[Tile], store: StoreClient, tokens: int) ->
     def keep(found: list[bytes], layers: list[int], blocks: list[int], data: bytes) -> None:
         found += [data] if layers else []
 
-    hold = Hold(store.store)
-    try:
-        await hold.open(store.request_key, store.hashes, sealed=True)
+    async with hold_stored(store.store, store.request_key, store.hashes):
         for index, tile in enumerate(tiles):
             found: list[bytes] = []
             if not (await store.pull(range(index, index + 1), partial(keep, found))).shortfall:
                 job.features[tile.digest] = np.frombuffer(found[0], np.float32).reshape(tokens, -1)
-    finally:
-        hold.release()
 
 
 async def _push(features: bytes, index: int, store: StoreClient) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from common.engine.job import Job
 from common.engine.passage_kv import PassageKv, Pieces
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering, extend_chain
-from common.kv.client import Hold, StoreClient, StoreError
+from common.kv.client import StoreClient, StoreError, hold_stored
 from common.kv.grafts import alone, root_of
 from common.worker.encoder import computed, push_whole, read_pieces
 from common.worker.transfers import Stores
@@ -101,16 +101,15 @@ class Grafting(AsyncExitStack):
             pieces[layers, blocks] = np.frombuffer(data, np.uint8).reshape(-1, layout.piece_bytes)
 
         store = self._grafter.stores(self._home.store_address)
-        client, hold = StoreClient(store, secrets.token_hex(12), hashes, layout), Hold(store)
+        client = StoreClient(store, secrets.token_hex(12), hashes, layout)
+        holding = hold_stored(store, client.request_key, hashes)
         try:
-            async with asyncio.timeout(_PULL_SECONDS):
-                if await hold.open(client.request_key, hashes, sealed=True) < len(hashes):
+            async with asyncio.timeout(_PULL_SECONDS), holding as stored:
+                if stored < len(hashes):
                     return None
                 shortfall = (await client.pull(range(len(hashes)), keep)).shortfall
         except (StoreError, TimeoutError):
             shortfall = "store_lost"
-        finally:
-            hold.release()
         if shortfall == "store_lost":
             self._home.store_address = ""
         elif shortfall == "checksum":

@@ -49,7 +49,7 @@ class Scorer:
             await context.write(Response(loaded=loaded))
             left = len(tokens) - request.first
             while left:
-                event, response = await job.next_event(), Response()
+                event, response = await worker.next_result(job, handoff), Response()
                 assert isinstance(event, Scored)
                 for sample in event.samples:
                     describe_sample(sample, response.tokens.add())

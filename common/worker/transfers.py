@@ -1,21 +1,28 @@
 """Moves a worker's blocks between its pages and a store."""
 
+import asyncio
+import secrets
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from common.cluster.credentials import ClusterCredentials
 from common.engine.engine import Engine
 from common.engine.job import Job
-from common.kv.client import Pulled, SendPieces, StoreClient
+from common.kv.client import Pulled, SendPieces, StoreClient, StoreError, hold_stored
 from kvrelay.v1.store_pb2 import Handoff
 from kvrelay.v1.store_pb2_grpc import StoreStub
 
 if TYPE_CHECKING:
     from kvrelay.v1.store_pb2_grpc import StoreAsyncStub
 
+# No router watches over such a pull, so it has a limit of its own.
+_PULL_STORED_SECONDS = 30.0
+
 Stores = Callable[[str], "StoreAsyncStub"]
+# Gives pages, indexed by block, that no other request can get until its block ends.
+HeldPages = Callable[[], AbstractContextManager[Sequence[int]]]
 
 
 def stores_by_address(credentials: ClusterCredentials) -> Stores:
@@ -38,12 +45,28 @@ class Transfers:
         write = partial(self._engine.write, job, lease)
         return await self._client(job, handoff).pull(blocks, write)
 
+    async def pull_stored(self, job: Job, lease: int, handoff: Handoff, blocks: range) -> Pulled:
+        """As many of them as the store has now, whether or not the request holds them there."""
+        own = Handoff(store_address=handoff.store_address, request_key=secrets.token_hex(12))
+        store, hashes = self._stores(own.store_address), job.hashes[: blocks.stop]
+        try:
+            async with (
+                asyncio.timeout(_PULL_STORED_SECONDS),
+                hold_stored(store, own.request_key, hashes) as stored,
+            ):
+                if stored <= blocks.start:
+                    return Pulled(blocks.start)
+                return await self.pull(job, lease, own, range(blocks.start, stored))
+        except (StoreError, TimeoutError):
+            return Pulled(blocks.start, "store_lost")
+
     def push(
-        self, job: Job, handoff: Handoff, blocks: range, pages: Sequence[int]
+        self, job: Job, handoff: Handoff, blocks: range, held: HeldPages
     ) -> AbstractAsyncContextManager[SendPieces | None]:
-        """As StoreClient.push. `pages` is indexed by block, and is read when a piece is sent."""
+        """As StoreClient.push. A piece is read from its page when it is sent."""
 
         def read(layers: list[int], indices: list[int]) -> bytes:
-            return self._engine.decoder.pages.read(layers, [pages[block] for block in indices])
+            with held() as pages:
+                return self._engine.decoder.pages.read(layers, [pages[block] for block in indices])
 
         return self._client(job, handoff).push(blocks, read)

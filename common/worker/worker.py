@@ -9,7 +9,17 @@ import kvrelay
 from common.cluster.service import Service
 from common.cluster.settings import WorkerSettings
 from common.engine.engine import Engine
-from common.engine.job import EngineError, Job, NotFiniteError, Policy, Reservation, Scoring
+from common.engine.job import (
+    EngineError,
+    Job,
+    NotFiniteError,
+    Policy,
+    Progress,
+    Reservation,
+    Sampled,
+    Scored,
+    Scoring,
+)
 from common.engine.scheduler import Limits, Scheduler
 from common.engine.speculation.speculator import Speculator
 from common.kv.blocks import BLOCK_TOKENS
@@ -177,10 +187,44 @@ class Worker:
         handoff: Handoff,
         blocks: int,
         on_reserved: Callable[[Reservation], Awaitable[None]] | None = None,
-        *,
-        reservation: Reservation | None = None,
     ) -> tuple[Reservation, Pulled]:
         """Waits for pages, pulls what it lacks of the first `blocks` blocks, and starts the job."""
+
+        async def pull(reservation: Reservation) -> Pulled:
+            if on_reserved:
+                await on_reserved(reservation)
+            wanted = range(reservation.cached_blocks, min(blocks, job.reusable))
+            if wanted and handoff.store_address:
+                return await self.transfers.pull(job, reservation.lease, handoff, wanted)
+            return Pulled(wanted.start)
+
+        queried = job.reusable  # which grows as soon as it runs
+        reservation, pulled = await self._start(job, handoff, pull)
+        self.service.counters["queried_blocks"] += queried
+        self.service.counters["hit_blocks.pages"] += reservation.cached_blocks
+        return reservation, pulled
+
+    async def next_result(self, job: Job, handoff: Handoff) -> Progress | Sampled | Scored:
+        """A job that was preempted meanwhile is first loaded again, from what its store has."""
+
+        async def pull(reservation: Reservation) -> Pulled:
+            wanted = range(reservation.cached_blocks, job.reusable)
+            if wanted and handoff.store_address:
+                return await self.transfers.pull_stored(job, reservation.lease, handoff, wanted)
+            return Pulled(wanted.start)
+
+        while isinstance(event := await job.next_event(), Reservation):
+            await self._start(job, handoff, pull, event)
+        return event
+
+    async def _start(
+        self,
+        job: Job,
+        handoff: Handoff,
+        pull: Callable[[Reservation], Awaitable[Pulled]],
+        reservation: Reservation | None = None,
+    ) -> tuple[Reservation, Pulled]:
+        """Fills the job's pages and starts it, again and again if it loses them meanwhile."""
         async with (
             Grafting(self._grafter, job, handoff) if job.grafted else nullcontext() as grafts
         ):
@@ -188,32 +232,18 @@ class Worker:
                 event, reservation = reservation or await job.next_event(), None
                 assert isinstance(event, Reservation)
                 tracing.event("reserved", cached_blocks=event.cached_blocks)
-                if on_reserved:
-                    await on_reserved(event)
-                pulled = await self._pull(job, handoff, blocks, event)
+                pulled = await pull(event)
+                if job.tiles:
+                    first, address = pulled.end * BLOCK_TOKENS, handoff.store_address
+                    await prepare_features(job, first, self.engine, self._stores, address)
                 if grafts and not await grafts.fill(event.lease, pulled.end):
                     continue
-                queried = job.reusable  # which grows as soon as it runs
                 if await self.engine.start(job, event.lease, pulled.end):
                     self.service.counters["pulled_blocks"] += pulled.end - event.cached_blocks
                     if pulled.shortfall == "checksum":
                         self.service.counters["checksum_failures"] += 1
-                    self.service.counters["queried_blocks"] += queried
-                    self.service.counters["hit_blocks.pages"] += event.cached_blocks
                     tracing.event("loaded", blocks=pulled.end, shortfall=pulled.shortfall)
                     return event, pulled
-
-    async def _pull(
-        self, job: Job, handoff: Handoff, blocks: int, reservation: Reservation
-    ) -> Pulled:
-        wanted = range(reservation.cached_blocks, min(blocks, job.reusable))
-        pulled = Pulled(reservation.cached_blocks)
-        if wanted and handoff.store_address:
-            pulled = await self.transfers.pull(job, reservation.lease, handoff, wanted)
-        if job.tiles:
-            first, address = pulled.end * BLOCK_TOKENS, handoff.store_address
-            await prepare_features(job, first, self.engine, self._stores, address)
-        return pulled
 
     def describe(self, status: WorkerStatus) -> None:
         assert self._model

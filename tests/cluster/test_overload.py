@@ -23,6 +23,7 @@ from tests.cluster.harness import (
     HOST,
     KVRELAY,
     SAMPLED,
+    TINY_BLOCK_BYTES,
     bits,
     free_port,
     new_salt,
@@ -106,6 +107,24 @@ def test_one_tenants_flood_does_not_hold_up_another(launch, tmp_path):
         for each in sent:
             each.result()
     assert finished.index(other) < 8
+
+
+def test_short_request_is_served_while_long_ones_wait_for_pages(launch):
+    peer = launch.service("decode", kv_cache_memory=6400 * TINY_BLOCK_BYTES)
+    cluster = launch.router(peers=peer).wait_until_ready()
+    long = GenerateRequest(
+        prompt_token_ids=tokens(6400 * 16 - 100), sampling=Sampling(max_tokens=1)
+    )
+    with (
+        closing(cluster.client.stream(tokens(200), **ENDLESS)) as ahead,
+        grpc.insecure_channel(cluster.target) as channel,
+    ):
+        next(ahead)
+        calls = [InferenceStub(channel).Generate(long) for _ in range(5)]
+        wait_for(lambda: queued(cluster) == len(calls), "the worker's queue and the router's")
+        assert cluster.client.generate(tokens(10), **SAMPLED).finish_reason == "length"
+        assert queued(cluster) == len(calls) and not any(call.done() for call in calls)
+    cluster.assert_untroubled()
 
 
 def stalled_http(cluster, **fields):

@@ -123,6 +123,8 @@ def test_preempted_reply_is_the_same(launch, colocated):
     prompts = [tokens(100 + extra) for extra in range(6)]
     assert_same(batched(tight, prompts, max_tokens=300), alone(colocated, prompts, max_tokens=300))
     assert (before := tight.counters("decode")["preemptions"]) > 0
+    # Beyond their prompts' 6 blocks each, which is all that is pulled when nobody is preempted.
+    assert tight.counters("decode")["pulled_blocks"] > 6 * len(prompts)
     shaped = {"structured_outputs": {"regex": "([a-m][n-z]){150}"}, "frequency_penalty": 0.1}
     shaped |= {"n": 4, "max_tokens": 300, "ignore_eos": False, "repetition_penalty": 1.2}
     crowded, roomy = (alone(each, prompts[:1], **shaped)[0] for each in (tight, colocated))

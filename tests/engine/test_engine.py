@@ -9,7 +9,7 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 
 from common.engine.engine import Engine
-from common.engine.job import EngineError, Job, NotFiniteError, Progress, Scoring
+from common.engine.job import EngineError, Job, NotFiniteError, Progress, Reservation, Scoring
 from common.engine.scheduler import Limits, Scheduler
 from common.worker.loading import new_pool, new_stepper
 from decode_svc.sampling import SamplingPolicy
@@ -77,10 +77,17 @@ async def settled(engine):
         pass
 
 
-async def samples_of(job):
+async def next_result(engine, job):
+    """Starts it again whenever it has been preempted, as its worker would."""
+    while isinstance(event := await job.next_event(), Reservation):
+        await engine.start(job, event.lease, event.cached_blocks)
+    return event
+
+
+async def samples_of(engine, job):
     samples = []
     while True:
-        event = await job.next_event()
+        event = await next_result(engine, job)
         samples.append(event.sample)
         if event.finish_reason:
             return samples
@@ -94,7 +101,7 @@ async def generate(engine, job, kv=b""):
             pulled = len(kv) // engine.decoder.layout.block_bytes
             engine.write(job, reservation.lease, *every_layer(engine.decoder, range(pulled)), kv)
             if await engine.start(job, reservation.lease, max(pulled, reservation.cached_blocks)):
-                return await samples_of(job)
+                return await samples_of(engine, job)
 
 
 async def generate_together(engine, jobs):
@@ -102,7 +109,7 @@ async def generate_together(engine, jobs):
 
     async def finish(job, stack):
         with stack:
-            return await samples_of(job)
+            return await samples_of(engine, job)
 
     stacks, starts = [ExitStack() for _ in jobs], []
     for job, stack in zip(jobs, stacks, strict=True):
@@ -133,13 +140,9 @@ async def score(engine, tokens, first):
     """The samples that report on `tokens[first:]`."""
     job = Job(tokens[:-1], b"root", False, scoring=Scoring(first - 1, tokens[-1], 3))
     with engine.admit(job):
-        while True:
-            reservation = await job.next_event()
-            if await engine.start(job, reservation.lease, reservation.cached_blocks):
-                break
         samples = []
         while len(samples) < len(tokens) - first:
-            samples += (await job.next_event()).samples
+            samples += (await next_result(engine, job)).samples
         return samples
 
 
@@ -270,7 +273,7 @@ async def test_score_is_unchanged_when_it_is_preempted(llama, replies):
             scoring = asyncio.create_task(score(engine, tokens, 1))
             await asyncio.sleep(0)
             stream.policy.gate.set()
-            assert await samples_of(stream) == replies[3]
+            assert await samples_of(engine, stream) == replies[3]
         assert await scoring == expected
         assert engine.scheduler.preemptions > 0
 
@@ -292,7 +295,7 @@ async def test_policy_that_is_slow_to_prepare_holds_up_only_its_own_job(llama, r
                     await slow.next_event()
             else:
                 pending.set_result(None)
-                assert [first, *await samples_of(slow)] == replies[3]
+                assert [first, *await samples_of(engine, slow)] == replies[3]
         assert not engine.failed.is_set()
 
 
@@ -333,9 +336,11 @@ async def test_write_after_a_job_has_ended_touches_no_page(llama):
 async def test_write_for_pages_that_were_taken_back_touches_no_page(llama, replies):
     async with running(llama, pages=4) as engine:
         piece, pages = b"\x01" * engine.decoder.layout.piece_bytes, [0, 1, 2, 3]
+        older = asyncio.create_task(generate(engine, new_job(PROMPTS[2])))
+        await asyncio.sleep(0)
         with engine.admit(new_job(PROMPTS[3])) as victim:
             stale = await victim.next_event()
-            assert await generate(engine, new_job(PROMPTS[2])) == replies[2]
+            assert await older == replies[2]
             fresh = await victim.next_event()
             before = read_kv(engine.decoder, pages)
 
@@ -346,12 +351,24 @@ async def test_write_for_pages_that_were_taken_back_touches_no_page(llama, repli
             engine.write(victim, fresh.lease, [0], [0], piece)
             assert read_kv(engine.decoder, pages) != before
             assert await engine.start(victim, fresh.lease, 0)
-            assert await samples_of(victim) == replies[3]
+            assert await samples_of(engine, victim) == replies[3]
 
             # Once it has run, its pages may be shared, so even its own lease is no use.
             before = read_kv(engine.decoder, pages)
             engine.write(victim, fresh.lease, [0], [0], piece)
             assert read_kv(engine.decoder, pages) == before
+
+
+@on_a_loop
+async def test_pages_cannot_be_read_for_a_push_once_they_are_released(llama):
+    async with running(llama) as engine:
+        with engine.admit(Job(list(PROMPTS[5]), b"root", False)) as job:
+            lease = (await job.next_event()).lease
+            with job.leased_pages(lease) as pages:
+                assert len(pages) == 3
+        await settled(engine)
+        with pytest.raises(EngineError, match="lost its pages"), job.leased_pages(lease):
+            pass
 
 
 @on_a_loop

@@ -77,12 +77,57 @@ def run_step(scheduler):
     return step
 
 
-def test_small_request_does_not_overtake_one_that_waits_for_pages():
+def test_short_request_overtakes_one_that_waits_for_pages():
     scheduler = Scheduler(PagePool(4), Limits(64, 8))
-    first, large, small = add(scheduler, 32, 1), add(scheduler, 48, 2), add(scheduler, 1, 3)
-    assert scheduler.reserve() == [first]
+    first, long, short = add(scheduler, 32, 1), add(scheduler, 48, 2), add(scheduler, 1, 3)
+    assert scheduler.reserve() == [first, short]
+    assert scheduler.waiting == [long]
+
+
+def test_overtakers_give_back_only_the_pages_that_the_long_prompt_lacks():
+    scheduler = Scheduler(PagePool(10), Limits(64, 8))
+    first, long = start(scheduler, add(scheduler, 50, 1)), add(scheduler, 96, 2)
+    older, younger = (start(scheduler, add(scheduler, 20, token)) for token in (3, 4))
+    scheduler.finish(first)
+    assert (scheduler.reserve(), scheduler.preemptions) == ([], 0)
     scheduler.remove(first)
-    assert scheduler.reserve() == [large, small]
+    assert scheduler.reserve() == [long]
+    assert (scheduler.running, scheduler.waiting) == ([older], [younger])
+
+
+@pytest.mark.parametrize("samples", [True, False])
+def test_endless_short_requests_do_not_starve_a_long_one(samples):
+    scheduler = Scheduler(PagePool(8), Limits(64, 8))
+    first = start(scheduler, add(scheduler, 32, 1))
+    long, short = add(scheduler, 128, 2), [start(scheduler, add(scheduler, 5, 3, samples=samples))]
+    scheduler.remove(first)
+    for token in range(4, 7):  # each arrives before the last has left
+        short.append(add(scheduler, 5, token, samples=samples))
+        for sequence in scheduler.reserve():
+            scheduler.start(sequence, sequence.lease, 0)
+        scheduler.remove(short.pop(0))
+    assert scheduler.running == [long]
+
+
+def test_fill_that_has_started_keeps_its_pages_from_an_older_stream():
+    scheduler = Scheduler(PagePool(4), Limits(4, 8))
+    stream = start(scheduler, add(scheduler, 15, 1))
+    fill = start(scheduler, add(scheduler, 32, 2, samples=False))
+    fill.paused, pages = True, list(fill.pages)
+    while not scheduler.preemptions:
+        run_step(scheduler)
+    assert (scheduler.waiting, fill.pages, fill.lease) == ([stream], pages, 0)
+
+
+@pytest.mark.parametrize("step_tokens", [1, 3, 8])
+def test_prompt_advances_among_as_many_streams_as_a_step_has_tokens(step_tokens):
+    scheduler = Scheduler(PagePool(99), Limits(step_tokens, 20))
+    streams = [start(scheduler, add(scheduler, 1, token)) for token in range(8)]
+    prompt = start(scheduler, add(scheduler, 200, 9))
+    for _ in range(96 // step_tokens):
+        run_step(scheduler)
+    assert prompt.computed == 24
+    assert [stream.computed for stream in streams] == [9] * 8
 
 
 def test_only_so_many_reservations_wait_for_kv():
@@ -117,7 +162,7 @@ def test_cached_prompt_computes_its_last_token_only_to_sample(samples, reused):
     assert start(scheduler, add(scheduler, 32, 1, samples=samples)).computed == reused
 
 
-def test_reservation_is_preempted_before_a_stream_and_the_youngest_stream_next():
+def test_latest_arrival_is_preempted_first():
     scheduler = Scheduler(PagePool(4), Limits(64, 8))
     old, young, loading = add(scheduler, 16, 1), add(scheduler, 2, 2), add(scheduler, 32, 3)
     start(scheduler, old)
@@ -144,7 +189,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def build(self, pages, step_tokens, sequences, loading):
         self.pool = self.pool_type(pages)
         self.scheduler = Scheduler(self.pool, Limits(step_tokens, sequences, loading))
-        self.ends, self.slots, self.announced = {}, {}, set()
+        self.ends, self.slots, self.announced, self.fill_leases = {}, {}, set(), {}
 
     def slot(self, sequence, position):
         return sequence.pages[position // BLOCK_TOKENS], position % BLOCK_TOKENS
@@ -201,6 +246,12 @@ class SchedulerMachine(RuleBasedStateMachine):
     def remove(self, sequence):
         self.scheduler.remove(sequence)
         del self.ends[sequence]
+
+    @invariant()
+    def started_fills_keep_their_pages(self):
+        for fill in (each for each in self.ends if each.is_fill):
+            if fill.loaded or fill in self.fill_leases:
+                assert self.fill_leases.setdefault(fill, fill.lease) == fill.lease
 
     @invariant()
     def every_sequence_sees_its_own_kv(self):

@@ -12,7 +12,7 @@ from common.engine.sharding.decoder import ShardDecoder
 from common.kv.client import Piece, Pulled, SendPieces, StoreError
 from common.worker.group.leader import Leader
 from common.worker.group.shard_kv import ShardKv
-from common.worker.transfers import Stores, Transfers
+from common.worker.transfers import HeldPages, Stores, Transfers
 from kvrelay.v1.group_pb2 import Transfer, Transferred
 from kvrelay.v1.store_pb2 import Handoff
 
@@ -42,7 +42,7 @@ class GroupTransfers(Transfers):
 
     @asynccontextmanager
     async def push(
-        self, job: Job, handoff: Handoff, blocks: range, pages: Sequence[int]
+        self, job: Job, handoff: Handoff, blocks: range, held: HeldPages
     ) -> AsyncIterator[SendPieces | None]:
         """Rank 0 keeps the push open, and the ranks add to it."""
         key, most = secrets.token_hex(12), max(1, _COMMAND_BYTES // self._layout.piece_bytes)
@@ -50,11 +50,12 @@ class GroupTransfers(Transfers):
         async def send_stage(stage: int, pieces: list[Piece]) -> None:
             for first in range(0, len(pieces), most):
                 layers, indices = zip(*pieces[first : first + most], strict=True)
-                transfer = _transfer(
-                    job, handoff, key, range(min(indices), max(indices) + 1), pages
-                )
-                transfer.layers[:], transfer.blocks[:] = layers, indices
-                asked = [self._push_on(rank, transfer) for rank in self._grid.ranks(stage)]
+                covering = range(min(indices), max(indices) + 1)
+                # A rank copies the pieces before it obeys any later command.
+                with held() as pages:
+                    transfer = _transfer(job, handoff, key, covering, pages)
+                    transfer.layers[:], transfer.blocks[:] = layers, indices
+                    asked = [self._push_on(rank, transfer) for rank in self._grid.ranks(stage)]
                 for outcome in await asyncio.gather(*asked):
                     if outcome.problem:
                         raise StoreError(outcome.problem)
