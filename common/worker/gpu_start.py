@@ -19,6 +19,10 @@ def prepare_card(
     """Returns how many pages the decoder now has, and the name of its arithmetic."""
     ops, began = decoder.ops, time.monotonic()
     assert isinstance(ops, CudaOps)
+    log.warning(
+        "the cuda back end has been run only in Triton's interpreter, never on a GPU; "
+        "check this card with scripts/gpu-report, or pass --backend native"
+    )
     log.info("testing %s; the first start also compiles its kernels", ops.device.name)
     numerics = certify_kernels(ops, decoder.spec)
     pages = size_pages(decoder, capacity, settings, most_pages)
