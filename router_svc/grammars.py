@@ -20,7 +20,13 @@ _ANY_TEXT = "/(?s:.*)/"
 # that text spells a special token, as the regex <think>.*</think> does.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
+# Keywords whose values are not schemas: data, and schemas by name.
+_DATA = ("const", "enum", "default", "examples")
+_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
+
 AddedToken = Callable[[str], int | None]
+# Given a grammar that has only one keyword of a schema, says whether to keep that keyword.
+Keeps = Callable[[str], bool]
 
 
 def _literal(text: str) -> str:
@@ -38,7 +44,37 @@ def _json(schema: dict[str, Any], *, lenient: bool = False) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
 
 
-def _answer_rules(form: StructuredOutputs) -> list[str]:
+def _pruned(schema: Any, keeps: Keeps) -> Any:
+    """Even when lenient, llguidance refuses a whole schema for a regex that it cannot use."""
+    if isinstance(schema, list):
+        return [_pruned(each, keeps) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+
+    def is_kept(alone: dict[str, Any]) -> bool:
+        return keeps(f"{_OPTIONS}\nstart: {_json(alone, lenient=True)}")
+
+    dropped, pattern, names = [], schema.get("pattern"), schema.get("patternProperties")
+    if isinstance(pattern, str) and not is_kept({"type": "string", "pattern": pattern}):
+        dropped += ["pattern"]
+    if isinstance(names, dict) and not is_kept({"patternProperties": dict.fromkeys(names, True)}):
+        # Alone, additionalProperties would bind the properties that the patterns were for.
+        dropped += ["patternProperties", "additionalProperties"]
+    pruned = {key: value for key, value in schema.items() if key not in dropped}
+    for key, value in pruned.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            pruned[key] = {name: _pruned(each, keeps) for name, each in value.items()}
+        elif key not in _DATA:
+            pruned[key] = _pruned(value, keeps)
+    return pruned
+
+
+def _schema(schema: dict[str, Any], keeps: Keeps, *, strict: bool) -> str:
+    """OpenAI takes any schema that is not strict, so what cannot be enforced is let pass."""
+    return _json(schema) if strict else _json(_pruned(schema, keeps), lenient=True)
+
+
+def _answer_rules(form: StructuredOutputs, keeps: Keeps) -> list[str]:
     rule = "must have exactly one of json, json_object, regex and choice"
     require(len(form.ListFields()) - form.HasField("strict") == 1, _FIELD, rule)
     check_size(form.ByteSize(), _FIELD)
@@ -49,21 +85,20 @@ def _answer_rules(form: StructuredOutputs) -> list[str]:
     schema = (
         {"type": "object"} if form.json_object else read_object(form.json, _FIELD, "the schema")
     )
-    lenient = form.HasField("strict") and not form.strict
-    return [f"answer: {_json(schema, lenient=lenient)}"]
+    strict = form.strict or not form.HasField("strict")
+    return [f"answer: {_schema(schema, keeps, strict=strict)}"]
 
 
-def _arguments(tool: Tool) -> str:
+def _arguments(tool: Tool, keeps: Keeps) -> str:
     if not tool.parameters:
         return '"{}"'
-    # OpenAI lets a tool that is not strict have any schema, so what cannot be enforced is let pass.
-    return _json({"type": "object"} | tool.parameters, lenient=not tool.strict)
+    return _schema({"type": "object"} | tool.parameters, keeps, strict=tool.strict)
 
 
 class _Writer:
-    def __init__(self, added_token: AddedToken) -> None:
+    def __init__(self, added_token: AddedToken, keeps: Keeps) -> None:
         self.rules: list[str] = []
-        self._added_token = added_token
+        self._added_token, self._keeps = added_token, keeps
 
     def marker(self, text: str) -> str:
         token = self._added_token(text)
@@ -92,7 +127,7 @@ class _Writer:
             else:
                 head, tail = _literal(f'{{"name": "{tool.name}", "{form.arguments_key}": '), '"}"'
             self.rules.append(f"call_{index}: {head} arguments_{index} {tail}")
-            self.rules.append(f"arguments_{index}: {_arguments(tool)}")
+            self.rules.append(f"arguments_{index}: {_arguments(tool, self._keeps)}")
         self.rules.append("call: " + " | ".join(f"call_{index}" for index in range(len(tools))))
         if form.is_bare:  # Llama's templates refuse a turn with more than one
             return "call"
@@ -106,13 +141,16 @@ class _Writer:
 
 
 def write_grammar(
-    form: StructuredOutputs | None, dialect: Dialect, added_token: AddedToken
+    form: StructuredOutputs | None,
+    dialect: Dialect,
+    added_token: AddedToken,
+    keeps: Keeps = lambda _: True,
 ) -> Grammar | None:
     """None if the reply is free. A form and tools together allow an answer or calls."""
-    use, calls, writer = dialect.use, dialect.calls, _Writer(added_token)
+    use, calls, writer = dialect.use, dialect.calls, _Writer(added_token, keeps)
     if form is None and not use.is_required and not any(tool.strict for tool in use.callable):
         return None
-    answer = [] if form is None else _answer_rules(form)
+    answer = [] if form is None else _answer_rules(form, keeps)
     ways = []
     if answer and not use.is_required:
         writer.rules += answer

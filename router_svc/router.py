@@ -67,7 +67,11 @@ class Router:
             request = await resolve(given, self.model)
             self._balancer.admission.grow(ticket, sum(len(t.pixels) for t in request.tiles))
             if request.grammar:
-                await self._trials.check(request.grammar, request.dialect, tenant)
+                form = given.structured_outputs if given.HasField("structured_outputs") else None
+                grammar = await self._trials.enforceable(
+                    request.grammar, form, request.dialect, tenant
+                )
+                request = replace(request, grammar=grammar)
             if given.HasField("corpus"):
                 request = await Asking(self.corpora, given, caller).ground(request)
             reply = Reply(self._fleet, given, request, caller)

@@ -41,6 +41,10 @@ _TOO_COMPLEX = (
 )
 
 
+class TooComplexError(InvalidRequestError):
+    """Unlike llguidance's own refusals, this one depends on the machine."""
+
+
 class Siblings(NamedTuple):
     """The choices of one request, which share processes."""
 
@@ -180,7 +184,7 @@ class Matcher:
         try:
             return self._exchange()
         except ConnectionError:
-            raise self._refusal(_TOO_COMPLEX) from None
+            raise self._refusal(_TOO_COMPLEX, TooComplexError) from None
 
     def _take_large_place(self) -> None:
         for _ in range(round(_LARGE_WAIT_SECONDS / _LOOK_SECONDS)):
@@ -217,8 +221,10 @@ class Matcher:
             raise UnavailableError(f"cannot start a process for the grammar: {error}") from None
         return self._link
 
-    def _refusal(self, reason: str) -> InvalidRequestError:
-        return InvalidRequestError(f"{self._field} cannot be enforced: {reason}", self._field)
+    def _refusal(
+        self, reason: str, kind: type[InvalidRequestError] = InvalidRequestError
+    ) -> InvalidRequestError:
+        return kind(f"{self._field} cannot be enforced: {reason}", self._field)
 
     def _hang_up(self) -> None:
         link, host, self._link, self._host = self._link, self._host, None, None
