@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 import kvrelay
 from common.machine.errors import StartupError
 from common.telemetry import scope
+from kvrelay._channels import proxy_options
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -55,7 +56,9 @@ async def exporting(endpoint: str | None, role: str, worker_id: str) -> AsyncIte
         "service.version": kvrelay.__version__,
     }
     provider = TracerProvider(resource=Resource.create(identity), shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(endpoint)))
+    options: Any = proxy_options(urlsplit(endpoint).netloc)
+    exporter = OTLPSpanExporter(endpoint, channel_options=options)
+    provider.add_span_processor(BatchSpanProcessor(exporter))
     _tracer = provider.get_tracer("kvrelay", kvrelay.__version__)
     try:
         yield

@@ -1,9 +1,11 @@
 """Channels that carry credentials."""
 
+import ipaddress
 import os
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -27,6 +29,20 @@ _CALL_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
 def is_token(text: str) -> bool:
     """Whether it can go in a header as it is."""
     return bool(text) and text.isascii() and text.isprintable() and " " not in text
+
+
+def proxy_options(target: str) -> tuple[tuple[str, int], ...]:
+    """gRPC obeys `https_proxy` even for loopback, where a proxy would reach its own machine."""
+    address = target.rpartition("/")[2].removeprefix("dns:").partition(",")[0]
+    host = ""
+    try:
+        host = urlsplit("//" + address.removeprefix("ipv4:").removeprefix("ipv6:")).hostname or ""
+        number = ipaddress.ip_address(host)
+        number = getattr(number, "ipv4_mapped", None) or number
+        is_local = number.is_loopback or number.is_unspecified
+    except ValueError:
+        is_local = host.rstrip(".").rpartition(".")[2] == "localhost"
+    return (("grpc.enable_http_proxy", 0),) if is_local else ()
 
 
 class _BearerChannel:
@@ -57,11 +73,13 @@ class Dialer:
             self._tls = grpc.ssl_channel_credentials(authorities)
 
     def blocking(self, address: str) -> grpc.Channel:
+        options = _OPTIONS + proxy_options(address)
         if self._tls:
-            return with_bearer(grpc.secure_channel(address, self._tls, _OPTIONS), self._api_key)
-        return with_bearer(grpc.insecure_channel(address, _OPTIONS), self._api_key)
+            return with_bearer(grpc.secure_channel(address, self._tls, options), self._api_key)
+        return with_bearer(grpc.insecure_channel(address, options), self._api_key)
 
     def for_asyncio(self, address: str) -> grpc.aio.Channel:
+        options = _OPTIONS + proxy_options(address)
         if self._tls:
-            return with_bearer(grpc.aio.secure_channel(address, self._tls, _OPTIONS), self._api_key)
-        return with_bearer(grpc.aio.insecure_channel(address, _OPTIONS), self._api_key)
+            return with_bearer(grpc.aio.secure_channel(address, self._tls, options), self._api_key)
+        return with_bearer(grpc.aio.insecure_channel(address, options), self._api_key)
