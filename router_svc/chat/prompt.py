@@ -71,6 +71,9 @@ def render_chat(
             raise
         text = render(turns, tools)
     thinking = thinking_after(text, template)
+    if variables.get("reasoning_effort") == "none":
+        rule = "cannot be none: this model's chat template always starts it reasoning; leave it out"
+        require(not (thinking and thinking.is_open), "reasoning_effort", rule)
     return text, Dialect(use, (calls or HERMES) if use.callable else None, thinking)
 
 

@@ -19,7 +19,7 @@ from router_svc.http.generation import GenerationRoute
 from router_svc.http.monitoring import monitoring_routes
 from router_svc.http.page import page_route
 from router_svc.http.replies import ChatReplies, CompletionReplies
-from router_svc.http.requests import ChatBody, CompletionBody
+from router_svc.http.requests import ChatBody, CompletionBody, plain_path
 from router_svc.router import Router
 from router_svc.validation import request_id
 
@@ -37,13 +37,16 @@ def _routes(router: Router) -> list[Route]:
     }
 
     cards = {name: {"id": name, **card} for name in router.model.names}
+    # A name may be a folder's, with slashes that a path loses.
+    names = {plain_path(name)[1:]: name for name in cards}
 
     async def models(_: Request) -> Response:
         return json_response({"object": "list", "data": list(cards.values())})
 
     async def model(request: Request) -> Response:
-        router.model.check_name(name := request.path_params["name"])
-        return json_response(cards[name or router.model.name])
+        given = request.path_params["name"]
+        router.model.check_name(name := names.get(given, given))
+        return json_response(cards[name])
 
     async def health(_: Request) -> Response:
         return json_response({"alive": True})
@@ -124,6 +127,7 @@ def make_app(router: Router) -> ASGIApp:
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         request, exchange = Request(scope, receive), _Exchange(router, scope, send)
         scope["app"] = app  # makes Starlette raise its 404s and 405s rather than send them
+        scope["path"] = plain_path(scope["path"])  # first, so the guard sees what the routes do
         try:
             scope["request_id"] = request_id(request.headers.get("x-request-id", ""))
             request_scope.adopt({**request.headers, "x-request-id": scope["request_id"]})

@@ -1,14 +1,68 @@
-"""Drops a client that stalls in sending or in reading, or whose headers never end."""
+"""HTTP/1.1 connections. A client that stalls, or whose headers never end, is dropped."""
 
 import asyncio
+from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _MOST_HEAD_BYTES = 64 << 10
 
 
+class _Parser(httptools.HttpRequestParser):
+    """Keeps what follows an offer to upgrade, which uvicorn would throw away."""
+
+    def __init__(self, protocol: Any) -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn's own parser
+        self.unread = memoryview(b"")
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self.unread = memoryview(data)[upgrade.args[0] :]
+
+
+class _NeverUpgrading(HttpToolsProtocol):
+    """httptools skips the body of a request that offers an upgrade, as Java's client does to h2c.
+
+    So such a request is parsed again without its offer.
+    """
+
+    parser: _Parser
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.parser, self._plain_head = _Parser(self), b""
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        while self._plain_head and not self.transport.is_closing():
+            head, unread = self._plain_head, self.parser.unread
+            self.parser, self._plain_head = _Parser(self), b""
+            super().data_received(head)
+            super().data_received(unread)  # type: ignore[arg-type]
+
+    def on_headers_complete(self) -> None:
+        parser = self.parser
+        kept = [header for header in self.headers if header[0] != b"upgrade"]
+        if not parser.should_upgrade() or len(kept) == len(self.headers):
+            return super().on_headers_complete()
+        first = b"%b %b HTTP/%b" % (
+            parser.get_method(),
+            self.url,
+            parser.get_http_version().encode(),
+        )
+        self._plain_head = b"\r\n".join([first, *map(b": ".join, kept), b"", b""])
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+
 def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
-    class Protocol(HttpToolsProtocol):
+    class Protocol(_NeverUpgrading):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
             super().connection_made(transport)
             self._timers: dict[str, asyncio.TimerHandle] = {}
@@ -34,8 +88,9 @@ def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
             super().on_headers_complete()
 
         def on_message_complete(self) -> None:
-            self._head_bytes = 0
-            self._got("request")
+            if not self._plain_head:
+                self._head_bytes = 0
+                self._got("request")
             super().on_message_complete()
 
         def pause_writing(self) -> None:

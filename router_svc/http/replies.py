@@ -95,7 +95,8 @@ class Replies:
             content |= self._beside_first_content(index)
             self._begun.add(index)
         choice = self._choice(index, content, self._lists(response), response.finish_reason)
-        return head | {"choices": [choice]}
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        return head | {"choices": [choice], **usage}
 
     def usage_event(self) -> Json:
         lasts = [self._last[prompt] for prompt in range(self._prompt_count)]
@@ -206,6 +207,10 @@ class ChatReplies(Replies):
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
 
+    def _choice(self, index: int, content: Json, lists: Json, finish_reason: str) -> Json:
+        refusal = {"refusal": None} if self._with_logprobs else {}
+        return super()._choice(index, content, lists | refusal, finish_reason)
+
     def _beside_first_choice(self) -> Json:
         return self._prompt_token_ids(0)
 
@@ -221,7 +226,7 @@ class ChatReplies(Replies):
         return {"delta": delta}
 
     def _whole_content(self, choice: GatheredChoice) -> Json:
-        message: Json = {"role": "assistant", "content": choice.text.decode()}
+        message: Json = {"role": "assistant", "content": choice.text.decode(), "refusal": None}
         if choice.reasoning:
             message["reasoning"] = choice.reasoning.decode()
         if calls := choice.calls():

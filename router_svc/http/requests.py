@@ -30,7 +30,15 @@ _NEUTRAL: dict[str, list[object]] = {
     "suffix": [""],
     "modalities": [["text"]],
     "tools": [[]],
+    "tool_choice": ["auto"],
+    "parallel_tool_calls": [True],
     "functions": [[]],
+    "function_call": ["none", "auto"],
+    "reasoning_effort": ["medium"],
+    "verbosity": ["medium"],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "priority": [0],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
     "skip_special_tokens": [True],
@@ -63,9 +71,16 @@ class ResponseFormat(_Strict):
     def to_structured_outputs(self) -> dict[str, object] | None:
         if self.type != "json_schema":
             return None if self.type == "text" else {"json_object": True}
-        schema = self.json_schema.json_schema if self.json_schema else None
-        require(schema is not None, "response_format", "needs json_schema.schema")
-        return {"json": schema, "strict": bool(self.json_schema and self.json_schema.strict)}
+        if (form := self.json_schema) is None:
+            raise InvalidRequestError("response_format needs json_schema", "response_format")
+        if form.json_schema is None:
+            return {"json_object": True}
+        return {"json": form.json_schema, "strict": bool(form.strict)}
+
+
+def plain_path(path: str) -> str:
+    """Without the doubled and trailing slashes that joining a base URL to a route leaves."""
+    return "/" + "/".join(filter(None, path.split("/")))
 
 
 def read_json(data: bytes) -> dict[str, Any]:
@@ -118,7 +133,9 @@ class Body(_Strict):
     model: str | None = None
     n: int = 1
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
+    reasoning_effort: Literal["none"] | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -161,7 +178,9 @@ class Body(_Strict):
         form = self.response_format.to_structured_outputs() if self.response_format else None
         alone = form is None or self.structured_outputs is None
         require(alone, "response_format", "and structured_outputs cannot both be set")
+        newer = self.max_completion_tokens
         fields = {name: getattr(self, name) for name in self.copied} | more
+        fields["max_tokens"] = self.max_tokens if newer is None else newer
         request.return_prompt_token_ids = self.return_token_ids
         for name, value in (
             fields | {"structured_outputs": form or self.structured_outputs}
@@ -184,7 +203,10 @@ class Body(_Strict):
 
     def own_names(self) -> dict[str, str]:
         """What this body calls those of the request's fields that it names differently."""
-        return {"structured_outputs": "response_format"} if self.structured_outputs is None else {}
+        names = {"structured_outputs": "response_format"} if self.structured_outputs is None else {}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -209,7 +231,7 @@ def _explain(error: ValidationError) -> InvalidRequestError:
 
 
 class CompletionBody(Body):
-    copied: ClassVar[tuple[str, ...]] = (*Body.copied, "max_tokens", "logprobs", "echo")
+    copied: ClassVar[tuple[str, ...]] = (*Body.copied, "logprobs", "echo")
 
     prompt: str | list[Any]
     max_tokens: int | None = 16
@@ -248,11 +270,10 @@ class CompletionBody(Body):
 class ChatBody(Body):
     copied: ClassVar[tuple[str, ...]] = (
         *Body.copied,
-        *("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+        *("messages", "tools", "tool_choice", "parallel_tool_calls"),
     )
 
     messages: list[Any]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tools: Any = None
@@ -263,14 +284,13 @@ class ChatBody(Body):
     def to_request(self, index: int = 0) -> pb.GenerateRequest:
         require(self.messages, "messages", "is empty")
         require(self.logprobs or not self.top_logprobs, "top_logprobs", "needs logprobs to be true")
-        newer = self.max_completion_tokens
+        variables = self.chat_template_kwargs or {}
+        if self.reasoning_effort:
+            variables = {"reasoning_effort": "none", "enable_thinking": False} | variables
         return self._request(
-            max_tokens=self.max_tokens if newer is None else newer,
+            chat_template_kwargs=variables,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
     def own_names(self) -> dict[str, str]:
-        names = super().own_names() | ({"logprobs": "top_logprobs"} if self.logprobs else {})
-        if self.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
-        return names
+        return super().own_names() | ({"logprobs": "top_logprobs"} if self.logprobs else {})

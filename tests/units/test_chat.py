@@ -152,6 +152,13 @@ def test_template_variables_reach_the_template_as_data(models):
     assert model.prompt(chat_template_kwargs={"thinking": "{{ 'open' }}"}).endswith("</think>")
 
 
+def test_no_reasoning_cannot_be_asked_of_a_template_that_always_starts_it(models):
+    model, asked = models("hermes"), {"reasoning_effort": "none"}
+    assert not model.resolve(chat_template_kwargs=asked).dialect.thinking
+    with refused("reasoning_effort", "always starts it reasoning"):
+        model.resolve(chat_template_kwargs=asked | {"thinking": "open"})
+
+
 def nested(depth):
     return json.loads('{"a":' * depth + "0" + "}" * depth)
 
