@@ -53,9 +53,13 @@ class Choice:
     def message(self, token: Token) -> pb.GenerateResponse:
         self.count += 1
         reason, parser = token.finish_reason, self._parser
-        is_hidden = reason == "stop" or token.id in self._hidden
-        data = b"" if is_hidden else self._vocabulary.token_bytes(token.id)
-        piece = self._text.add(data, last=bool(reason), may_stop=self.count > self._min_tokens)
+        data, is_special = self._vocabulary.token_bytes(token.id), token.id in self._hidden
+        piece = self._text.add(
+            b"" if is_special or reason == "stop" else data,
+            last=bool(reason),
+            may_stop=self.count > self._min_tokens,
+            special=data.decode() if is_special else "",
+        )
         if self._text.stopped:
             reason = "stop"
         if parser is None:

@@ -4,25 +4,52 @@ import codecs
 from collections.abc import Sequence
 
 
+class _Stop:
+    """Looks for one stop string in the text, with the special tokens that it names spelled out."""
+
+    def __init__(self, string: str) -> None:
+        self._string = string
+        self._tail = ""  # what the string could go on from
+        self._shown = b""  # for each character of the tail, 1 if it is in the reply's text
+
+    @property
+    def held(self) -> int:
+        """How many characters at the end of the reply's text may be the start of it."""
+        return self._shown.count(1)
+
+    def add(self, text: str, special: str) -> int | None:
+        """If it has now appeared, how many characters at the end of the reply's text are cut."""
+        spelled = special if special in self._string else ""
+        seen = self._tail + text + spelled
+        shown = self._shown + b"\1" * len(text) + bytes(len(spelled))
+        start, found = possible_start(seen, self._string), seen.find(self._string)
+        self._tail, self._shown = seen[start:], shown[start:]
+        return shown.count(1, found) if found >= 0 else None
+
+
 class ReplyText:
     """Holds back an unfinished character, and whatever might be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
-        self._stops = list(stops)
+        self._stops = [_Stop(stop) for stop in stops]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
 
-    def add(self, data: bytes, *, last: bool, may_stop: bool = True) -> str:
-        """Returns the text that is now certain. A character cut short by the end is dropped."""
-        text = self._held + self._decoder.decode(data)
+    def add(self, data: bytes, *, last: bool, may_stop: bool = True, special: str = "") -> str:
+        """Returns the text that is now certain. A character cut short by the end is dropped.
+
+        `special` is the name of a token that is left out of the text, for stop strings to match.
+        """
+        new = self._decoder.decode(data)
         if not self._stops:
-            return text
-        if may_stop and (found := [at for stop in self._stops if (at := text.find(stop)) >= 0]):
+            return new
+        text = self._held + new
+        cuts = [cut for stop in self._stops if (cut := stop.add(new, special)) is not None]
+        if may_stop and cuts:
             self.stopped = True
-            return text[: min(found)]
-        starts = (possible_start(text, stop) for stop in self._stops if not last)
-        certain = min(starts, default=len(text))
+            return text[: len(text) - max(cuts)]
+        certain = len(text) - (0 if last else max(stop.held for stop in self._stops))
         self._held = text[certain:]
         return text[:certain]
 

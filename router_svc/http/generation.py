@@ -50,7 +50,7 @@ class GenerationRoute:
     async def _answer(self, body: Body, scope: Scope, send: Send) -> None:
         prompts = Prompts(self._router, body, scope["caller"], scope["request_id"])
         await prompts.check()
-        replies = self._replies(body)
+        replies = self._replies(body, self._router.model.vocabulary.special_tokens)
         async with aclosing(prompts.responses()) as responses:
             if body.stream:
                 return await _stream(responses, replies, body, send)

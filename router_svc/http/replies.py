@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +15,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from router_svc.http.gathering import MAX_BYTES, GatheredChoice, too_large
 from router_svc.http.requests import Body
 from router_svc.interleaving import joint_trace
+from router_svc.reply_text import ReplyText
 
 Json = dict[str, Any]
 Lists = dict[str, list[Any]]
@@ -31,8 +33,9 @@ class Replies:
     whole_object: str
     event_object: str
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
         self._body, self._prompt_count = body, body.prompt_count
+        self._special_tokens = special_tokens
         self._resolved: dict[int, pb.Resolved] = {}  # by prompt
         self._last: dict[int, pb.GenerateResponse] = {}
         self._head: Json = {}
@@ -174,9 +177,10 @@ class CompletionReplies(Replies):
     id_prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
-    def __init__(self, body: Body) -> None:
-        super().__init__(body)
+    def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
+        super().__init__(body, special_tokens)
         self._offsets: Counter[int] = Counter()
+        self._unheld = defaultdict[int, ReplyText](lambda: ReplyText(()))
 
     def _beside_first_content(self, index: int) -> Json:
         return self._prompt_token_ids(index)
@@ -198,8 +202,16 @@ class CompletionReplies(Replies):
             lists["token_logprobs"].append(entry.chosen.logprob if is_scored else None)
             lists["top_logprobs"].append(top if is_scored else None)
             lists["text_offset"].append(self._offsets[response.index])
-        self._offsets[response.index] += len(response.text)
+        self._offsets[response.index] += len(self._own_text(response))
         return lists
+
+    def _own_text(self, response: pb.GenerateResponse) -> str:
+        """Its token's text, which lags in `response.text` while a stop string may be starting."""
+        if response.echoed or self._special_tokens is None:
+            return response.text
+        tokens = (entry.chosen for entry in response.logprobs)
+        data = b"".join(t.token_bytes for t in tokens if t.token_id not in self._special_tokens)
+        return self._unheld[response.index].add(data, last=False)
 
 
 class ChatReplies(Replies):
