@@ -1,7 +1,8 @@
 """The router's gRPC services."""
 
 import asyncio
-from contextlib import AbstractAsyncContextManager, aclosing
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from common.cluster.rpc import Context, authorization_in, handler
 from kvrelay.v1 import cluster_pb2, inference_pb2
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
 from router_svc.entrance import Caller
+from router_svc.records import logging_refusal
 from router_svc.router import Router
 from router_svc.tenants import Tenants
 
@@ -23,7 +25,8 @@ _FOR_TENANTS = ("/kvrelay.v1.Inference/", "/kvrelay.v1.Corpus/")
 
 
 def check_call(tenants: Tenants, method: str, authorization: str) -> None:
-    tenants.identify(authorization, admin=not method.startswith(_FOR_TENANTS))
+    with logging_refusal():
+        tenants.identify(authorization, admin=not method.startswith(_FOR_TENANTS))
 
 
 def _add_unparsed(service: Any, api: object, server: Any) -> None:
@@ -42,6 +45,7 @@ def _add_unparsed(service: Any, api: object, server: Any) -> None:
     )
 
 
+@logging_refusal()
 def parse(kind: type[M], data: bytes) -> M:
     try:
         return kind.FromString(data)
@@ -58,11 +62,15 @@ class PublicService:
         register = partial(_add_unparsed, file.services_by_name[name])
         self._router.service.add(register, self, file, name)
 
-    def _enter(
-        self, context: Context, *, resumes: bool = False
-    ) -> AbstractAsyncContextManager[Caller]:
-        authorization = authorization_in(context.invocation_metadata())
-        return self._router.entrance.enter(authorization, context.time_remaining(), resumes=resumes)
+    @asynccontextmanager
+    async def _enter(self, context: Context, *, resumes: bool = False) -> AsyncIterator[Caller]:
+        authorization, enter = (
+            authorization_in(context.invocation_metadata()),
+            self._router.entrance.enter,
+        )
+        with logging_refusal():
+            async with enter(authorization, context.time_remaining(), resumes=resumes) as caller:
+                yield caller
 
     async def _write(self, context: Context, message: object) -> None:
         seconds = self._router.settings.client_timeout

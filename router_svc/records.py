@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import kvrelay
 from common.telemetry import scope, tracing
@@ -25,6 +27,33 @@ _FAILURES: dict[type[BaseException] | tuple[type[BaseException], ...], str] = {
     kvrelay.UnavailableError: "unavailable",
     BaseException: "internal",
 }
+_REASON_CHARACTERS = 300
+# In "field: our words: more", the rest is a template's or a library's, and may quote the request.
+_OWN_WORDS = re.compile(r"(\S+: )?.*?(?=: |$)", re.DOTALL)
+_QUOTED = re.compile(r"""(?<!\w)(['"])(\\.|(?!\1).)*\1?""")
+
+_logged: WeakSet[BaseException] = WeakSet()
+
+
+def _reason(error: kvrelay.Error) -> str:
+    """One short line, with none of the request's text."""
+    text = _QUOTED.sub("'...'", str(error)[:_REASON_CHARACTERS])
+    if isinstance(error, kvrelay.InvalidRequestError) and (own := _OWN_WORDS.match(text)):
+        text = own[0]
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+@contextmanager
+def logging_refusal() -> Iterator[None]:
+    """For a request that may end before it has a record. No error is logged twice."""
+    try:
+        yield
+    except kvrelay.Error as error:
+        if error not in _logged:
+            _logged.add(error)
+            fields = {"outcome": "refused", "reason": _reason(error)}
+            log.info("refused: %s", fields["reason"], extra={"fields": fields})
+        raise
 
 
 class Record:
@@ -37,7 +66,7 @@ class Record:
         self.started, self.arrived = time.time(), time.monotonic()
         self.usage, self._trace = Usage(), Trace()
         self._journeys: Collection[Journey] = ()
-        self.seconds = 0.0
+        self.seconds, self.reason = 0.0, ""
 
     def follow(self, prompt_tokens: int, journeys: Collection[Journey]) -> None:
         """`journeys` is a live view, with the leading choice's first."""
@@ -51,6 +80,9 @@ class Record:
     def fail(self, error: BaseException) -> None:
         self._catch_up()
         self.outcome = next(name for kind, name in _FAILURES.items() if isinstance(error, kind))
+        if isinstance(error, kvrelay.Error):
+            self.reason = _reason(error)
+            _logged.add(error)
 
     @property
     def journey(self) -> Journey | None:
@@ -103,6 +135,8 @@ def _log(fields: dict[str, Any]) -> None:
     )
     if fields["completion_tokens"] > 1:
         line += "; longest gap {longest_gap_ms:.0f} ms"
+    if "reason" in fields:
+        line += ": {reason}"
     log.info("%s", line.format(**fields), extra={"fields": fields})
 
 
@@ -148,6 +182,7 @@ class Recorder:
                 latencies.durations.observe(record.seconds)
         else:
             self._counters[f"failures.{record.outcome}"] += 1
-        _log(fields := record.fields())
+        fields = record.fields()
+        _log(fields | {"reason": record.reason} if record.reason else fields)
         if record.trace_id:
             _trace(record, fields)

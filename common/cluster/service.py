@@ -24,7 +24,7 @@ from common.cluster.rpc import Check, Context, handler, make_server
 from common.cluster.settings import LATE_REQUEST_SECONDS, ServiceSettings
 from common.kv.blocks import prefix_length
 from common.machine.errors import StartupError
-from common.telemetry import tracing
+from common.telemetry import logs, tracing
 from common.telemetry.memory import memory_uses
 from kvrelay.v1 import cluster_pb2 as pb
 from kvrelay.v1.cluster_pb2_grpc import add_WorkerServicer_to_server
@@ -228,6 +228,8 @@ class Service:
     def describe(self) -> pb.WorkerStatus:
         status = pb.WorkerStatus(state=self.state, counters=self.counters)
         status.MergeFrom(self._identity)
+        if dropped := logs.dropped_lines():
+            status.counters["dropped_log_lines"] = dropped
         if self._role:
             self._role.describe(status)
         return status

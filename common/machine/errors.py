@@ -11,4 +11,5 @@ def exit_now(problem: str = "") -> NoReturn:
     """For a rank of a group, whose threads may be waiting for another that will never answer."""
     if problem:
         logging.getLogger(__name__).error("%s", problem)
+    logging.shutdown()  # writes the lines that are still waiting
     os._exit(bool(problem))

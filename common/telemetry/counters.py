@@ -56,6 +56,7 @@ COUNTERS = {
     "publish_failures": _plain(DECODE, "Times that a reply's blocks could not be stored."),
     "speculation_drafted_tokens": _plain(DECODE, "Tokens that were guessed ahead."),
     "speculation_accepted_tokens": _plain(DECODE, "Guessed tokens that proved right."),
+    "dropped_log_lines": _plain(ROUTER + WORKERS + STORE, "Lines that stderr did not take."),
     "queried_blocks": _plain(WORKERS + STORE, "Prompt blocks looked up in this process's cache."),
     "hit_blocks": Counted(
         "Prompt blocks found in this process's cache.",

@@ -2,9 +2,16 @@
 
 import json
 import logging
+import os
+import threading
+from collections import deque
 from datetime import UTC, datetime
 
 from common.telemetry import scope
+
+_STDERR = 2
+_MOST_WAITING_BYTES = 1 << 20
+_FLUSH_SECONDS = 1.0
 
 
 class _Text(logging.Formatter):
@@ -43,6 +50,75 @@ class _Json(logging.Formatter):
         return json.dumps(line, default=str)
 
 
+class _Unblocking(logging.Handler):
+    """Writes on a thread of its own, so that a reader who stalls costs lines and never replies."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dropped = self._reported = self._waiting_bytes = 0
+        self._waiting: deque[bytes] = deque()
+        self._changed = threading.Condition()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            line = self._line(record)  # here, since only this task knows its request
+        except Exception:
+            return self.handleError(record)
+        with self._changed:
+            if self._waiting_bytes < _MOST_WAITING_BYTES:
+                self._add(line)
+            else:
+                self.dropped += 1
+
+    def flush(self) -> None:
+        """logging calls this at exit, which must not wait for ever either."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._waiting, _FLUSH_SECONDS)
+
+    def write_forever(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._waiting)
+            is_written = _write(line := self._waiting[0])
+            with self._changed:
+                self._waiting.popleft()
+                self._waiting_bytes -= len(line)
+                self.dropped += not is_written
+                if is_written and not self._waiting and self.dropped > self._reported:
+                    self._report_dropped()
+                self._changed.notify_all()
+
+    def _report_dropped(self) -> None:
+        count, self._reported = self.dropped - self._reported, self.dropped
+        text = f"{count:,} log lines were dropped, since standard error did not take them"
+        self._add(self._line(logging.LogRecord(__name__, logging.WARNING, "", 0, text, (), None)))
+
+    def _line(self, record: logging.LogRecord) -> bytes:
+        return f"{self.format(record)}\n".encode(errors="backslashreplace")
+
+    def _add(self, line: bytes) -> None:
+        self._waiting.append(line)
+        self._waiting_bytes += len(line)
+        self._changed.notify_all()
+
+
+def _write(data: bytes) -> bool:
+    """Not through sys.stderr, whose lock a stalled thread would still hold when Python exits."""
+    try:
+        while data:
+            data = data[os.write(_STDERR, data) :]
+    except OSError:
+        return False
+    return True
+
+
+_handler = _Unblocking()
+
+
+def dropped_lines() -> int:
+    return _handler.dropped
+
+
 def _is_news(record: logging.LogRecord) -> bool:
     """gRPC logs a traceback if a caller leaves just as its call's status is sent."""
     error = record.exc_info[1] if record.exc_info else None
@@ -50,9 +126,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 
 def start_logging(role: str, log_format: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Json(role) if log_format == "json" else _Text(role))
-    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    threading.Thread(target=_handler.write_forever, name="log", daemon=True).start()
+    _handler.setFormatter(_Json(role) if log_format == "json" else _Text(role))
+    logging.basicConfig(level=logging.INFO, handlers=[_handler])
     logging.captureWarnings(True)
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     for chatty in ("httpx", "httpx2", "uvicorn"):

@@ -20,6 +20,7 @@ from router_svc.http.monitoring import monitoring_routes
 from router_svc.http.page import page_route
 from router_svc.http.replies import ChatReplies, CompletionReplies
 from router_svc.http.requests import ChatBody, CompletionBody, plain_path
+from router_svc.records import logging_refusal
 from router_svc.router import Router
 from router_svc.validation import request_id
 
@@ -131,7 +132,8 @@ def make_app(router: Router) -> ASGIApp:
         try:
             scope["request_id"] = request_id(request.headers.get("x-request-id", ""))
             request_scope.adopt({**request.headers, "x-request-id": scope["request_id"]})
-            return await guarded(request, exchange.send)
+            with logging_refusal():
+                return await guarded(request, exchange.send)
         except HTTPException as error:
             response = _no_such_route(request, error)
         except Exception as error:

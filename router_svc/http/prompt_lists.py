@@ -72,6 +72,6 @@ class Prompts:
         try:
             yield
         except InvalidRequestError as error:
-            if self._count == 1 or not error.field.startswith("prompt"):
-                raise
-            raise type(error)(f"{error} (entry {index} of the list)", error.field) from None
+            if self._count > 1 and error.field.startswith("prompt"):
+                error.args = (f"{error} (entry {index} of the list)",)
+            raise

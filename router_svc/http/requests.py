@@ -217,7 +217,8 @@ class Body(_Strict):
             message, names = str(error), self.own_names()
             for theirs, ours in names.items():
                 message = re.sub(rf"\b{theirs}\b", ours, message, count=1)
-            raise type(error)(message, names.get(error.field, error.field)) from None
+            error.args, error.field = (message,), names.get(error.field, error.field)
+            raise
 
 
 def _explain(error: ValidationError) -> InvalidRequestError:

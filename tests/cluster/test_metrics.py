@@ -112,7 +112,8 @@ def test_a_request_is_found_by_its_id_with_its_stages_and_transfers(cluster):
         own = [each for each in record["transfers"] if each["direction"] == direction]
         assert sum(each["bytes"] for each in own) == 250 * TINY_BLOCK_BYTES
         assert {layer for each in own for layer in each["layers"]} >= {0, 1}
-    assert f"request {name}: 4001 prompt tokens (0 cached), 24 generated" in cluster.process.log
+    line = f"request {name}: 4001 prompt tokens (0 cached), 24 generated"
+    wait_for(lambda: line in cluster.process.log, "its line")
     waits = [each["first_token_ms"] for each in recent(cluster, "?order=slowest")]
     assert waits == sorted(waits, reverse=True) and waits[0] >= record["first_token_ms"]
     assert "order must be" in cluster.http("/kvrelay/v1/requests?order=best").text
@@ -124,7 +125,7 @@ def test_a_refused_request_is_recorded_without_its_text(cluster):
     assert (response.status, "a private name" in response.text) == (404, True)
     (record,) = recent(cluster, f"?id={name}")
     assert record["outcome"] == "invalid"
-    assert name in cluster.process.log
+    wait_for(lambda: name in cluster.process.log, "its line")
     assert "private" not in json.dumps(record) + cluster.process.log + cluster.http("/metrics").text
 
 
