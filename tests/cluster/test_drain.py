@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -224,6 +225,13 @@ def test_stopping_router_sends_its_connections_away_but_finishes_their_streams(l
     with closing(router.client.stream("Hi", **ENDLESS)) as chunks:
         next(chunks)
         router.process.popen.terminate()
+
+        def has_stopped_listening():
+            with socket.socket() as probe:
+                return probe.connect_ex((HOST, int(router.target.rpartition(":")[2]))) != 0
+
+        # gRPC may never answer a call that arrives in the instant that its server begins to stop.
+        wait_for(has_stopped_listening, "the router to close its port")
 
         def must_connect_anew():
             try:
