@@ -52,6 +52,7 @@ bench: .venv/installed programs
 	$(RUN) python -m benchmarks.kernels
 	$(RUN) python -m benchmarks.scale
 	$(RUN) python -m benchmarks.faults
+	$(RUN) python -m benchmarks.large_requests
 	$(RUN) python -m benchmarks.transformers_generate
 
 lint: .venv/installed-dev programs

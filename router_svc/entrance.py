@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import kvrelay
 from common.cluster.service import Service
+from common.telemetry import scope
 from router_svc.admission import Admission
 from router_svc.tenants import Tenant, Tenants
 
@@ -37,7 +38,8 @@ class Entrance:
         self.calls.add(call)
         try:
             async with call:
-                yield Caller(tenant, None if timeout is None else time.monotonic() + timeout)
+                with scope.changed(tenant=tenant.name):
+                    yield Caller(tenant, None if timeout is None else time.monotonic() + timeout)
         except TimeoutError:
             if not call.expired():
                 raise

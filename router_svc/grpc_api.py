@@ -5,15 +5,17 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from operator import methodcaller
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 import kvrelay
 from common.cluster.rpc import Context, authorization_in, handler
 from kvrelay.v1 import cluster_pb2, inference_pb2
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
+from router_svc.counting import check_message
 from router_svc.entrance import Caller
 from router_svc.records import logging_refusal
 from router_svc.router import Router
@@ -45,13 +47,14 @@ def _add_unparsed(service: Any, api: object, server: Any) -> None:
     )
 
 
-@logging_refusal()
-def parse(kind: type[M], data: bytes) -> M:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        problem = f"the request is not a valid {kind.__name__}; is its text all UTF-8?"
-        raise kvrelay.InvalidRequestError(problem) from None
+async def parse(kind: type[M], data: bytes) -> M:
+    with logging_refusal():
+        await check_message(data, cast(Descriptor, kind.DESCRIPTOR))
+        try:
+            return kind.FromString(data)
+        except DecodeError:
+            problem = f"the request is not a valid {kind.__name__}; is its text all UTF-8?"
+            raise kvrelay.InvalidRequestError(problem) from None
 
 
 class PublicService:
@@ -64,12 +67,10 @@ class PublicService:
 
     @asynccontextmanager
     async def _enter(self, context: Context, *, resumes: bool = False) -> AsyncIterator[Caller]:
-        authorization, enter = (
-            authorization_in(context.invocation_metadata()),
-            self._router.entrance.enter,
-        )
+        authorization = authorization_in(context.invocation_metadata())
+        call = self._router.entrance.enter(authorization, context.time_remaining(), resumes=resumes)
         with logging_refusal():
-            async with enter(authorization, context.time_remaining(), resumes=resumes) as caller:
+            async with call as caller:
                 yield caller
 
     async def _write(self, context: Context, message: object) -> None:
@@ -89,7 +90,7 @@ class GrpcApi(PublicService):
 
     @handler
     async def Generate(self, data: bytes, context: Context) -> None:
-        request = parse(inference_pb2.GenerateRequest, data)
+        request = await parse(inference_pb2.GenerateRequest, data)
         async with (
             self._enter(context, resumes=bool(request.resume.choices)) as caller,
             aclosing(self._router.generate(request, caller)) as responses,
@@ -100,12 +101,14 @@ class GrpcApi(PublicService):
     @handler
     async def Score(self, data: bytes, context: Context) -> inference_pb2.ScoreResponse:
         async with self._enter(context) as caller:
-            return await self._router.score(parse(inference_pb2.ScoreRequest, data), caller)
+            return await self._router.score(await parse(inference_pb2.ScoreRequest, data), caller)
 
     @handler
     async def Tokenize(self, data: bytes, context: Context) -> inference_pb2.TokenizeResponse:
         async with self._enter(context) as caller:
-            return await self._router.tokenize(parse(inference_pb2.TokenizeRequest, data), caller)
+            return await self._router.tokenize(
+                await parse(inference_pb2.TokenizeRequest, data), caller
+            )
 
     @handler
     async def Status(

@@ -247,6 +247,7 @@ class Relay:
             grammar=self._request.grammar,
             tiles=tile_messages(self._request.tiles),
         )
+        request.sampling.MergeFromString(self._request.logit_bias)
         request.sampling.max_tokens = min(self.terms.end, worker.room) - request.prompt_tokens
         return request
 

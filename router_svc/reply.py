@@ -120,7 +120,10 @@ class Reply:
             template_time=self._request.template_time,
         )
         resolved.sampling.max_tokens = terms.max_tokens
-        return pb.GenerateResponse(resolved=resolved)
+        response = pb.GenerateResponse(resolved=resolved)
+        if self._given.sampling.logit_bias:  # a list's prompts have only the shared one
+            response.resolved.sampling.MergeFromString(self._request.logit_bias)
+        return response
 
     async def _with_siblings(self, leading: Responses) -> Responses:
         """The others start once the first has a token, and find the prompt in its worker."""

@@ -13,6 +13,7 @@ from kvrelay import Error
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 from router_svc import latencies
+from router_svc.admission import Ticket
 from router_svc.balancer import Balancer
 from router_svc.choice import describe_logprobs
 from router_svc.corpora.asking import Asking
@@ -27,7 +28,7 @@ from router_svc.scoring import Scoring
 from router_svc.served_model import ServedModel
 from router_svc.tenants import Tenants
 from router_svc.terms import choose_terms
-from router_svc.validation import read_prompt, request_id, resolve, resolve_passage
+from router_svc.validation import Request, read_prompt, request_id, resolve, resolve_passage
 
 
 class Router:
@@ -57,21 +58,15 @@ class Router:
         return self.recorder.record(kind, given.request_id, caller.tenant.name)
 
     async def generate(
-        self, given: pb.GenerateRequest, caller: Caller
+        self, given: pb.GenerateRequest, caller: Caller, like: Request | None = None
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
+        """`like` is what `check` made of another prompt of its list, whose options it shares."""
         tenant, resumes = caller.tenant.name, any(each.token_ids for each in given.resume.choices)
         with (
             self._record("generate", given, caller) as record,
             self._balancer.admission.ticket(tenant, given.ByteSize(), resumes=resumes) as ticket,
         ):
-            request = await resolve(given, self.model)
-            self._balancer.admission.grow(ticket, sum(len(t.pixels) for t in request.tiles))
-            if request.grammar:
-                form = given.structured_outputs if given.HasField("structured_outputs") else None
-                grammar = await self._trials.enforceable(
-                    request.grammar, form, request.dialect, tenant
-                )
-                request = replace(request, grammar=grammar)
+            request = await self._resolve(given, ticket, like)
             if given.HasField("corpus"):
                 request = await Asking(self.corpora, given, caller).ground(request)
             reply = Reply(self._fleet, given, request, caller)
@@ -84,18 +79,33 @@ class Router:
                             record.succeed(response.usage, response.trace)
                     yield response
 
-    async def check(self, given: pb.GenerateRequest, caller: Caller) -> int:
-        """Refuses what `generate` would, without a worker's work. Returns the prompt's length."""
+    async def _resolve(
+        self, given: pb.GenerateRequest, ticket: Ticket, like: Request | None
+    ) -> Request:
+        request = await resolve(given, self.model, like)
+        self._balancer.admission.grow(ticket, sum(len(t.pixels) for t in request.tiles))
+        if like or not request.grammar:
+            return request
+        form = given.structured_outputs if given.HasField("structured_outputs") else None
+        grammar = await self._trials.enforceable(
+            request.grammar, form, request.dialect, ticket.tenant
+        )
+        return replace(request, grammar=grammar)
+
+    async def check(
+        self, given: pb.GenerateRequest, caller: Caller, like: Request | None = None
+    ) -> Request:
+        """Refuses what `generate` would, without a worker's work."""
         try:
-            with self._balancer.admission.ticket(caller.tenant.name, given.ByteSize()):
-                request = await resolve(given, self.model)
+            with self._balancer.admission.ticket(caller.tenant.name, given.ByteSize()) as ticket:
+                request = await self._resolve(given, ticket, like)
             only_echo = request.sampling.HasField("max_tokens") and not request.sampling.max_tokens
             if not only_echo and (workers := self.members.decoders("", 0)):
                 choose_terms(request, workers, self.model.context)
         except Error:
             with self._record("generate", given, caller):  # one that passes is recorded later
                 raise
-        return len(request.prompt)
+        return request
 
     async def score(self, given: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         with self._record("score", given, caller) as record:

@@ -11,6 +11,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 _MAX_BIAS = 100
+_TOKEN_FIELDS = ("stop_token_ids", "suppress_tokens", "logit_bias")
 
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, math.inf),
@@ -32,8 +33,19 @@ def check_range(field: str, value: float) -> None:
         require(False, field, f"must be {allowed}, not {value}")
 
 
-def resolve_sampling(given: Sampling, model: ServedModel, *, echo: bool = False) -> Sampling:
-    sampling = Sampling(seed=secrets.randbits(31), n=1)
+def new_seed() -> int:
+    return secrets.randbits(31)
+
+
+def resolve_sampling(
+    given: Sampling, model: ServedModel, *, echo: bool = False
+) -> tuple[Sampling, bytes]:
+    """All but its logit_bias; and that alone, as a serialized Sampling."""
+    for field in _TOKEN_FIELDS:
+        require(
+            len(getattr(given, field)) <= model.vocab_size, field, "is longer than the vocabulary"
+        )
+    sampling = Sampling(seed=new_seed(), n=1)
     sampling.MergeFrom(model.defaults)
     sampling.ClearField("max_tokens")  # it gives way to the context, so it waits for a worker
     if given.suppress_tokens:
@@ -57,17 +69,20 @@ def resolve_sampling(given: Sampling, model: ServedModel, *, echo: bool = False)
         rule = f"strings must have 1 to {MAX_STOP_CHARACTERS:,} characters"
         require(0 < len(stop) <= MAX_STOP_CHARACTERS, "stop", rule)
     _check_tokens(sampling, model)
-    return sampling
+    bias = Sampling()
+    bias.logit_bias.MergeFrom(sampling.logit_bias)
+    sampling.ClearField("logit_bias")
+    return sampling, bias.SerializeToString()
 
 
 def _check_tokens(sampling: Sampling, model: ServedModel) -> None:
-    for field in ("stop_token_ids", "suppress_tokens", "logit_bias"):
+    for field in _TOKEN_FIELDS:
         if ids := getattr(sampling, field):
-            require(len(ids) <= model.vocab_size, field, "is longer than the vocabulary")
             check_ids(ids, field, model.vocab_size)
     for bias in sampling.logit_bias.values():
-        rule = f"values must be from {-_MAX_BIAS} to {_MAX_BIAS}, not {bias}"
-        require(abs(bias) <= _MAX_BIAS, "logit_bias", rule)
+        if not abs(bias) <= _MAX_BIAS:
+            rule = f"values must be from {-_MAX_BIAS} to {_MAX_BIAS}, not {bias}"
+            require(False, "logit_bias", rule)
     barred = set(sampling.suppress_tokens)
     require(len(barred) < model.vocab_size, "suppress_tokens", "leaves no token to choose")
     if sampling.min_tokens:

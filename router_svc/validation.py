@@ -1,30 +1,32 @@
 """Checks a request and fills in what it leaves unset, before any worker hears of it."""
 
-import asyncio
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import TypeVar
 
 from common.kv.tiles import Tile
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Grammar
 from kvrelay.v1.store_pb2 import Reuse
-from router_svc.chat.prompt import PLAIN, Dialect, images_in, render_chat
+from router_svc.chat.prompt import PLAIN, Dialect, check_messages, images_in, render_chat
 from router_svc.chat.tools import read_tool_use
 from router_svc.checks import check_ids, refuse_unknown_fields, require
 from router_svc.grammars import write_grammar
-from router_svc.sampling import check_range, resolve_sampling
+from router_svc.sampling import check_range, new_seed, resolve_sampling
 from router_svc.served_model import ServedModel
+from router_svc.turns import Places, aside_if_large
 
 MAX_ID_CHARACTERS = 256
-# A larger chat or schema is read on a thread, so that other replies keep streaming.
-_INLINE_BYTES = 50_000
+# Tokenize also counts texts that do not fit the context, up to this many tokens.
+_MOST_COUNTED_TOKENS = 1 << 20
+# As Python's strings a prompt can take ten times its size, so few huge ones are read at once.
+_HUGE_BYTES = 1 << 20
+_huge_prompts = Places(2)
 
-T = TypeVar("T")
 Prompted = pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest
 
 
@@ -44,6 +46,8 @@ class Request:
     usual_max_tokens: int = 0  # the model's own, if it has one
     sources: Sequence[pb.Source] = ()  # of a corpus, which are in the prompt
     reuse: Reuse | None = None
+    # A serialized Sampling that has only this. Kept apart, so prompts and choices share one copy.
+    logit_bias: bytes = b""
     # Of one choice:
     choice: int = 0
     so_far: Sequence[int] = ()
@@ -89,43 +93,67 @@ def _tokens_to_keep(given: pb.GenerateRequest | pb.ScoreRequest, room: int) -> i
     return max(1, room) if keep == -1 else keep
 
 
-async def _aside_if_large(request: Prompted, work: Callable[[], T]) -> T:
-    return work() if request.ByteSize() <= _INLINE_BYTES else await asyncio.to_thread(work)
+def _too_long(what: str, most: int, model: ServedModel) -> ContextLengthError:
+    limit = "this model's context of" if most == model.context else "the limit of"
+    return ContextLengthError(f"{what} exceeds {limit} {most:,} tokens; shorten it", "prompt")
 
 
-async def _encode(text: str, model: ServedModel, *, from_template: bool, cut: bool) -> list[int]:
-    # No text longer than this can fit, so there is no need to spend seconds on tokenizing it.
-    most = (model.context + 16) * model.vocabulary.longest_token
-    if len(text) > most and not cut:
-        raise ContextLengthError(
-            f"prompt of {len(text):,} characters exceeds this model's context of "
-            f"{model.context:,} tokens; shorten it",
-            "prompt",
-        )
-    return await model.vocabulary.encode(text[-most:], from_template=from_template)
+async def _encode(
+    text: str, model: ServedModel, *, special: bool, most: int, keep: int | None = None
+) -> list[int]:
+    """Only as much of it is tokenized as is kept, or as shows that it has over `most` tokens."""
+    segmenter, longest = (
+        model.vocabulary.segmenter,
+        (model.context + 16) * model.vocabulary.longest_token,
+    )
+    if keep and keep <= most:
+        return await segmenter.tail(text[-longest:], special=special, length=keep)
+    if len(text) > longest:
+        most = model.context
+    elif (tokens := await segmenter.encode(text, special=special, most=most)) is not None:
+        return tokens
+    raise _too_long(f"prompt of {len(text):,} characters", most, model)
+
+
+def _listed(
+    ids: Sequence[int], what: str, model: ServedModel, keep: int | None = None
+) -> list[int]:
+    """Its length is checked first, since listing millions would hold up every stream."""
+    if (length := min(len(ids), keep or len(ids))) > model.context:
+        raise _too_long(f"{what} of {length:,} tokens", model.context, model)
+    return list(ids[len(ids) - length :])
 
 
 async def read_prompt(
-    request: Prompted, model: ServedModel, *, cut: bool = False, now: datetime | None = None
+    request: Prompted, model: ServedModel, *, keep: int | None = None, now: datetime | None = None
 ) -> tuple[list[int], Dialect, tuple[Tile, ...]]:
-    """If it is to be `cut`, the start of a text that could never fit is left out."""
+    """With `keep`, only so many tokens from its end."""
+    size = request.ByteSize()
+    async with _huge_prompts.own() if size > _HUGE_BYTES else nullcontext():
+        return await _read_prompt(request, size, model, keep, now)
+
+
+async def _read_prompt(
+    request: Prompted, size: int, model: ServedModel, keep: int | None, now: datetime | None
+) -> tuple[list[int], Dialect, tuple[Tile, ...]]:
     model.check_name(request.model)
     refuse_unknown_fields(request, nested=False)
     ids = () if isinstance(request, pb.TokenizeRequest) else request.prompt_token_ids
-    require(request.prompt or request.messages or ids, "prompt", "is empty")
-    require(not (request.prompt and request.messages), "prompt", "and messages cannot both be set")
-    alone = not (request.prompt or request.messages)
-    require(alone or not ids, "prompt_token_ids", "cannot be set with prompt or messages")
     text, dialect, tiles = request.prompt, PLAIN, list[Tile]()
+    require(text or request.messages or ids, "prompt", "is empty")
+    require(not (text and request.messages), "prompt", "and messages cannot both be set")
+    alone = not (text or request.messages)
+    require(alone or not ids, "prompt_token_ids", "cannot be set with prompt or messages")
     if request.messages:
+        check_messages(request.messages)
         images = images_in(request.messages)
         require(
             model.images or not images, "messages", "has an image, but this model reads only text"
         )
-        require(not (images and cut), "truncate_prompt_tokens", "cannot be used with images")
+        require(not (images and keep), "truncate_prompt_tokens", "cannot be used with images")
         now, in_parts = now or datetime.now(), bool(model.images)
         render = partial(render_chat, request, model.vocabulary, now, in_parts=in_parts)
-        text, dialect = await _aside_if_large(request, render)
+        text, dialect = await aside_if_large(size, render)
         if images and model.images:
             text, tiles = await model.images.expand(text, images)
     else:
@@ -133,8 +161,11 @@ async def read_prompt(
             require(not getattr(request, field), field, "can only be used with messages")
         read_tool_use(request)
     # Only now are its lists known to be short.
-    await _aside_if_large(request, partial(refuse_unknown_fields, request, nested=True))
-    tokens = list(ids) or await _encode(text, model, from_template=not request.prompt, cut=cut)
+    await aside_if_large(size, partial(refuse_unknown_fields, request, nested=True))
+    most = max(model.context, _MOST_COUNTED_TOKENS * isinstance(request, pb.TokenizeRequest))
+    tokens = _listed(ids, "prompt", model, keep) or await _encode(
+        text, model, special=not request.messages, most=most, keep=keep
+    )
     require(tokens, "prompt", "has no tokens")
     return tokens, dialect, model.images.place(tiles, tokens) if tiles and model.images else ()
 
@@ -163,7 +194,7 @@ async def _grammar(
     if form is None and not dialect.calls:
         return None
     write = partial(write_grammar, form, dialect, model.vocabulary.added_token)
-    if grammar := await _aside_if_large(given, write):
+    if grammar := await aside_if_large(given.ByteSize(), write):
         rule = f"cannot be used with {grammar.field}, whose reply must be able to end"
         require(not given.sampling.ignore_eos, "ignore_eos", rule)
     return grammar
@@ -180,17 +211,34 @@ def _check_resume(given: pb.GenerateRequest, choices: int, most: int, vocab_size
         check_ids(choice.token_ids, "resume", vocab_size)
 
 
-async def resolve(given: pb.GenerateRequest, model: ServedModel) -> Request:
+async def _sampling(
+    given: pb.GenerateRequest, model: ServedModel, like: Request | None
+) -> tuple[pb.Sampling, bytes]:
+    if like is None:
+        work = partial(resolve_sampling, given.sampling, model, echo=given.echo)
+        return await aside_if_large(given.sampling.ByteSize(), work)
+    sampling = pb.Sampling()
+    sampling.CopyFrom(like.sampling)
+    if not given.sampling.HasField("seed"):
+        sampling.seed = new_seed()
+    return sampling, like.logit_bias
+
+
+async def resolve(
+    given: pb.GenerateRequest, model: ServedModel, like: Request | None = None
+) -> Request:
+    """A list's prompts take their sampling and grammar from the first, which they are `like`."""
     model.check_name(given.model)
     require(not (given.echo and given.messages), "echo", "cannot be used with messages")
     name, salt = request_id(given.request_id), _salt(given.cache_salt)
-    sampling = resolve_sampling(given.sampling, model, echo=given.echo)
+    sampling, logit_bias = await _sampling(given, model, like)
     keep = _tokens_to_keep(given, model.context - (sampling.max_tokens or sampling.min_tokens or 1))
     now = _template_time(given.resume.template_time)
-    tokens, dialect, tiles = await read_prompt(given, model, cut=bool(keep), now=now)
-    prompt = tokens[-keep:] if keep else tokens
+    prompt, dialect, tiles = await read_prompt(given, model, keep=keep, now=now)
+    grammar = like.grammar if like else await _grammar(given, dialect, model)
     request = Request(
-        *(name, prompt, sampling, salt, dialect, await _grammar(given, dialect, model), tiles),
+        *(name, prompt, sampling, salt, dialect, grammar, tiles),
+        logit_bias=logit_bias,
         template_time=now.isoformat() if given.messages else "",
         usual_max_tokens=model.defaults.max_tokens,
     )
@@ -205,15 +253,14 @@ async def resolve_passage(given: pb.ScoreRequest, model: ServedModel) -> Passage
     name, salt = request_id(given.request_id), _salt(given.cache_salt)
     model.check_name(given.model)
     check_range("logprobs", given.logprobs)
-    following = list(given.continuation_token_ids)
+    following = _listed(given.continuation_token_ids, "continuation", model)
     if given.HasField("continuation"):
         require(not following, "continuation", "and continuation_token_ids cannot both be set")
-        following = await _encode(given.continuation, model, from_template=True, cut=False)
+        following = await _encode(given.continuation, model, special=False, most=model.context)
         require(following, "continuation", "has no tokens")
         following = await model.vocabulary.as_continuation(given.continuation, following)
     keep = _tokens_to_keep(given, model.context - len(following))
-    prompt, _, tiles = await read_prompt(given, model, cut=bool(keep))
-    prompt = prompt[-keep:] if keep else prompt
+    prompt, _, tiles = await read_prompt(given, model, keep=keep)
     require(following or len(prompt) > 1, "prompt", "needs two tokens, as the first has no score")
     if len(prompt) + len(following) > model.context:
         raise ContextLengthError(

@@ -1,6 +1,5 @@
 """Text to tokens, and tokens to bytes."""
 
-import asyncio
 import inspect
 import re
 from functools import lru_cache
@@ -11,10 +10,9 @@ from tokenizers import Tokenizer
 from common.machine.errors import StartupError
 from common.model.files import ModelFiles
 from kvrelay import InvalidRequestError
+from router_svc.tokenizing import Segmenter
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# Longer texts are tokenized on a thread, so that other replies keep streaming.
-_INLINE_CHARACTERS = 1000
 # What a template is given, besides transformers' own arguments and the special tokens.
 _TEMPLATE_NAMES = (
     "self",
@@ -61,6 +59,7 @@ class Vocabulary:
         self._alphabet = _byte_level_alphabet() if byte_level else {}
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))
+        self.segmenter = Segmenter(self._backend)
         self.token_bytes = lru_cache(maxsize=None)(self._token_bytes)
 
     def description(self) -> tuple[object, ...]:
@@ -95,12 +94,7 @@ class Vocabulary:
 
     async def encode(self, text: str, *, from_template: bool) -> list[int]:
         """A template writes its own special tokens, so none are added to its text."""
-
-        def encode() -> list[int]:
-            batch = self._backend.encode_batch_fast([text], add_special_tokens=not from_template)
-            return list(batch[0].ids)
-
-        return encode() if len(text) <= _INLINE_CHARACTERS else await asyncio.to_thread(encode)
+        return await self.segmenter.encode(text, special=not from_template) or []
 
     async def as_continuation(self, text: str, tokens: list[int]) -> list[int]:
         """`tokens` are `text` alone, before which some tokenizers put a space. These are not."""

@@ -19,6 +19,7 @@ class Scope:
     method: str = ""  # the gRPC method being served
     trace_headers: Mapping[str, str] = field(default_factory=dict)  # name the next span's parent
     span: "Span | None" = None
+    tenant: str = ""  # known only to a router
 
     @property
     def trace_id(self) -> str:

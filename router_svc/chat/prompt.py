@@ -13,7 +13,8 @@ from kvrelay.v1 import inference_pb2 as pb
 from router_svc.chat.adapting import Shown, Turn, adapt, try_template
 from router_svc.chat.formats import HERMES, CallFormat, Thinking, call_format, thinking_after
 from router_svc.chat.tools import Tool, ToolUse, read_tool_use
-from router_svc.checks import check_message_count, read_object, require
+from router_svc.checks import MAX_FORM_CHARACTERS, check_message_count, read_object, require
+from router_svc.counting import JsonCount
 from router_svc.vocabulary import Vocabulary
 
 # Holds an image's place in a turn. No request can have it, since it is not valid in UTF-8.
@@ -39,6 +40,12 @@ class Dialect:
 PLAIN = Dialect(ToolUse([], []))
 
 
+def check_messages(messages: Sequence[pb.Message]) -> None:
+    check_message_count(len(messages))
+    check_message_count(sum(len(message.parts) for message in messages))
+    check_message_count(sum(len(message.tool_calls) for message in messages))
+
+
 def render_chat(
     request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest,
     vocabulary: Vocabulary,
@@ -47,9 +54,9 @@ def render_chat(
     in_parts: bool = False,
 ) -> tuple[str, Dialect]:
     """The template of a model that can see takes each message's content `in_parts`."""
-    check_message_count(len(request.messages))
-    check_message_count(sum(len(message.parts) for message in request.messages))
-    check_message_count(sum(len(message.tool_calls) for message in request.messages))
+    count = JsonCount("messages")
+    for call in (call for message in request.messages for call in message.tool_calls):
+        count.add_whole(call.arguments[:MAX_FORM_CHARACTERS].encode())  # no longer one is parsed
     use = read_tool_use(request)
     variables = _variables(request.chat_template_kwargs, vocabulary)
     template = vocabulary.chat_template(with_tools=bool(use.shown))

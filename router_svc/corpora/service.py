@@ -41,7 +41,7 @@ class CorpusApi(PublicService):
     async def Add(self, data: bytes, context: Context) -> None:
         async with self._enter(context) as caller:
             with self._counted(caller.tenant.name):
-                adding = Adding(self._router.corpora, parse(pb.AddRequest, data), caller)
+                adding = Adding(self._router.corpora, await parse(pb.AddRequest, data), caller)
                 async with aclosing(adding.responses()) as responses:
                     async for response in responses:
                         await self._write(context, response)
@@ -55,12 +55,12 @@ class CorpusApi(PublicService):
 
     @handler
     async def ListDocuments(self, data: bytes, context: Context) -> pb.ListDocumentsResponse:
-        page, token = await self._read(parse(pb.ListDocumentsRequest, data), context)
+        page, token = await self._read(await parse(pb.ListDocumentsRequest, data), context)
         return pb.ListDocumentsResponse(documents=page.documents, next_page_token=token)
 
     @handler
     async def Export(self, data: bytes, context: Context) -> pb.ExportResponse:
-        page, token = await self._read(parse(pb.ExportRequest, data), context)
+        page, token = await self._read(await parse(pb.ExportRequest, data), context)
         pairs = zip(page.documents, page.texts, strict=True)
         documents = [pb.Document(id=info.id, text=text) for info, text in pairs]
         return pb.ExportResponse(documents=documents, next_page_token=token)
@@ -85,7 +85,7 @@ class CorpusApi(PublicService):
 
     @handler
     async def Remove(self, data: bytes, context: Context) -> pb.RemoveResponse:
-        given, owners = parse(pb.RemoveRequest, data), self._router.corpora.owners
+        given, owners = await parse(pb.RemoveRequest, data), self._router.corpora.owners
         require(bool(given.ids) != given.all, "ids", "or all must be set, and not both")
         async with self._enter(context) as caller:
             key = corpus_key(caller.tenant.name, given.name)

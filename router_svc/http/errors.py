@@ -8,13 +8,9 @@ from starlette.responses import Response
 
 import kvrelay
 from router_svc.corpora.asking import CorpusNotFoundError
+from router_svc.counting import TooLargeError
 
 log = logging.getLogger(__name__)
-
-
-class TooLargeError(kvrelay.InvalidRequestError):
-    pass
-
 
 # Status, type and code; subclasses first.
 _KINDS: dict[type[kvrelay.Error], tuple[int, str, str | None]] = {

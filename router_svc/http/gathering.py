@@ -1,14 +1,13 @@
 """A reply that is not streamed is held until it is whole, so it is kept compact and is limited."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from typing import Any
 
 import orjson
 
-from kvrelay import InvalidRequestError, OverloadedError, ToolCall
+from kvrelay import InvalidRequestError, ToolCall
 from kvrelay.v1 import inference_pb2 as pb
+from router_svc.http.budgets import Budget
 
 MAX_TOKENS = 1 << 23
 MAX_LOGPROBS = 1 << 21
@@ -72,26 +71,9 @@ class GatheredChoice:
         }
 
 
-class Holdings:
+class Holdings(Budget):
     """What all of a tenant's unsent replies hold."""
 
     def __init__(self) -> None:
-        self._held: Counter[str] = Counter()
-
-    @contextmanager
-    def holding(self, tenant: str) -> Iterator[Callable[[int], None]]:
-        """Gives a function to tell a reply's size to, as it grows."""
-        own = 0
-
-        def resize(size: int) -> None:
-            nonlocal own
-            self._held[tenant] += size - own
-            own = size
-            if self._held[tenant] > _MOST_HELD_BYTES:
-                limit = _MOST_HELD_BYTES >> 20
-                raise OverloadedError(f"over {limit} MiB of replies are held at once; {_WAY_OUT}")
-
-        try:
-            yield resize
-        finally:
-            self._held[tenant] -= own
+        problem = f"over {_MOST_HELD_BYTES >> 20} MiB of replies are held at once; {_WAY_OUT}"
+        super().__init__(_MOST_HELD_BYTES, problem)

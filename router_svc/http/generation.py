@@ -33,22 +33,25 @@ class GenerationRoute:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
-            body = self._body.parse(read_json(await scope["read_body"]()))
-            answering = asyncio.create_task(self._answer(body, scope, send))
-            # Once the body is read, all that can be received is the client's leaving.
-            leaving = asyncio.ensure_future(receive())
-            leaving.add_done_callback(lambda _: answering.cancel())
-            try:
-                await asyncio.wait([answering])
-            finally:
-                leaving.cancel()
-                answering.cancel()
+            async with scope["read_body"](self._parse) as (body, size):
+                answering = asyncio.create_task(self._answer(body, size, scope, send))
+                # Once the body is read, all that can be received is the client's leaving.
+                leaving = asyncio.ensure_future(receive())
+                leaving.add_done_callback(lambda _: answering.cancel())
+                try:
+                    await asyncio.wait([answering])
+                finally:
+                    leaving.cancel()
+                    answering.cancel()
             if not answering.cancelled():
                 with body.naming_errors():
                     answering.result()
 
-    async def _answer(self, body: Body, scope: Scope, send: Send) -> None:
-        prompts = Prompts(self._router, body, scope["caller"], scope["request_id"])
+    def _parse(self, data: bytearray) -> tuple[Body, int]:
+        return self._body.parse(read_json(data)), len(data)
+
+    async def _answer(self, body: Body, size: int, scope: Scope, send: Send) -> None:
+        prompts = Prompts(self._router, body, size, scope["caller"], scope["request_id"])
         await prompts.check()
         replies = self._replies(body, self._router.model.vocabulary.special_tokens)
         async with aclosing(prompts.responses()) as responses:

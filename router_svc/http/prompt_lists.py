@@ -13,6 +13,8 @@ from router_svc.http.gathering import excess, too_large
 from router_svc.http.requests import Body
 from router_svc.interleaving import interleave
 from router_svc.router import Router
+from router_svc.turns import aside_if_large
+from router_svc.validation import Request
 
 Responses = AsyncGenerator[GenerateResponse, None]
 
@@ -22,36 +24,44 @@ _CHOICES_AT_ONCE = 64
 
 
 class Prompts:
-    def __init__(self, router: Router, body: Body, caller: Caller, request_id: str) -> None:
+    _first: GenerateRequest
+
+    def __init__(
+        self, router: Router, body: Body, size: int, caller: Caller, request_id: str
+    ) -> None:
+        """`size` is the body's, in bytes."""
         self._router, self._body, self._caller, self._id = router, body, caller, request_id
-        self._count, self._n = body.prompt_count, max(body.n, 1)
+        self._count, self._n, self._size = body.prompt_count, max(body.n, 1), size
         rule = f"may be a list of at most {MAX_CHOICES_IN_ALL:,}, divided by n"
         require(self._count == 1 or self._count * self._n <= MAX_CHOICES_IN_ALL, "prompt", rule)
-        self._first = self._request(0)
+        self._like: Request | None = None  # the first, resolved, whose options the others share
 
     async def check(self) -> None:
         """Before any work: every prompt of a list, and the size of a reply that is not streamed."""
+        with self._naming(0):
+            self._first = await self._request(0)
         if self._count == 1 and not self._excess(self._router.model.context):
             return
         tokens = 0
         for index in range(self._count):
-            request = self._request(index)
             with self._naming(index):
-                tokens += await self._router.check(request, self._caller)
+                given = await self._request(index) if index else self._first
+                request = await self._router.check(given, self._caller, self._like)
+            self._like, tokens = self._like or request, tokens + len(request.prompt)
             await asyncio.sleep(0)  # other replies keep streaming
         if limit := self._excess(tokens):
             raise too_large(limit)
 
     def responses(self) -> Responses:
-        """Their `index` counts through the choices of all the prompts."""
+        """After `check`. Their `index` counts through the choices of all the prompts."""
         if self._count == 1:
             return self._router.generate(self._first, self._caller)
         parts = [partial(self._part, index) for index in range(self._count)]
         return interleave(parts, max(1, _CHOICES_AT_ONCE // self._n))
 
-    def _request(self, index: int) -> GenerateRequest:
-        with self._naming(index):
-            request = self._body.to_request(index)
+    async def _request(self, index: int) -> GenerateRequest:
+        convert = partial(self._body.to_request, index, shares=self._like is not None)
+        request = await aside_if_large(self._size, convert)
         request.request_id = self._id
         return request
 
@@ -60,9 +70,9 @@ class Prompts:
         return "" if self._body.stream else excess(self._first, self._count, repeated)
 
     async def _part(self, index: int) -> Responses:
-        request = self._request(index)
         with self._naming(index):
-            async with aclosing(self._router.generate(request, self._caller)) as responses:
+            generating = self._router.generate(await self._request(index), self._caller, self._like)
+            async with aclosing(generating) as responses:
                 async for response in responses:
                     response.index += index * self._n
                     yield response

@@ -17,6 +17,8 @@ from router_svc.http.requests import Body
 from router_svc.interleaving import joint_trace
 from router_svc.reply_text import ReplyText
 
+_REPORTED = ("system_fingerprint", "reproducible", "sources", "approximate", "prompt_token_ids")
+
 Json = dict[str, Any]
 Lists = dict[str, list[Any]]
 
@@ -51,7 +53,12 @@ class Replies:
     def _note(self, response: pb.GenerateResponse) -> bool:
         """Whether it is part of a choice."""
         if response.HasField("resolved"):
-            self._resolved[response.index // self._body.n] = resolved = response.resolved
+            resolved = response.resolved
+            # Without the options, of which each prompt would keep a copy.
+            self._resolved[response.index // self._body.n] = pb.Resolved(
+                sampling=pb.Sampling(seed=resolved.sampling.seed),
+                **{name: getattr(resolved, name) for name in _REPORTED},
+            )
             self._with_logprobs = resolved.sampling.HasField("logprobs")
             self._head = self._head or {
                 "id": f"{self.id_prefix}-{resolved.request_id}",

@@ -1,6 +1,7 @@
 """OpenAI request bodies, turned into the one request that the router knows."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,7 +14,8 @@ from kvrelay._requests import set_field
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.checks import check_message_count, check_tool_count, require
 
-_MAX_ENTRIES = 1 << 20  # in a list or a map of tokens or strings; more than any vocabulary has
+# These may be long, so the prompts of a list share what the first made of them.
+_SHARED = ("logit_bias", "suppress_tokens", "stop_token_ids", "stop", "structured_outputs")
 
 # These cannot change a reply.
 _IGNORED = frozenset(
@@ -83,9 +85,9 @@ def plain_path(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
 
 
-def read_json(data: bytes) -> dict[str, Any]:
+def read_json(data: bytearray) -> dict[str, Any]:
     try:
-        given = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
+        given = orjson.loads(memoryview(data)[len(BOM_UTF8) * data.startswith(BOM_UTF8) :])
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
@@ -101,7 +103,7 @@ def _whole_numbers(value: Any, depth: int = 2) -> Any:
     """pandas and spreadsheets write 3 as 3.0. Past 2**53 a float may not be what was written."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    if depth and isinstance(value, list) and 0 < len(value) <= _MAX_ENTRIES:
+    if depth and isinstance(value, list) and value:
         first = value[0][0] if value[0] and isinstance(value[0], list) else value[0]
         if isinstance(first, float):
             return [_whole_numbers(each, depth - 1) for each in value]
@@ -111,7 +113,6 @@ def _whole_numbers(value: Any, depth: int = 2) -> Any:
 def _check_counts(given: dict[str, Any]) -> None:
     """First, since validating millions of things would hold up every stream."""
     check_tool_count(_length(given.get("tools")))
-    require(_length(given.get("logit_bias")) <= _MAX_ENTRIES, "logit_bias", "is too long")
     if isinstance(messages := given.get("messages"), list):
         check_message_count(len(messages))
         objects = [message for message in messages if isinstance(message, dict)]
@@ -173,7 +174,7 @@ class Body(_Strict):
         except ValidationError as error:
             raise _explain(error) from None
 
-    def _request(self, **more: object) -> pb.GenerateRequest:
+    def _request(self, without: Sequence[str], **more: object) -> pb.GenerateRequest:
         request = pb.GenerateRequest()
         form = self.response_format.to_structured_outputs() if self.response_format else None
         alone = form is None or self.structured_outputs is None
@@ -185,7 +186,8 @@ class Body(_Strict):
         for name, value in (
             fields | {"structured_outputs": form or self.structured_outputs}
         ).items():
-            set_field(request, name, value)
+            if name not in without:
+                set_field(request, name, value)
         return request
 
     @property
@@ -197,8 +199,8 @@ class Body(_Strict):
         """Whether each choice of the reply has its prompt in it."""
         return False
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
-        """For one of its prompts."""
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
+        """For one of its prompts. One that `shares` another's options leaves out the long ones."""
         raise NotImplementedError
 
     def own_names(self) -> dict[str, str]:
@@ -257,11 +259,12 @@ class CompletionBody(Body):
     def prompt_count(self) -> int:
         return len(self._prompts())
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
         prompt = self._prompts()[index]
         require(isinstance(prompt, str | list), "prompt", "must be text or token ids")
         return self._request(
-            **{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+            _SHARED * shares,
+            **{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt},
         )
 
     def own_names(self) -> dict[str, str]:
@@ -282,13 +285,14 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
         require(self.messages, "messages", "is empty")
         require(self.logprobs or not self.top_logprobs, "top_logprobs", "needs logprobs to be true")
         variables = self.chat_template_kwargs or {}
         if self.reasoning_effort:
             variables = {"reasoning_effort": "none", "enable_thinking": False} | variables
         return self._request(
+            _SHARED * shares,
             chat_template_kwargs=variables,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
