@@ -36,10 +36,12 @@ def refuse_unknown_fields(message: Message, *, nested: bool, within: str = "") -
             "or has the wrong type; this router may be older than its client",
             within,
         )
-    for field, value in message.ListFields() if nested else ():
+    # Not by ListFields, which would copy each text out of the message.
+    for field in message.DESCRIPTOR.fields if nested else ():
         if field.message_type and not field.message_type.GetOptions().map_entry:
-            # A longer list is refused for its length.
-            for inner in [value] if isinstance(value, Message) else islice(value, MAX_MESSAGES):
+            value = getattr(message, field.name)
+            present = value if field.is_repeated else [value] * message.HasField(field.name)
+            for inner in islice(present, MAX_MESSAGES):  # a longer list is refused for its length
                 refuse_unknown_fields(inner, nested=True, within=within or field.name)
 
 

@@ -139,7 +139,7 @@ async def _read_prompt(
     model.check_name(request.model)
     refuse_unknown_fields(request, nested=False)
     ids = () if isinstance(request, pb.TokenizeRequest) else request.prompt_token_ids
-    text, dialect, tiles = request.prompt, PLAIN, list[Tile]()
+    text, dialect, tiles = await aside_if_large(size, lambda: request.prompt), PLAIN, list[Tile]()
     require(text or request.messages or ids, "prompt", "is empty")
     require(not (text and request.messages), "prompt", "and messages cannot both be set")
     alone = not (text or request.messages)

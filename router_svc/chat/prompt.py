@@ -108,11 +108,10 @@ def images_in(messages: Sequence[pb.Message]) -> list[pb.Image]:
 
 
 def _content(message: pb.Message) -> str:
-    require(
-        not (message.content and message.parts), "messages", "may have content or parts, not both"
-    )
+    content = message.content  # each reading makes a copy
+    require(not (content and message.parts), "messages", "may have content or parts, not both")
     runs = groupby(message.parts, lambda part: part.HasField("image"))
-    return message.content or "".join(
+    return content or "".join(
         _IMAGE * len(list(parts)) if are_images else "\n".join(part.text for part in parts)
         for are_images, parts in runs
     )
