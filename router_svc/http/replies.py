@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Collection
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +15,9 @@ from kvrelay.v1 import inference_pb2 as pb
 from router_svc.http.gathering import MAX_BYTES, GatheredChoice, too_large
 from router_svc.http.requests import Body
 from router_svc.interleaving import joint_trace
+from router_svc.reply_text import ReplyText
+
+_REPORTED = ("system_fingerprint", "reproducible", "sources", "approximate", "prompt_token_ids")
 
 Json = dict[str, Any]
 Lists = dict[str, list[Any]]
@@ -31,8 +35,9 @@ class Replies:
     whole_object: str
     event_object: str
 
-    def __init__(self, body: Body) -> None:
+    def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
         self._body, self._prompt_count = body, body.prompt_count
+        self._special_tokens = special_tokens
         self._resolved: dict[int, pb.Resolved] = {}  # by prompt
         self._last: dict[int, pb.GenerateResponse] = {}
         self._head: Json = {}
@@ -48,7 +53,12 @@ class Replies:
     def _note(self, response: pb.GenerateResponse) -> bool:
         """Whether it is part of a choice."""
         if response.HasField("resolved"):
-            self._resolved[response.index // self._body.n] = resolved = response.resolved
+            resolved = response.resolved
+            # Without the options, of which each prompt would keep a copy.
+            self._resolved[response.index // self._body.n] = pb.Resolved(
+                sampling=pb.Sampling(seed=resolved.sampling.seed),
+                **{name: getattr(resolved, name) for name in _REPORTED},
+            )
             self._with_logprobs = resolved.sampling.HasField("logprobs")
             self._head = self._head or {
                 "id": f"{self.id_prefix}-{resolved.request_id}",
@@ -95,7 +105,8 @@ class Replies:
             content |= self._beside_first_content(index)
             self._begun.add(index)
         choice = self._choice(index, content, self._lists(response), response.finish_reason)
-        return head | {"choices": [choice]}
+        usage = {"usage": None} if self._body.stream_options.include_usage else {}
+        return head | {"choices": [choice], **usage}
 
     def usage_event(self) -> Json:
         lasts = [self._last[prompt] for prompt in range(self._prompt_count)]
@@ -173,9 +184,10 @@ class CompletionReplies(Replies):
     id_prefix = "cmpl"
     whole_object = event_object = "text_completion"
 
-    def __init__(self, body: Body) -> None:
-        super().__init__(body)
+    def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
+        super().__init__(body, special_tokens)
         self._offsets: Counter[int] = Counter()
+        self._unheld = defaultdict[int, ReplyText](lambda: ReplyText(()))
 
     def _beside_first_content(self, index: int) -> Json:
         return self._prompt_token_ids(index)
@@ -197,14 +209,26 @@ class CompletionReplies(Replies):
             lists["token_logprobs"].append(entry.chosen.logprob if is_scored else None)
             lists["top_logprobs"].append(top if is_scored else None)
             lists["text_offset"].append(self._offsets[response.index])
-        self._offsets[response.index] += len(response.text)
+        self._offsets[response.index] += len(self._own_text(response))
         return lists
+
+    def _own_text(self, response: pb.GenerateResponse) -> str:
+        """Its token's text, which lags in `response.text` while a stop string may be starting."""
+        if response.echoed or self._special_tokens is None:
+            return response.text
+        tokens = (entry.chosen for entry in response.logprobs)
+        data = b"".join(t.token_bytes for t in tokens if t.token_id not in self._special_tokens)
+        return self._unheld[response.index].add(data, last=False)
 
 
 class ChatReplies(Replies):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
+
+    def _choice(self, index: int, content: Json, lists: Json, finish_reason: str) -> Json:
+        refusal = {"refusal": None} if self._with_logprobs else {}
+        return super()._choice(index, content, lists | refusal, finish_reason)
 
     def _beside_first_choice(self) -> Json:
         return self._prompt_token_ids(0)
@@ -221,7 +245,7 @@ class ChatReplies(Replies):
         return {"delta": delta}
 
     def _whole_content(self, choice: GatheredChoice) -> Json:
-        message: Json = {"role": "assistant", "content": choice.text.decode()}
+        message: Json = {"role": "assistant", "content": choice.text.decode(), "refusal": None}
         if choice.reasoning:
             message["reasoning"] = choice.reasoning.decode()
         if calls := choice.calls():

@@ -1,6 +1,7 @@
 """OpenAI request bodies, turned into the one request that the router knows."""
 
 import re
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -13,7 +14,8 @@ from kvrelay._requests import set_field
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.checks import check_message_count, check_tool_count, require
 
-_MAX_ENTRIES = 1 << 20  # in a list or a map of tokens or strings; more than any vocabulary has
+# These may be long, so the prompts of a list share what the first made of them.
+_SHARED = ("logit_bias", "suppress_tokens", "stop_token_ids", "stop", "structured_outputs")
 
 # These cannot change a reply.
 _IGNORED = frozenset(
@@ -30,7 +32,15 @@ _NEUTRAL: dict[str, list[object]] = {
     "suffix": [""],
     "modalities": [["text"]],
     "tools": [[]],
+    "tool_choice": ["auto"],
+    "parallel_tool_calls": [True],
     "functions": [[]],
+    "function_call": ["none", "auto"],
+    "reasoning_effort": ["medium"],
+    "verbosity": ["medium"],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "priority": [0],
     "add_generation_prompt": [True],
     "continue_final_message": [False],
     "skip_special_tokens": [True],
@@ -63,14 +73,21 @@ class ResponseFormat(_Strict):
     def to_structured_outputs(self) -> dict[str, object] | None:
         if self.type != "json_schema":
             return None if self.type == "text" else {"json_object": True}
-        schema = self.json_schema.json_schema if self.json_schema else None
-        require(schema is not None, "response_format", "needs json_schema.schema")
-        return {"json": schema, "strict": bool(self.json_schema and self.json_schema.strict)}
+        if (form := self.json_schema) is None:
+            raise InvalidRequestError("response_format needs json_schema", "response_format")
+        if form.json_schema is None:
+            return {"json_object": True}
+        return {"json": form.json_schema, "strict": bool(form.strict)}
 
 
-def read_json(data: bytes) -> dict[str, Any]:
+def plain_path(path: str) -> str:
+    """Without the doubled and trailing slashes that joining a base URL to a route leaves."""
+    return "/" + "/".join(filter(None, path.split("/")))
+
+
+def read_json(data: bytearray) -> dict[str, Any]:
     try:
-        given = orjson.loads(data.removeprefix(b"\xef\xbb\xbf"))
+        given = orjson.loads(memoryview(data)[len(BOM_UTF8) * data.startswith(BOM_UTF8) :])
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
     if not isinstance(given, dict):
@@ -86,7 +103,7 @@ def _whole_numbers(value: Any, depth: int = 2) -> Any:
     """pandas and spreadsheets write 3 as 3.0. Past 2**53 a float may not be what was written."""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    if depth and isinstance(value, list) and 0 < len(value) <= _MAX_ENTRIES:
+    if depth and isinstance(value, list) and value:
         first = value[0][0] if value[0] and isinstance(value[0], list) else value[0]
         if isinstance(first, float):
             return [_whole_numbers(each, depth - 1) for each in value]
@@ -96,7 +113,6 @@ def _whole_numbers(value: Any, depth: int = 2) -> Any:
 def _check_counts(given: dict[str, Any]) -> None:
     """First, since validating millions of things would hold up every stream."""
     check_tool_count(_length(given.get("tools")))
-    require(_length(given.get("logit_bias")) <= _MAX_ENTRIES, "logit_bias", "is too long")
     if isinstance(messages := given.get("messages"), list):
         check_message_count(len(messages))
         objects = [message for message in messages if isinstance(message, dict)]
@@ -118,7 +134,9 @@ class Body(_Strict):
     model: str | None = None
     n: int = 1
     max_tokens: int | None = None
+    max_completion_tokens: int | None = None
     min_tokens: int | None = None
+    reasoning_effort: Literal["none"] | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -156,17 +174,20 @@ class Body(_Strict):
         except ValidationError as error:
             raise _explain(error) from None
 
-    def _request(self, **more: object) -> pb.GenerateRequest:
+    def _request(self, without: Sequence[str], **more: object) -> pb.GenerateRequest:
         request = pb.GenerateRequest()
         form = self.response_format.to_structured_outputs() if self.response_format else None
         alone = form is None or self.structured_outputs is None
         require(alone, "response_format", "and structured_outputs cannot both be set")
+        newer = self.max_completion_tokens
         fields = {name: getattr(self, name) for name in self.copied} | more
+        fields["max_tokens"] = self.max_tokens if newer is None else newer
         request.return_prompt_token_ids = self.return_token_ids
         for name, value in (
             fields | {"structured_outputs": form or self.structured_outputs}
         ).items():
-            set_field(request, name, value)
+            if name not in without:
+                set_field(request, name, value)
         return request
 
     @property
@@ -178,13 +199,16 @@ class Body(_Strict):
         """Whether each choice of the reply has its prompt in it."""
         return False
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
-        """For one of its prompts."""
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
+        """For one of its prompts. One that `shares` another's options leaves out the long ones."""
         raise NotImplementedError
 
     def own_names(self) -> dict[str, str]:
         """What this body calls those of the request's fields that it names differently."""
-        return {"structured_outputs": "response_format"} if self.structured_outputs is None else {}
+        names = {"structured_outputs": "response_format"} if self.structured_outputs is None else {}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
 
     @contextmanager
     def naming_errors(self) -> Iterator[None]:
@@ -195,7 +219,8 @@ class Body(_Strict):
             message, names = str(error), self.own_names()
             for theirs, ours in names.items():
                 message = re.sub(rf"\b{theirs}\b", ours, message, count=1)
-            raise type(error)(message, names.get(error.field, error.field)) from None
+            error.args, error.field = (message,), names.get(error.field, error.field)
+            raise
 
 
 def _explain(error: ValidationError) -> InvalidRequestError:
@@ -209,7 +234,7 @@ def _explain(error: ValidationError) -> InvalidRequestError:
 
 
 class CompletionBody(Body):
-    copied: ClassVar[tuple[str, ...]] = (*Body.copied, "max_tokens", "logprobs", "echo")
+    copied: ClassVar[tuple[str, ...]] = (*Body.copied, "logprobs", "echo")
 
     prompt: str | list[Any]
     max_tokens: int | None = 16
@@ -234,11 +259,12 @@ class CompletionBody(Body):
     def prompt_count(self) -> int:
         return len(self._prompts())
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
         prompt = self._prompts()[index]
         require(isinstance(prompt, str | list), "prompt", "must be text or token ids")
         return self._request(
-            **{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+            _SHARED * shares,
+            **{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt},
         )
 
     def own_names(self) -> dict[str, str]:
@@ -248,11 +274,10 @@ class CompletionBody(Body):
 class ChatBody(Body):
     copied: ClassVar[tuple[str, ...]] = (
         *Body.copied,
-        *("messages", "tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+        *("messages", "tools", "tool_choice", "parallel_tool_calls"),
     )
 
     messages: list[Any]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
     tools: Any = None
@@ -260,17 +285,17 @@ class ChatBody(Body):
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def to_request(self, index: int = 0) -> pb.GenerateRequest:
+    def to_request(self, index: int = 0, *, shares: bool = False) -> pb.GenerateRequest:
         require(self.messages, "messages", "is empty")
         require(self.logprobs or not self.top_logprobs, "top_logprobs", "needs logprobs to be true")
-        newer = self.max_completion_tokens
+        variables = self.chat_template_kwargs or {}
+        if self.reasoning_effort:
+            variables = {"reasoning_effort": "none", "enable_thinking": False} | variables
         return self._request(
-            max_tokens=self.max_tokens if newer is None else newer,
+            _SHARED * shares,
+            chat_template_kwargs=variables,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 
     def own_names(self) -> dict[str, str]:
-        names = super().own_names() | ({"logprobs": "top_logprobs"} if self.logprobs else {})
-        if self.max_completion_tokens is not None:
-            names["max_tokens"] = "max_completion_tokens"
-        return names
+        return super().own_names() | ({"logprobs": "top_logprobs"} if self.logprobs else {})
