@@ -19,6 +19,12 @@ log = logging.getLogger(__name__)
 
 _RELOAD_SECONDS = 1.0
 _NAME = re.compile(r"[\w.@-]{1,64}")
+# What tables and lists put around a value. Taken as part of a key, it would lock its holder out.
+_PUNCTUATION = "\"'`,;:|<>"
+# A heading, a title, a rule or a bullet. Taken as a key, it would let anyone in.
+_HEADING = re.compile(
+    r"((api[_-]?)?(key|token)s?|tenants?|[\W_]+) .*|\S+ (api[_-]?)?keys?|secret tenant", re.I
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,19 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
+def _problem_with(key: str, name: str) -> str:
+    if not is_token(key):
+        return "has a key that is not printable ASCII"
+    if _HEADING.fullmatch(f"{key} {name}"):
+        return "looks like a heading, and anyone could guess it; remove it, or begin it with #"
+    # In `KEY,TENANT admin`, the first two columns would pass for a key.
+    if key != key.strip(_PUNCTUATION) or (name == "admin" and re.search("[,;]", key)):
+        return "has quotes or a separator beside its key; put only spaces between the columns"
+    if not _NAME.fullmatch(name):
+        return "has a tenant that is not 1 to 64 letters, digits or _.@-"
+    return ""
+
+
 def parse_keys(content: bytes) -> Keys:
     """Lines of `KEY TENANT` or `KEY TENANT admin`. An error never quotes one."""
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -55,12 +74,8 @@ def parse_keys(content: bytes) -> Keys:
             case []:
                 pass
             case [key, name, *rest] if rest in ([], ["admin"]):
-                if not is_token(key):
-                    raise ValueError(f"line {number} has a key that is not printable ASCII")
-                if not _NAME.fullmatch(name):
-                    raise ValueError(
-                        f"line {number} has a tenant that is not 1 to 64 letters, digits or _.@-"
-                    )
+                if problem := _problem_with(key, name):
+                    raise ValueError(f"line {number} {problem}")
                 tenant = Tenant(name, is_admin=bool(rest))
                 if keys.setdefault(_digest(key), tenant) != tenant:
                     raise ValueError(f"line {number} gives an earlier line's key other rights")

@@ -49,3 +49,22 @@ def test_empty_keys_let_nobody_in(tmp_path):
 def test_no_salt_passes_for_another_tenants():
     pairs = [("a", b"b"), ("ab", b""), ("", b"ab"), ("", "\xffa\xffb".encode()), ("a", b"")]
     assert len({Tenant(name).salted(salt) for name, salt in pairs}) == len(pairs)
+
+
+@pytest.mark.parametrize(
+    ("line", "why"),
+    [
+        *((line, "heading") for line in ("KEY TENANT", "api_key team admin", "Tenant Key")),
+        *((line, "heading") for line in ("API keys", "--- ---", "- sk-2")),
+        *((line, "separator") for line in ("sk-2, search", "sk-2; search", "sk-2: search")),
+        *((line, "quotes") for line in ('"sk-2" support', "'sk-2' support", "sk-2,ops admin")),
+    ],
+)
+def test_a_tables_heading_or_punctuation_never_becomes_a_key(tmp_path, line, why):
+    with pytest.raises(StartupError, match=f"line 1 .*{why}"):
+        tenants_of(tmp_path, f"{line}\nsk-1 search".encode())
+
+
+@pytest.mark.parametrize("key", ["c2VjcmV0+/==", "a,b:c'd", "key-1", "secret"])
+def test_a_key_may_have_punctuation_inside_it(tmp_path, key):
+    assert tenants_of(tmp_path, f"{key} acme".encode()).identify(f"Bearer {key}") == Tenant("acme")
