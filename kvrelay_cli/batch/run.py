@@ -16,7 +16,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 import kvrelay
 from common.machine.errors import StartupError
-from kvrelay.v1.inference_pb2 import GenerateRequest
+from kvrelay.v1.inference_pb2 import GenerateRequest, ScoreRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from kvrelay_cli.batch.entries import Entry, open_batch
 from kvrelay_cli.batch.output import Output, OutputFile, open_output
@@ -67,20 +67,26 @@ class _Answerer:
         try:
             body, kind = entry.parse(self._model)
             with body.naming_errors():
-                return success(entry, self._replies(kind, body, entry.id).whole())
+                replies: Replies = self._call(
+                    lambda channel: partial(_gather, kind, channel), (body, entry.id)
+                )
+                return success(entry, replies.whole())
         except _OWN_FAULTS as error:
             return failure(entry, error)
 
-    def _replies(self, kind: type[Replies], body: Body, request_id: str) -> Replies:
+    def fingerprint(self) -> str:
+        """The one that an answer would have now. A score is the least work that tells it."""
+        request = ScoreRequest(model=self._model, prompt_token_ids=[0, 0])
+        return str(self._call(lambda on: InferenceStub(on).Score, request).system_fingerprint)
+
+    def _call(self, method: Callable[[grpc.Channel], Any], request: object) -> Any:
         """Waits out any overload, and a restart of a cluster that had been answering."""
         deadline = None
         while True:
             try:
-                replies: Replies = self._client._call(
-                    lambda channel: partial(_gather, kind, channel), (body, request_id), None
-                )
+                response = self._client._call(method, request, None)
                 self._was_reached = True
-                return replies
+                return response
             except (kvrelay.OverloadedError, kvrelay.UnavailableError) as error:
                 is_outage = isinstance(error, kvrelay.UnavailableError)
                 deadline = (deadline or time.monotonic() + _OUTAGE_SECONDS) if is_outage else None
@@ -127,30 +133,29 @@ class _Tally:
         self._output, self._settings, self.total = output, settings, total
         self.count, self.failures = len(output.kept), 0
         self._fingerprints = set(output.kept.values())
-        self._must_match = bool(output.kept) and not settings.allow_mixed_fingerprints
 
     def add(self, result: Result) -> None:
         if result.problem:
             self.failures += 1
             print(result.problem, file=sys.stderr)
         else:
-            self._note_fingerprint(result.fingerprint)
+            # A change in mid-run, such as a rolling upgrade, does not stop it.
+            self.note_fingerprint(result.fingerprint, must_match=False)
         self._output.add(result)
         self.count += 1
 
-    def _note_fingerprint(self, fingerprint: str) -> None:
+    def note_fingerprint(self, fingerprint: str, *, must_match: bool) -> None:
         if self._fingerprints and fingerprint not in self._fingerprints:
             earlier = " and ".join(sorted(self._fingerprints))
             change = (
                 f"system_fingerprint is now {fingerprint}, and was {earlier} for earlier results"
             )
-            if self._must_match:
+            if must_match:
                 raise StartupError(
                     f"{change}; choose another --output-file, or pass --allow-mixed-fingerprints"
                 )
             print(change, file=sys.stderr)
         self._fingerprints.add(fingerprint)
-        self._must_match = False  # a change in mid-run, such as a rolling upgrade, does not stop it
 
     def summary(self) -> str:
         text = f"{self.count:,} of {self.total:,} done, {self.failures:,} failed"
@@ -189,6 +194,8 @@ def run_batch(client: kvrelay.Client, settings: Batch, defaults: dict[str, Any])
         tally, answerer = _Tally(output, settings, batch.count), _Answerer(client, settings.model)
         if tally.count:
             print(f"{tally.count:,} results are in {settings.output} already", file=sys.stderr)
+            must_match = not settings.allow_mixed_fingerprints
+            tally.note_fingerprint(answerer.fingerprint(), must_match=must_match)
         entries = (entry for entry in batch.entries() if entry.id not in output.kept)
         try:
             with _showing_progress(tally) as write:

@@ -243,6 +243,18 @@ def test_results_of_other_weights_are_not_added_to_unless_that_is_allowed(job, c
     assert "was older" in capsys.readouterr().err
 
 
+def test_finished_run_is_not_taken_for_another_models(job):
+    assert job.run('"a"') == (0, 1)
+    assert job.run('"a"') == job.run('"a"', model="tiny") == (0, 0)
+    with pytest.raises(kvrelay.NotFoundError, match="other"):
+        job.run('"a"', model="other")
+    fingerprint = results_in(job.output)[0]["response"]["body"]["system_fingerprint"]
+    job.output.write_text(earlier := job.output.read_text().replace(fingerprint, "older"))
+    with pytest.raises(StartupError, match="was older"):
+        job.run('"a"', model="tiny")
+    assert job.output.read_text() == earlier
+
+
 def test_ids_come_back_as_they_were_written_and_may_not_repeat(job):
     ids = ["1.50", "123456789012345678901234567890", '["a", 1]', "0", '""', '"é"', '"é"']
     assert job.run(*(f'{{"id": {each}, "prompt": "a"}}' for each in ids)) == (1, 6)
