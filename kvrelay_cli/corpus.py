@@ -18,6 +18,10 @@ from kvrelay_cli.flags import from_settings
 from kvrelay_cli.talking import Choices, Connection, print_reply
 
 _REPORT_SECONDS = 10
+_SAME_IDS = (
+    "A file's id is its path from the current folder. To keep files of one name from two folders, "
+    "add both from a folder above them."
+)
 _NAME = Flag("The corpus.", positional=True)
 
 
@@ -70,6 +74,13 @@ def _require_text(*words: str | None) -> None:
         raise kvrelay.InvalidRequestError("an argument is not valid UTF-8")
 
 
+def _report(result: kvrelay.AddResult) -> None:
+    if result.outcome == "replaced":
+        print(f"{result.id}: replaced the earlier document with this id", file=sys.stderr)
+    if result.detail:
+        print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
+
+
 def add(files: Files, connection: Connection) -> None:
     """Add documents, replacing those with the same ids. A file's id is its path."""
     _require_text(files.name)
@@ -84,8 +95,7 @@ def add(files: Files, connection: Connection) -> None:
             nonlocal reported
             bar.update(task, completed=done)
             for result in results:
-                if result.detail:
-                    print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
+                _report(result)
             if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 print(f"{done:.0%} done", file=sys.stderr)
@@ -98,6 +108,8 @@ def add(files: Files, connection: Connection) -> None:
         raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(files.paths)}")
     counts = (f"{count:,} {kind}" for kind, count in sorted(outcomes.items()))
     print(f"{files.name}: {', '.join(counts)}")
+    if outcomes["replaced"]:
+        print(_SAME_IDS, file=sys.stderr)
     if outcomes["failed"]:
         raise typer.Exit(1)
 
@@ -151,6 +163,9 @@ def ask(question: Question, choices: Choices, connection: Connection) -> None:
     with connection.client() as client:
         messages = [{"role": "user", "content": question.question}]
         reply = print_reply(client, messages, choices, [], corpus=corpus)
+    if not reply.sources:
+        print("\nNo sources: nothing in the corpus matches the question.")
+        return
     print(f"\nSources{' (their KV was reused, which is approximate)' * reply.approximate}:")
     for source in reply.sources:
         print(f"{source.score:8.3g}  {source.id}")

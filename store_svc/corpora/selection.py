@@ -27,7 +27,9 @@ def select(corpus: CorpusFile, request: pb.ShelfSelectRequest) -> list[Source]:
     numbers = corpus.numbers()
     if options.selector == "bm25":
         scores = _bm25(corpus, options.query, numbers)
+        candidates = [at for at, score in enumerate(scores) if score > 0]
     else:
+        candidates = list(range(len(numbers)))  # keys have no score that means "no match"
         scores = _cosines(corpus, request.keys, request.key_space, numbers)
         if options.selector == "fusion" and numbers:
             pairs = zip(
@@ -35,7 +37,7 @@ def select(corpus: CorpusFile, request: pb.ShelfSelectRequest) -> list[Source]:
             )
             scores = [by_words + _KEYS_WEIGHT * by_keys for by_words, by_keys in pairs]
     sources = []
-    for at in heapq.nlargest(options.top, range(len(numbers)), scores.__getitem__):
+    for at in heapq.nlargest(options.top, candidates, scores.__getitem__):
         document, text = corpus.passage(numbers[at])
         sources.append(Source(id=document, score=scores[at], text=text))
     return sources

@@ -57,7 +57,8 @@ def test_documents_are_added_skipped_replaced_listed_exported_and_removed(cluste
     with pytest.raises(kvrelay.InvalidRequestError):
         corpus.remove("life", [])
     corpus.remove("life", "pump")
-    assert [source.text for source in ask(cluster.client, "life").sources] == ["Short."]
+    left = ask(cluster.client, "life", query="The short pump").sources
+    assert [source.text for source in left] == ["Short."]
     corpus.remove("life")
     with pytest.raises(kvrelay.NotFoundError, match="no corpus 'life'"):
         ask(cluster.client, "life")
@@ -73,6 +74,15 @@ def test_recompute_is_the_reply_to_the_chosen_text_with_the_best_last(cluster, p
     assert bits(reply) == bits(cluster.client.generate(chat, **SAMPLED))
     named = ask(cluster.client, plant, question, documents=["pump", "valve"])
     assert bits(named) == bits(cluster.client.generate(passages + question, **SAMPLED))
+
+
+@pytest.mark.parametrize("mode", ["recompute", "reuse"])
+def test_passages_that_match_no_word_are_not_sources(cluster, plant, mode):
+    reply = ask(cluster.client, plant, "Zebras?", mode=mode)
+    assert (list(reply.sources), reply.approximate) == ([], False)
+    assert bits(reply) == bits(cluster.client.generate("Zebras?", **SAMPLED))
+    matching = ask(cluster.client, plant, "Zebras, boiler?", mode=mode).sources
+    assert [source.id for source in matching] == ["boiler"]
 
 
 def test_a_special_tokens_name_in_a_document_stays_text(cluster, plant):
@@ -195,3 +205,17 @@ def test_command_line_adds_lists_asks_exports_and_removes(cluster, tmp_path):
     assert exported == {"id": "docs/[b]pump.md", "text": "# Pump\nIt costs 5 €."}
     assert corpus("remove", "cli", "v").returncode == 0
     assert [own.id for own in cluster.client.corpus.documents("cli")] == ["docs/[b]pump.md"]
+
+
+def test_command_line_names_a_document_that_another_folders_file_replaces(cluster, tmp_path):
+    def add(folder):
+        return run("corpus", "add", "notes", ".", "--target", cluster.target, cwd=folder)
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "notes.txt").write_text(f"Notes of {name}.")
+    first, second = add(tmp_path / "a"), add(tmp_path / "b")
+    assert (first.stderr, second.stdout) == ("", "notes: 1 replaced\n")
+    assert "notes.txt: replaced the earlier document" in second.stderr
+    assert "from a folder above them" in second.stderr
+    assert add(tmp_path).stdout == "notes: 2 added\n"
