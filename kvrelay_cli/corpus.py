@@ -31,7 +31,7 @@ class Files:
     paths: Annotated[
         list[str], Flag('Text files, folders, or JSON Lines of "id" and "text".', positional=True)
     ]
-    encoding: Annotated[str | None, Flag("For files that are not Unicode, such as cp1251.")] = None
+    encoding: Annotated[str | None, Flag("Such as cp1251. Default: UTF-8, or a guess.")] = None
 
 
 @dataclass(frozen=True)

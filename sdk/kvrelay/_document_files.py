@@ -15,7 +15,8 @@ from kvrelay._errors import InvalidRequestError
 MOST_TEXT_BYTES = 16 << 20
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
-_SNIFFED_BYTES = 8192
+_SNIFFED_BYTES, _LEAD_IN_BYTES = 8192, 256
+_WIDE = ("utf-16", "utf-32")
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -26,8 +27,10 @@ _MARKS = {
 _PADDING = string.whitespace + "\ufeff\xa0\x1a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19]")
-_WESTERN = "it is not UTF-8, and was read as Windows-1252"
-_UNKNOWN = "it has bytes that cannot be read; give its encoding, such as cp1251 or shift_jis"
+# A few accents or signs fit many code pages about as well, and Windows-1252 is the commonest.
+_WESTERN, _WESTERN_LEAD = "Windows-1252", 0.02
+_GUESSED = "it is not UTF-8, and was read as {}, which is a guess; if it is wrong, give --encoding"
+_UNKNOWN = "it has bytes that cannot be read; give its --encoding, such as cp1251 or shift_jis"
 
 
 @dataclass(frozen=True)
@@ -95,13 +98,14 @@ def _read_file(path: Path, encoding: str | None, unusable: str) -> Iterator[Entr
     try:
         with path.open("rb") as file:
             data = file.read(_SNIFFED_BYTES)
-            wide = _wide_encoding(data)
+            wide, wide_detail = _wide_encoding(data, encoding)
             if not (wide or encoding or has_lines) and _is_binary(data):
                 yield Entry(name, "", unusable, "it is not text; convert it first")
                 return
             # Four bytes to a character at most.
             data += file.read(-1 if has_lines or suffix == ".json" else 4 * MOST_TEXT_BYTES)
         text, detail = _decode(data, wide or encoding)
+        detail = detail or wide_detail
     except OSError as error:
         yield Entry(name, "", "failed", str(error.strerror))
         return
@@ -122,19 +126,32 @@ def _is_binary(start: bytes) -> bool:
     return start.startswith((b"%PDF-", b"{\\rtf")) or bool(_CONTROL.search(start))
 
 
-def _wide_encoding(start: bytes) -> str | None:
-    """By its mark, or else by the zeros that go with spaces and Latin letters."""
+def _guess_encoding(data: bytes) -> str | None:
+    import chardet  # here, since it is slow to import and few files need it
+
+    guesses = chardet.detect_all(
+        data,
+        ignore_threshold=True,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        prefer_superset=True,
+    )
+    best = max(
+        guesses, key=lambda own: own["confidence"] + _WESTERN_LEAD * (own["encoding"] == _WESTERN)
+    )
+    return best["encoding"]
+
+
+def _wide_encoding(start: bytes, given: str | None) -> tuple[str | None, str]:
+    """UTF-16 or UTF-32, which would otherwise pass for binary, and whether that is a guess."""
     for mark, encoding in _MARKS.items():
         if start.startswith(mark):
-            return encoding
-    for encoding in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be") if b"\0" in start else ():
-        with suppress(UnicodeDecodeError):
-            text = codecs.getincrementaldecoder(encoding)().decode(start)
-            if not _CONTROL.search(plain := text.encode("ascii", "ignore")) and (
-                10 * len(plain) > len(text) > 0
-            ):
-                return encoding
-    return None
+            return encoding, ""
+    guess = _guess_encoding(start) if b"\0" in start else None
+    if not guess or not guess.startswith(_WIDE):
+        return None, ""
+    if given and codecs.lookup(given).name.startswith(tuple(f"{name}-" for name in _WIDE)):
+        return given, ""
+    return guess, _GUESSED.format(guess)
 
 
 def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
@@ -142,12 +159,14 @@ def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
     if encoding and not data.startswith(codecs.BOM_UTF8):
         return data.decode(encoding, "kvrelay.surrogate"), ""
     text = data.decode("utf-8", "surrogateescape")
-    if not (bad := len(_SURROGATE.findall(text))):
+    # UTF-8 with a few damaged bytes is still UTF-8. As anything else, all of it would be garbled.
+    bad, high = len(_SURROGATE.findall(text)), len(data) - len(data.decode("ascii", "ignore"))
+    if 2 * bad <= high:
         return text, ""
-    # Western text has its accents one or two at a time; other scripts have them in long runs.
-    high, in_runs = (sum(map(len, re.findall(rb"[\x80-\xff]{%d,}" % n, data))) for n in (1, 3))
-    if 2 * bad > high and 5 * in_runs <= high:
-        return data.decode("cp1252", "kvrelay.surrogate"), _WESTERN
+    # chardet reads only the start of what it is given, so skip any long run of ASCII.
+    first = len(data) - len(data.lstrip(bytes(range(128))))
+    if guess := _guess_encoding(data[max(0, first - _LEAD_IN_BYTES) :]):
+        return data.decode(guess, "kvrelay.surrogate"), _GUESSED.format(guess)
     return text, ""
 
 

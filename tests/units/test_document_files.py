@@ -7,7 +7,7 @@ import pytest
 
 from kvrelay import Document, InvalidRequestError
 from kvrelay._adding import Addition
-from kvrelay._document_files import read_path
+from kvrelay._document_files import Entry, read_path
 
 TEXT = "# Café\n\nThe “naïve” pump costs 5 €.\n"
 LINES = [{"id": "a", "text": TEXT}, {"id": 7, "text": "x\u2028y", "year": 1}]
@@ -35,15 +35,30 @@ def test_text_is_the_same_in_any_usual_encoding(read, encoding, end):
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Фильтр стоит пять фунтов.", "cp1251"), ("ポンプは五円です。", "shift_jis")],
+    ("text", "encoding", "named"),
+    [
+        ("Prom odpływa o świcie, a bilet można kupić na przystani.", "cp1250", "Windows-1250"),
+        ("Přívoz odjíždí v sedm hodin a lístek stojí třicet korun.", "cp1250", "Windows-1250"),
+        ("Vapur sabah yedide kalkıyor, bilet iskelede satılır.", "cp1254", "Windows-1254"),  # noqa: RUF001
+        ("La fenêtre où est né ce garçon très âgé.", "cp1252", "Windows-1252"),
+        ("It’s 20 °C", "cp1252", "Windows-1252"),  # noqa: RUF001
+        ("Фильтр стоит пять фунтов.", "cp1251", "Windows-1251"),
+        ("ポンプは五円です。", "shift_jis", "CP932"),
+        ("Фильтр стоит пять фунтов.", "utf-16-le", "utf-16-le"),
+    ],
 )
-def test_other_encodings_are_not_guessed(read, text, encoding):
+def test_a_guessed_encoding_is_named_with_the_way_to_correct_it(read, text, encoding, named):
     (guessed,) = read("a.txt", text.encode(encoding))
-    assert guessed.outcome == "failed"
-    assert "give its encoding" in guessed.detail
-    assert read("a.txt", text.encode(encoding), encoding)[0].text == text
-    assert read("a.txt", text.encode("utf-16"), encoding)[0].text == text
+    assert (guessed.text, guessed.outcome) == (text, "")
+    assert named in guessed.detail
+    assert "--encoding" in guessed.detail
+    for data in (text.encode(encoding), text.encode("utf-16")):
+        assert read("a.txt", data, encoding) == [Entry("a.txt", text)]
+
+
+def test_an_encoding_is_guessed_from_the_whole_file(read):
+    text = "x = 1\n" * 50_000 + "Prom odpływa o świcie, a bilet można kupić na przystani.\n" * 20
+    assert read("a.txt", text.encode("cp1250"))[0].text[-60:] == text[-60:]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.JSON", "a.ndjson"])
