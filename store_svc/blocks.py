@@ -24,9 +24,11 @@ class Block:
         "pins",
     )
 
-    def __init__(self, block_hash: bytes, layers: int, memory: memoryview) -> None:
-        self.hash, self.layers, self.memory = block_hash, layers, memory
-        self.piece_bytes = len(memory) // layers
+    memory: memoryview
+
+    def __init__(self, block_hash: bytes, layers: int, piece_bytes: int, arena: Arena) -> None:
+        self.hash, self.layers, self.piece_bytes = block_hash, layers, piece_bytes
+        arena.lend(self, layers * piece_bytes)
         self.checksums = array("Q", bytes(8 * layers))
         self.layers_in = 0  # a bit for each
         self.pins = 1
@@ -41,7 +43,7 @@ class Block:
         return self.layers_in == (1 << self.layers) - 1
 
     def piece(self, layer: int) -> memoryview:
-        """Valid while the block is pinned."""
+        """Valid while the block is pinned, and until another is created, which may move it."""
         return self.memory[layer * self.piece_bytes : (layer + 1) * self.piece_bytes]
 
 
@@ -88,11 +90,12 @@ class BlockCache:
         size = len(hashes) * layers * piece_bytes
         if self.pinned_bytes + size > self.budget:
             raise StoreFullError
-        self.make_room(size)
+        slack = self.arena.slack_bytes(layers * piece_bytes) if hashes else 0
+        self.make_room(min(size + slack, self.budget - self.pinned_bytes))
         self.used_bytes += size
         self.pinned_bytes += size
         self.pinned_blocks += len(hashes)
-        return [Block(name, layers, self.arena.take(layers * piece_bytes)) for name in hashes]
+        return [Block(name, layers, piece_bytes, self.arena) for name in hashes]
 
     def make_room(self, size: int) -> None:
         while self.used_bytes + size > self.budget:

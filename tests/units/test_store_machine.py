@@ -34,10 +34,12 @@ class AuditedArena:
     def __init__(self):
         self.lent = {}
 
-    def take(self, size):
-        slot = memoryview(bytearray(size))
+    def slack_bytes(self, size):
+        return 0
+
+    def lend(self, block, size):
+        block.memory = slot = memoryview(bytearray(size))
         self.lent[id(slot)] = slot
-        return slot
 
     def give_back(self, slot):
         """Whoever still reads this memory gets wrong bytes."""
