@@ -1,6 +1,7 @@
 """A request's view of the cache: its hold, and the pushes and pulls that go through it."""
 
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import and_
 
@@ -18,15 +19,28 @@ class Hold:
         self.restored_blocks = 0  # those of them that came from disk
         self.sealed = self.released = False
         self.listeners: list[Callable[[Iterable[int]], None]] = []
+        # Each block's `layers_in`, and how many have each value, so that a frame need not look at
+        # any block but its own.
+        self._layers_in = [block.layers_in if block else 0 for block in self.blocks]
+        self._tally = Counter(self._layers_in)
 
     def layers_committed(self) -> int:
-        layers = (block.layers_in if block else 0 for block in self.blocks)
-        return reduce(and_, layers).bit_count() if self.blocks else 0
+        """Those that all its blocks have."""
+        return reduce(and_, self._tally).bit_count() if self._tally else 0
+
+    def _recount(self, index: int) -> None:
+        block, before = self.blocks[index], self._layers_in[index]
+        now = self._layers_in[index] = block.layers_in if block else 0
+        self._tally[now] += 1
+        self._tally[before] -= 1
+        if not self._tally[before]:
+            del self._tally[before]
 
     def attach(self, index: int, block: Block) -> None:
         self._cache.pin(block)
         self._cache.unpin([self.blocks[index]])
         self.blocks[index] = block
+        self._recount(index)
 
     def extend_prefix(self) -> None:
         """Takes in the blocks after `stored_blocks` that have become visible."""
@@ -36,7 +50,9 @@ class Hold:
             self.attach(self.stored_blocks, block)
             self.stored_blocks += 1
 
-    def notify(self, indices: Iterable[int]) -> None:
+    def notify(self, indices: Sequence[int]) -> None:
+        for index in set(indices):
+            self._recount(index)
         for listener in self.listeners:
             listener(indices)
 

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from common.kv.blocks import prefix_length
@@ -43,12 +42,12 @@ class Restorer:
     def _next_names(self, hold: Hold) -> list[bytes]:
         hold.extend_prefix()
         names, size = dict[bytes, None](), 0
-        for name in islice(hold.hashes, hold.stored_blocks, None):
+        for name in hold.hashes[hold.stored_blocks : hold.stored_blocks + BATCH_JOBS]:
             if name not in self._disk.sizes or name in self._cache.visible:
                 break
             names[name] = None
             size += self._disk.sizes[name]
-            if size >= BATCH_BYTES or len(names) >= BATCH_JOBS:
+            if size >= BATCH_BYTES:
                 break
         return list(names)
 

@@ -14,7 +14,7 @@ from hypothesis.stateful import (
 )
 
 from common.kv.frames import checksum
-from store_svc.blocks import BlockCache, StoreFullError
+from store_svc.blocks import Block, BlockCache, StoreFullError
 from store_svc.holds import Hold, Pull, Push
 from tests.units.repeatable import repeatable
 
@@ -74,6 +74,27 @@ def test_request_gets_each_layer_as_it_arrives_and_others_only_whole_blocks():
     put_layer(push, [A, B], 1)
     assert (taken(pull), pull.unsent) == ([(1, 0), (1, 1)], {})
     assert Hold(cache, [A, B, C]).stored_blocks == 2
+
+
+def test_work_over_a_prompts_frames_is_linear_in_the_prompt(monkeypatch):
+    slot, looks = Block.layers_in, Counter()
+
+    def counted(block):
+        looks[len(names)] += 1
+        return slot.__get__(block)
+
+    monkeypatch.setattr(Block, "layers_in", property(counted, slot.__set__))
+    for length in (64, 512):
+        cache, names = new_cache(length), [b"%d" % number for number in range(length)]
+        hold = Hold(cache, names)
+        pull, push = pull_all(hold), Push(cache, hold, 0, names, SHAPE)
+        for layer in reversed(range(LAYERS)):
+            for index, name in enumerate(names):
+                push.put(layer, index, piece_of(name, layer), 0)
+                hold.notify([index])
+                assert taken(pull) == [(layer, index)]
+                assert hold.layers_committed() == LAYERS - layer - (index < length - 1)
+    assert looks[512] <= 8.1 * looks[64]
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_chain():
