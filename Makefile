@@ -20,6 +20,7 @@ test: lint
 	$(RUN) pytest -n 4 --dist loadfile
 
 test-slow: .venv/installed-dev programs
+	@$(RUN) scripts/fetch-programs valkey-server || true
 	$(RUN) pytest -m slow
 
 # All but the Dockerfile's install runs in a network namespace of its own, so this needs Linux.

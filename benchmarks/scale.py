@@ -79,14 +79,15 @@ async def _index(folder: str, workers: int, blocks: int) -> None:
         "redis-server", "--port", port, "--bind", "127.0.0.1", "--dir", folder, "--save", ""
     ):
         await asyncio.sleep(0.5)
-        redis = index.connect(f"redis://127.0.0.1:{port}")
+        server = index.Index(f"redis://127.0.0.1:{port}")
+        redis = (connection := await server.connect()).redis
         ids = [f"worker-{number}" for number in range(workers)]
         # The worst case: every worker has part of this prompt.
         prompt = [os.urandom(16) for _ in range(_BLOCKS_OF_A_PROMPT)]
         for worker_id in ids:
             others = [os.urandom(16) for _ in range(blocks // workers)]
-            await redis.sadd(index.key("blocks", worker_id), *prompt[:100], *others)
-        reader, lookups, choices = index.IndexReader(redis), [], []
+            await redis.sadd(connection.key("blocks", worker_id), *prompt[:100], *others)
+        reader, lookups, choices = index.IndexReader(server), [], []
         for _ in range(100):
             began = time.perf_counter()
             lengths = await reader.prefix_lengths(ids, prompt)
@@ -97,7 +98,7 @@ async def _index(folder: str, workers: int, blocks: int) -> None:
             lookups.append(found - began)
             choices.append(time.perf_counter() - found)
         used = (await redis.info("memory"))["used_memory"]
-        await redis.aclose()
+        await server.disconnect()
     print(
         f"{workers} workers, {blocks:,} blocks: look-up {median(lookups) * 1000:.2f} ms, choice "
         f"{median(choices) * 1000:.2f} ms, Redis {used / 1e6:.0f} MB"

@@ -75,7 +75,8 @@ def _render(look: _Look, earlier: _Look | None = None) -> RenderableType:
         flow = [_flow(worker, earlier, look.moment - earlier.moment)] if earlier else []
         table.add_row(*_row(worker), *flow)
     notes = (note for worker in workers for note in _notes(worker))
-    return Group(f"index: {look.cluster['index']}", table, *notes)
+    index = ": ".join(filter(None, (look.cluster["index"], look.cluster["index_problem"])))
+    return Group(f"index: {index}", table, *notes)
 
 
 def _looks(client: kvrelay.Client) -> Iterator[_Look | kvrelay.Error]:

@@ -24,14 +24,32 @@ class Members:
 
     def __init__(self, service: Service, model_name: str, addresses: Iterable[str]) -> None:
         self._service, self._model_name = service, model_name
-        self._reader = IndexReader(service.redis) if service.redis else None
-        self.index = "redis" if self._reader else "embedded"
+        self._reader = IndexReader(service.index) if service.index else None
+        self._read_problem = ""
         self.changed = asyncio.Event()  # replaced each time that it is set
         self._given = set(addresses)
         self._ever_ready: set[tuple[str, str]] = set()  # roles and fingerprints
         self.listeners: list[Callable[[], None]] = []
         self._members = {address: self._meet(address) for address in self._given}
         self._other_routers: list[pb.WorkerStatus] = []
+
+    @property
+    def index(self) -> str:
+        if self._reader is None:
+            return "embedded"
+        return "degraded" if self._index_problem() else "redis"
+
+    def _index_problem(self) -> str:
+        """Why Redis may lack a process, or some of a process's blocks."""
+        if self._reader is None:
+            return ""
+        statuses = (member.status for member in self._members.values())
+        others = (
+            f"{status.id}: {status.index_problem}"
+            for status in statuses
+            if status.index_problem and status.state != "lost"
+        )
+        return self._service.index_problem or self._read_problem or next(others, "")
 
     def _meet(self, address: str) -> Member:
         return Member(address, self._service.credentials.dial(address), self._on_change)
@@ -63,7 +81,7 @@ class Members:
             listed, routers = await self._reader.processes()
         except (*REDIS_ERRORS, DecodeError, UnicodeError) as error:  # or an entry is not ours
             return self._degrade(error)
-        self.index = "redis"
+        self._read_problem = ""
         own = self._service.describe()
         # One that had this address before us is gone, though its entry has yet to expire.
         self._other_routers = [router for router in routers if router.address != own.address]
@@ -75,9 +93,9 @@ class Members:
                 self._members.pop(address).forget()
 
     def _degrade(self, error: Exception) -> None:
-        if self.index != "degraded":
+        if not self._read_problem:
             log.warning("cannot read Redis (%s); asking known workers directly", error)
-        self.index, self._other_routers = "degraded", []
+        self._read_problem, self._other_routers = f"cannot read Redis: {error}", []
 
     def _serves(self, status: pb.WorkerStatus, role: str, fingerprint: str) -> bool:
         if status.role != role or role == "store":
@@ -160,7 +178,9 @@ class Members:
         workers += [self._service.describe(), *self._other_routers]
         workers.sort(key=lambda status: (_rank(status.role), status.address))
         _name_mismatches(workers, self._model_name)
-        return pb.StatusResponse(index=self.index, workers=workers)
+        return pb.StatusResponse(
+            index=self.index, index_problem=self._index_problem(), workers=workers
+        )
 
 
 def _rank(role: str) -> int:

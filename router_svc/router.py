@@ -137,7 +137,7 @@ class Router:
 
     def metrics(self) -> list[Metric]:
         """Those that do not follow from its status."""
-        meaning, is_degraded = "1 while Redis is out of reach.", self.members.index == "degraded"
+        meaning, is_degraded = "1 while Redis is unusable.", self.members.index == "degraded"
         degraded = GaugeMetricFamily("kvrelay_index_degraded", meaning, is_degraded)
         return [*latencies.collect(), degraded]
 

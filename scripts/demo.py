@@ -13,8 +13,6 @@ from pathlib import Path
 
 from redis import Redis
 
-from common.cluster.index import PREFIX
-
 HOST = "127.0.0.1"
 KVRELAY = [sys.executable, "-P", "-m", "kvrelay_cli"]
 # Long enough to be worth a prefill worker's while.
@@ -77,8 +75,8 @@ def show_start(serve: subprocess.Popen[bytes], log: Path, port: int) -> None:
 
 def show_index(port: int) -> None:
     with Redis(HOST, port, protocol=2) as redis:
-        for key in sorted(name.decode() for name in redis.scan_iter(f"{PREFIX}*")):
-            kind = key.removeprefix(PREFIX).partition(":")[0]
+        for key in sorted(name.decode() for name in redis.scan_iter()):
+            kind = key.split(":")[2]
             if kind == "blocks":
                 print(f"{key:<38} {redis.scard(key)} block hashes")
             elif kind == "worker":

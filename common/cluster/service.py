@@ -99,14 +99,14 @@ class Service:
         self._telemetry = AsyncExitStack()
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
-        self.redis = None
+        self.index = None
         self._announcer = None
         if settings.redis_url and settings.redis_url != "none":
             # Imported here, since redis-py is slow to import.
             from common.cluster import announcer, index
 
-            self.redis = index.connect(settings.redis_url)
-            self._announcer = announcer.Announcer(self.redis, self.describe, self._cached_blocks)
+            self.index = index.Index(settings.redis_url, settings.redis_prefix)
+            self._announcer = announcer.Announcer(self.index, self.describe, self._cached_blocks)
         if not public:
             self.add(add_WorkerServicer_to_server, self, pb.DESCRIPTOR, "Worker")
 
@@ -158,8 +158,8 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        if self.redis:
-            await self.redis.aclose()
+        if self.index:
+            await self.index.disconnect()
         await self._telemetry.aclose()
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -177,6 +177,7 @@ class Service:
     async def serve(self, role: Role) -> None:
         """Is ready until asked to stop, then drains: returns when its requests are done."""
         self._role = role
+        self.note_blocks(dict.fromkeys(role.cached_blocks(), True))  # any that it started with
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         # Walking what the imports made would stop every stream for 100 ms at each full collection.
@@ -225,9 +226,14 @@ class Service:
         for name in ("", *self._names):
             await self._health.set(name, codes.SERVING if state == "ready" else codes.NOT_SERVING)
 
+    @property
+    def index_problem(self) -> str:
+        return self._announcer.problem if self._announcer else ""
+
     def describe(self) -> pb.WorkerStatus:
         status = pb.WorkerStatus(state=self.state, counters=self.counters)
         status.MergeFrom(self._identity)
+        status.index_problem = self.index_problem
         if self._role:
             self._role.describe(status)
         return status

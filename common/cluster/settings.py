@@ -1,5 +1,6 @@
 """Every setting, declared once. The command line makes a flag and a variable of each field."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -7,6 +8,7 @@ from common.cluster.addresses import is_loopback
 from common.machine.errors import StartupError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_REDIS_PREFIX = "kvrelay"
 LATE_REQUEST_SECONDS = 0.25
 
 Backend = Literal["auto", "native", "torch", "cuda"]
@@ -58,6 +60,9 @@ class ServiceSettings:
         str | None, Flag("How other services reach this one. Default: --host, or its own address.")
     ] = None
     redis_url: Annotated[str | None, Flag("The Redis that holds the index, or `none`.")] = None
+    redis_prefix: Annotated[
+        str, Flag("What its keys in Redis begin with. Clusters that share a Redis need their own.")
+    ] = DEFAULT_REDIS_PREFIX
     cluster_token: Annotated[
         str | None, Flag("A secret that the services of one cluster share.")
     ] = None
@@ -81,6 +86,8 @@ class ServiceSettings:
 
     def __post_init__(self) -> None:
         _refuse_blank(self, "cluster_token")
+        if not re.fullmatch(r"[\w.:/-]{1,128}", self.redis_prefix):
+            raise StartupError("--redis-prefix must be 1 to 128 letters, digits or any of _.:/-")
 
     @property
     def drain_seconds(self) -> float:

@@ -132,6 +132,8 @@ redis:
   # A Secret whose `url` names your own Redis or Valkey. Default: one pod of the bundled one,
   # which needs no volume, since everything in it can be rebuilt.
   externalSecret: ""
+  # What the keys begin with. Releases that share a Redis each need their own. Default: kvrelay.
+  prefix: ""
   image: redis:7.4-alpine
   resources:
     requests: {cpu: 100m, memory: 128Mi}

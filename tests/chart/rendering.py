@@ -33,7 +33,7 @@ VARIANTS = {
     "default": {},
     "gpu": yaml.safe_load((CHART / "values-gpu.yaml").read_text()),
     "sharded": SHARDED,
-    "external-redis": {"redis": {"externalSecret": "redis"}},
+    "external-redis": {"redis": {"externalSecret": "redis", "prefix": "blue"}},
     "colocated": {"prefill": {"replicas": 0}, "store": {"replicas": 0}},
     "own-secrets": OWN_SECRETS,
 }

@@ -74,6 +74,12 @@ def test_every_variable_is_a_flag_of_its_command_with_a_value_that_parses(varian
         assert own.keys() <= set(map(variable, parsed)), role
 
 
+def test_every_service_gets_the_redis_prefix():
+    for variant, prefix in (("default", None), ("external-redis", "blue")):
+        pods = services_of(rendered(variant)).values()
+        assert {variables(pod).get("KVRELAY_REDIS_PREFIX") for pod in pods} == {prefix}
+
+
 def test_the_guides_examples_render():
     guide = (CHART.parents[1] / "docs" / "deployment.md").read_text().replace("COMMIT", "a" * 40)
     examples = map(yaml.safe_load, re.findall(r"^```yaml\n(.*?)^```", guide, re.S | re.M))

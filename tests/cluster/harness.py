@@ -212,9 +212,9 @@ class Launcher(ExitStack):
         self.start(*KVRELAY, role, *own, *as_flags(grpc_port=port, **settings), env=env)
         return f"{HOST}:{port}"
 
-    def redis(self, program):
+    def redis(self, program, *flags):
         """Returns its URL."""
         port = free_port()
-        process = self.start(program, *as_flags(port=port, bind=HOST, save=""))
+        process = self.start(program, *as_flags(port=port, bind=HOST, save=""), *flags)
         wait_for(lambda: "Ready to accept" in process.log, "Redis")
         return f"redis://{HOST}:{port}"

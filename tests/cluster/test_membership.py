@@ -213,10 +213,10 @@ def test_another_chat_template_is_another_fingerprint(launch, cluster, tiny_mode
 def test_lookups_that_are_cancelled_midway_cross_no_replies(redis_url, redis):
     hashes = [bytes([number]) * 16 for number in range(20)]
     for count in range(1, 20):
-        redis.sadd(index.key("blocks", f"holder-{count}"), *hashes[:count])
+        redis.sadd(f"kvrelay:v1:blocks:holder-{count}", *hashes[:count])
 
     async def look_up():
-        reader = index.IndexReader(client := index.connect(redis_url))
+        reader = index.IndexReader(client := index.Index(redis_url))
         cancelled = 0
         for turn in range(300):
             doomed = asyncio.create_task(reader.prefix_lengths(["holder-19"], hashes))
@@ -225,7 +225,7 @@ def test_lookups_that_are_cancelled_midway_cross_no_replies(redis_url, redis):
             cancelled += doomed.cancel()
             count = turn % 18 + 1
             assert await reader.prefix_lengths([f"holder-{count}"], hashes) == [count]
-        await client.aclose()
+        await client.disconnect()
         return cancelled
 
     assert asyncio.run(look_up()) > 50
@@ -238,13 +238,13 @@ def test_entries_of_a_worker_that_restarted_on_its_address_are_ignored(launch, p
     router = launch.router(redis_url=url).wait_until_ready()
     old = router.client.generate(prompt, max_tokens=1).trace.decode_worker
     with Redis.from_url(url, protocol=2) as redis:
-        wait_for(lambda: redis.scard(index.key("blocks", old)) == 125, "its blocks")
+        wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{old}") == 125, "its blocks")
         first.close()
-        redis.persist(index.key("blocks", old))
+        redis.persist(f"kvrelay:v1:blocks:{old}")
         launch.service("decode", redis_url=url)
         # Half as much as the old entry claims, so it wins only if that is ignored.
         other = router.client.generate(prompt[:1000], max_tokens=1).trace.decode_worker
-        wait_for(lambda: redis.scard(index.key("blocks", other)) == 62, "its blocks")
+        wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{other}") == 62, "its blocks")
     launch.start(*KVRELAY, "decode", launch.model, *flags)
     router.wait_until_ready(processes=3).wait_until_idle()
     reply = router.client.generate(prompt, max_tokens=1)

@@ -74,7 +74,7 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.worker }} cannot read Redis. It serves on, but finds no new worker."
+          summary: "{{ $labels.worker }} cannot use Redis; its status says why. It serves on, but may find no new worker."
 
       - alert: KvrelayWorkersDiffer
         expr: |

@@ -51,6 +51,9 @@ KVRELAY_REDIS_URL: {secretKeyRef: {name: {{ $values.redis.externalSecret | quote
 REDIS_PASSWORD: {secretKeyRef: {name: {{ $secret }}, key: redis-password}}
 KVRELAY_REDIS_URL: "redis://:$(REDIS_PASSWORD)@{{ include "kvrelay.name" .root }}-redis:6379"
 {{- end }}
+{{- with $values.redis.prefix }}
+KVRELAY_REDIS_PREFIX: {{ . | quote }}
+{{- end }}
 {{- if ne .role "store" }}
 KVRELAY_MODEL: {{ $values.model.name | quote }}
 {{- if not (hasPrefix "/" $values.model.name) }}

@@ -43,8 +43,11 @@ class StatusResponse(_message.Message):
 
     INDEX_FIELD_NUMBER: _builtins.int
     WORKERS_FIELD_NUMBER: _builtins.int
+    INDEX_PROBLEM_FIELD_NUMBER: _builtins.int
     index: _builtins.str
-    """"redis", "embedded", or "degraded" while Redis is out of reach."""
+    """"redis", "embedded", or "degraded" while Redis is out of reach or takes no writes."""
+    index_problem: _builtins.str
+    """Why the index is degraded; empty if it is not."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]:
         """Routers, then prefill workers, decode workers and stores."""
@@ -54,10 +57,11 @@ class StatusResponse(_message.Message):
         *,
         index: _builtins.str = ...,
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
+        index_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "index_problem", b"index_problem", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -400,6 +404,7 @@ class WorkerStatus(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     VERSION_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    INDEX_PROBLEM_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     WEIGHTS_FIELD_NUMBER: _builtins.int
@@ -438,6 +443,8 @@ class WorkerStatus(_message.Message):
     """Its version of kvrelay."""
     problem: _builtins.str
     """Why it is not being used, or how it differs from its peers."""
+    index_problem: _builtins.str
+    """Why it cannot keep its entries in Redis; empty if it can."""
     model: _builtins.str
     """The served model's name."""
     revision: _builtins.str
@@ -502,6 +509,7 @@ class WorkerStatus(_message.Message):
         state: _builtins.str = ...,
         version: _builtins.str = ...,
         problem: _builtins.str = ...,
+        index_problem: _builtins.str = ...,
         model: _builtins.str = ...,
         revision: _builtins.str = ...,
         weights: _builtins.str = ...,
@@ -529,7 +537,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
