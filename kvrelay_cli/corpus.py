@@ -50,6 +50,9 @@ class Removed:
     ids: Annotated[
         list[str] | None, Flag("Documents. With none, the whole corpus goes.", positional=True)
     ] = None
+    force: Annotated[bool, Flag("Forget the corpus if its store is gone, to free its name.")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)
@@ -106,12 +109,29 @@ def add(files: Files, connection: Connection) -> None:
     outcomes = Counter(result.outcome for result in results)
     if not outcomes.keys() - {"skipped"}:
         raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(files.paths)}")
-    counts = (f"{count:,} {kind}" for kind, count in sorted(outcomes.items()))
-    print(f"{files.name}: {', '.join(counts)}")
     if outcomes["replaced"]:
         print(_SAME_IDS, file=sys.stderr)
+    _conclude(files.name, outcomes)
+
+
+def _conclude(name: str, outcomes: Counter[str]) -> None:
+    counts = (f"{count:,} {kind}" for kind, count in sorted(outcomes.items()))
+    print(f"{name}: {', '.join(counts)}")
     if outcomes["failed"]:
         raise typer.Exit(1)
+
+
+def merge(named: Named, connection: Connection) -> None:
+    """Join the copies of a corpus that two stores have. The newer copy's documents win."""
+    _require_text(named.name)
+    with connection.client() as client:
+        results = client.corpus.merge(named.name)
+    for result in results:
+        _report(result)
+    if results:
+        _conclude(named.name, Counter(result.outcome for result in results))
+    else:
+        print(f"{named.name}: there is one copy")
 
 
 def _print_table(head: Sequence[str], rows: Iterable[tuple[str, int, int, str | None]]) -> None:
@@ -139,7 +159,7 @@ def remove(removed: Removed, connection: Connection) -> None:
     """Remove documents, or a whole corpus."""
     _require_text(removed.name, *removed.ids or ())
     with connection.client() as client:
-        client.corpus.remove(removed.name, removed.ids or None)
+        client.corpus.remove(removed.name, removed.ids or None, force=removed.force)
     print(f"{removed.name}: {f'{len(set(removed.ids)):,} ' if removed.ids else ''}removed")
 
 
@@ -175,5 +195,6 @@ corpus = typer.Typer(help="Keep documents, and ask questions of them.", no_args_
 corpus.command()(from_settings(add))
 corpus.command("list")(from_settings(show_list))
 corpus.command()(from_settings(remove))
+corpus.command()(from_settings(merge))
 corpus.command()(from_settings(export))
 corpus.command()(from_settings(ask))

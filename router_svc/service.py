@@ -64,6 +64,7 @@ async def run(model: ModelSettings, own: ServiceSettings, settings: RouterSettin
         http = _HttpServer(config)
         async with service:
             service.spawn(router.members.follow())
+            service.spawn(router.corpora.owners.follow())
             service.spawn(tenants.follow())
             http_serving = asyncio.create_task(http.serve([http_socket]))
             http_serving.add_done_callback(lambda _: service.stop_requested.set())

@@ -17,9 +17,10 @@ from kvrelay.v1 import shelf_pb2
 from kvrelay.v1.encoder_pb2 import EncodedPassage
 from kvrelay.v1.store_pb2 import Handoff
 from router_svc.checks import require
+from router_svc.corpora.calls import ask
 from router_svc.corpora.corpora import Corpora
 from router_svc.corpora.encoders import Encoding
-from router_svc.corpora.owners import ask, corpus_key
+from router_svc.corpora.owners import corpus_key
 from router_svc.entrance import Caller
 from router_svc.interleaving import interleave
 from router_svc.journey import Journey
@@ -83,11 +84,12 @@ class Adding:
         require(1 <= len(given.documents) <= _MOST_DOCUMENTS, "documents", rule)
         self._characters = self._characters_left = 0
 
-    async def responses(self) -> Responses:
+    async def responses(self, owner: Member | None = None) -> Responses:
+        """`owner` chooses among several copies."""
         corpora = self._corpora
         self._encoding = await corpora.encoders.choose()
         find = partial(corpora.owners.find, self._key, creates=True)
-        self._owner = owner = await corpora.owners.patiently(find)
+        self._owner = owner = owner or await corpora.owners.patiently(find)
         results, digests = await asyncio.to_thread(self._check)
         by_id = {self._documents[index].id: digest for index, digest in digests.items()}
         comparison = shelf_pb2.ShelfCompareRequest(corpus=self._key, digests=by_id)

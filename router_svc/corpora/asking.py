@@ -13,8 +13,9 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.shelf_pb2 import ShelfSelectRequest
 from kvrelay.v1.store_pb2 import Handoff, Reuse
 from router_svc.checks import require
+from router_svc.corpora.calls import ask
 from router_svc.corpora.corpora import Corpora
-from router_svc.corpora.owners import ask, corpus_key
+from router_svc.corpora.owners import corpus_key
 from router_svc.corpora.passages import last_user_message
 from router_svc.entrance import Caller
 from router_svc.journey import Journey

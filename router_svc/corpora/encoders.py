@@ -10,7 +10,7 @@ from common.machine.errors import StartupError
 from kvrelay.v1 import encoder_pb2 as pb
 from kvrelay.v1.store_pb2 import Handoff
 from router_svc.balancer import Balancer
-from router_svc.corpora.owners import answer
+from router_svc.corpora.calls import answer
 from router_svc.journey import Journey
 from router_svc.member import Member
 

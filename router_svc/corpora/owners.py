@@ -6,26 +6,28 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
-
-import grpc
+from typing import TypeVar
 
 import kvrelay
-from common.kv.client import is_own_cancellation
-from kvrelay._errors import from_rpc_error
 from kvrelay.v1 import shelf_pb2 as pb
 from kvrelay.v1.corpus_pb2 import CorpusInfo
 from router_svc.checks import require
+from router_svc.corpora.calls import ask
+from router_svc.corpora.owner_records import OwnerRecords
 from router_svc.member import Member
 from router_svc.members import Members
 
 T = TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-_STORE_SECONDS = 120.0
+_RETRY_SECONDS = 1.0
 _TWICE = (
-    "was made again while its store node was away, so there are two; export and remove it, which "
-    "takes the older, and add that to the other"
+    "was made again while its store node was away, so there are two; "
+    "`kvrelay corpus merge {}` joins them"
+)
+_AWAY = (
+    "is on a store node that is away; bring that back, or if it is gone for good, run "
+    "`kvrelay corpus remove {} --force`"
 )
 
 
@@ -34,24 +36,19 @@ def corpus_key(tenant: str, name: str, field: str = "name") -> pb.CorpusKey:
     return pb.CorpusKey(tenant=tenant, name=name)
 
 
-async def answer(member: Member, call: grpc.aio.UnaryUnaryCall[Any, T]) -> T:
-    """Raises typed errors: UnavailableError if the member was lost."""
-    try:
-        with member.unless_silent(call.cancel):
-            return await call
-    except asyncio.CancelledError:
-        if is_own_cancellation():
-            raise
-        raise kvrelay.UnavailableError(f"{member.status.id} was lost") from None
-    except grpc.aio.AioRpcError as error:
-        if not isinstance(typed := from_rpc_error(error), kvrelay.UnavailableError):
-            raise typed from None
-        member.doubt(str(typed))
-        raise kvrelay.UnavailableError(f"{member.status.id} was lost") from None
-
-
-async def ask(store: Member, method: grpc.aio.UnaryUnaryMultiCallable[Any, T], request: Any) -> T:
-    return await answer(store, method(request, timeout=_STORE_SECONDS))
+async def _look(stores: list[Member], key: pb.CorpusKey) -> tuple[list[Member], list[Member]]:
+    """Those that have the corpus, the oldest copy's first, and those that did not answer."""
+    request, created, silent = pb.ShelfFindRequest(corpus=key), {}, []
+    asked = (ask(store, store.shelf.Find, request) for store in stores)
+    for store, found in zip(
+        stores, await asyncio.gather(*asked, return_exceptions=True), strict=True
+    ):
+        if isinstance(found, BaseException):
+            silent.append(store)
+        elif found.HasField("created"):
+            created[store] = found.created
+    # Every router must take the same copy for the oldest, or two merges would remove both.
+    return sorted(created, key=lambda store: (created[store], store.status.id)), silent
 
 
 class Owners:
@@ -69,32 +66,68 @@ class Owners:
                 if time.monotonic() >= deadline or not self._members.possible_stores():
                     raise
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), min(1.0, deadline - time.monotonic()))
+                await asyncio.wait_for(
+                    changed.wait(), min(_RETRY_SECONDS, deadline - time.monotonic())
+                )
+
+    async def follow(self) -> None:
+        """Brings the stores' records together whenever a store comes or goes."""
+        shared = None
+        while True:
+            changed, (stores, _) = self._members.changed, self._stores()
+            if (now := {(own.status.id, own.status.state) for own in stores}) != shared:
+                shared = None
+                with suppress(kvrelay.Error):
+                    if len(stores) > 1:
+                        await (await OwnerRecords.read(stores, None)).share()
+                    shared = now
+            with suppress(TimeoutError):
+                await asyncio.wait_for(changed.wait(), None if shared == now else _RETRY_SECONDS)
 
     async def find(
         self, key: pb.CorpusKey, *, creates: bool = False, any_copy: bool = False
     ) -> Member:
+        oldest, *others = await self.copies(key, creates=creates)
+        if others and not any_copy:
+            raise kvrelay.ServerError(f"corpus {key.name!r} {_TWICE.format(key.name)}")
+        return oldest
+
+    async def copies(self, key: pb.CorpusKey, *, creates: bool = False) -> list[Member]:
+        """The stores that have it, the oldest copy's first; or the one that is to have it."""
         stores, away = self._stores()
-        request = pb.ShelfFindRequest(corpus=key)
-        asked = (ask(store, store.shelf.Find, request) for store in stores)
-        created: dict[Member, float] = {}
-        for store, found in zip(
-            stores, await asyncio.gather(*asked, return_exceptions=True), strict=True
-        ):
-            if isinstance(found, BaseException):
-                away.append(store)
-            elif found.HasField("created"):
-                created[store] = found.created
-        if len(created) > 1 and not any_copy:
-            raise kvrelay.ServerError(f"corpus {key.name!r} {_TWICE}")
-        if created:
-            return min(created, key=created.__getitem__)
-        self._require_all(stores, away)
+        copies, silent = await _look(stores, key)
+        if copies:
+            return copies
+        self._require_all(stores, away + silent)
+        records = await OwnerRecords.read(stores, key)
+        if records.missing_names():
+            raise kvrelay.UnavailableError(f"corpus {key.name!r} {_AWAY.format(key.name)}")
         if not creates:
             raise kvrelay.NotFoundError(f"there is no corpus {key.name!r}")
-        # Routers that make one at the same time choose the same node.
-        name = key.SerializeToString()
-        return max(stores, key=lambda own: hashlib.sha256(own.status.id.encode() + name).digest())
+        # Routers that make one at the same time choose the same node. So does one that comes
+        # while the first document is still being encoded, by the record.
+        name, choices = key.SerializeToString(), records.recorded_owners() or stores
+        owner = max(choices, key=lambda own: hashlib.sha256(own.status.id.encode() + name).digest())
+        await records.record(key, owner)
+        return [owner]
+
+    async def remove(self, key: pb.CorpusKey, *, force: bool) -> None:
+        """The oldest copy. With `force`, only the records if no copy is in reach."""
+        if not force:
+            copies = await self.patiently(lambda: self.copies(key))
+        else:
+            self._require_all(stores := self._stores()[0], [])
+            copies, _ = await _look(stores, key)
+        await self.remove_copy(key, next(iter(copies), None), keeps=next(iter(copies[1:]), None))
+
+    async def remove_copy(
+        self, key: pb.CorpusKey, store: Member | None, *, keeps: Member | None
+    ) -> None:
+        if store:
+            await ask(store, store.shelf.Remove, pb.ShelfRemoveRequest(corpus=key))
+        # A record that is left behind matters only while the store that it names is away.
+        with suppress(kvrelay.UnavailableError):
+            await (await OwnerRecords.read(self._stores()[0], key)).record(key, keeps)
 
     async def corpora(self, tenant: str) -> list[CorpusInfo]:
         stores, away = self._stores()
@@ -104,7 +137,9 @@ class Owners:
             listed = await ask(store, store.shelf.List, pb.ShelfListRequest(tenant=tenant))
             for corpus in listed.corpora:
                 if found.setdefault(corpus.name, corpus) is not corpus:
-                    found[corpus.name].problem = f"it {_TWICE}"
+                    found[corpus.name].problem = f"it {_TWICE.format(corpus.name)}"
+        for name in (await OwnerRecords.read(stores, pb.CorpusKey(tenant=tenant))).missing_names():
+            found.setdefault(name, CorpusInfo(name=name, problem=f"it {_AWAY.format(name)}"))
         return [found[name] for name in sorted(found)]
 
     def _stores(self) -> tuple[list[Member], list[Member]]:

@@ -10,7 +10,9 @@ from kvrelay.v1 import corpus_pb2 as pb
 from kvrelay.v1 import shelf_pb2
 from router_svc.checks import require
 from router_svc.corpora.adding import Adding
-from router_svc.corpora.owners import ask, corpus_key
+from router_svc.corpora.calls import ask
+from router_svc.corpora.merging import merge
+from router_svc.corpora.owners import corpus_key
 from router_svc.grpc_api import PublicService, parse
 
 # An add lasts too long for the queue of requests, so adds have limits of their own.
@@ -87,9 +89,20 @@ class CorpusApi(PublicService):
     async def Remove(self, data: bytes, context: Context) -> pb.RemoveResponse:
         given, owners = parse(pb.RemoveRequest, data), self._router.corpora.owners
         require(bool(given.ids) != given.all, "ids", "or all must be set, and not both")
+        require(given.all or not given.force, "force", "is only for a whole corpus")
         async with self._enter(context) as caller:
             key = corpus_key(caller.tenant.name, given.name)
-            owner = await owners.patiently(lambda: owners.find(key, any_copy=True))
-            request = shelf_pb2.ShelfRemoveRequest(corpus=key, ids=given.ids)
-            await ask(owner, owner.shelf.Remove, request)
+            if given.all:
+                await owners.remove(key, force=given.force)
+            else:
+                owner = await owners.patiently(lambda: owners.find(key, any_copy=True))
+                request = shelf_pb2.ShelfRemoveRequest(corpus=key, ids=given.ids)
+                await ask(owner, owner.shelf.Remove, request)
         return pb.RemoveResponse()
+
+    @handler
+    async def Merge(self, data: bytes, context: Context) -> pb.MergeResponse:
+        async with self._enter(context) as caller:
+            key = corpus_key(caller.tenant.name, parse(pb.MergeRequest, data).name)
+            with self._counted(caller.tenant.name):
+                return pb.MergeResponse(results=await merge(self._router.corpora, key, caller))

@@ -19,8 +19,16 @@ if TYPE_CHECKING:
     from kvrelay._client import Client
 
 
-def _remove_request(name: str, ids: str | Sequence[str] | None) -> pb.RemoveRequest:
-    return pb.RemoveRequest(name=name, ids=[ids] if isinstance(ids, str) else ids, all=ids is None)
+def _remove_request(name: str, ids: str | Sequence[str] | None, force: bool) -> pb.RemoveRequest:
+    listed = [ids] if isinstance(ids, str) else ids
+    return pb.RemoveRequest(name=name, ids=listed, all=ids is None, force=force)
+
+
+def _merged(response: pb.MergeResponse) -> builtins.list[AddResult]:
+    return [
+        AddResult(id=own.id, outcome=own.outcome, detail=own.detail or None)
+        for own in response.results
+    ]
 
 
 def _ignore(*_: object) -> None:
@@ -92,10 +100,24 @@ class Corpora:
                 return
 
     def remove(
-        self, name: str, ids: str | Sequence[str] | None = None, *, timeout: float | None = None
+        self,
+        name: str,
+        ids: str | Sequence[str] | None = None,
+        *,
+        force: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        """These documents, or without `ids` the whole corpus."""
-        self._client._call(lambda on: CorpusStub(on).Remove, _remove_request(name, ids), timeout)
+        """These documents, or without `ids` the whole corpus.
+
+        `force` forgets a corpus whose store is gone, so that its name can be used again.
+        """
+        request = _remove_request(name, ids, force)
+        self._client._call(lambda on: CorpusStub(on).Remove, request, timeout)
+
+    def merge(self, name: str, *, timeout: float | None = None) -> builtins.list[AddResult]:
+        """Adds any newer copy of a corpus to the oldest. Returns what became of its documents."""
+        request = pb.MergeRequest(name=name)
+        return _merged(self._client._call(lambda on: CorpusStub(on).Merge, request, timeout))
 
 
 class AsyncCorpora:
@@ -163,7 +185,16 @@ class AsyncCorpora:
                 return
 
     async def remove(
-        self, name: str, ids: str | Sequence[str] | None = None, *, timeout: float | None = None
+        self,
+        name: str,
+        ids: str | Sequence[str] | None = None,
+        *,
+        force: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        request = _remove_request(name, ids)
+        request = _remove_request(name, ids, force)
         await self._client._call(lambda on: CorpusStub(on).Remove, request, timeout)
+
+    async def merge(self, name: str, *, timeout: float | None = None) -> builtins.list[AddResult]:
+        request = pb.MergeRequest(name=name)
+        return _merged(await self._client._call(lambda on: CorpusStub(on).Merge, request, timeout))

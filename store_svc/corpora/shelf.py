@@ -10,16 +10,17 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
 
 import kvrelay
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
+from common.cluster.tenant_digest import tenant_digest
 from kvrelay.v1 import shelf_pb2 as pb
 from kvrelay.v1.corpus_pb2 import CorpusInfo
 from kvrelay.v1.shelf_pb2_grpc import add_ShelfServicer_to_server
+from store_svc.corpora import owners_file
 from store_svc.corpora.database import CorpusFile, NoCorpusError, transaction
 from store_svc.corpora.selection import select
 from store_svc.spill import Spill
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LEAST_ROOM_BYTES, _MOST_ROOM_BYTES = 4 << 20, 1 << 44
+_DISK_ERRORS = (sqlite3.Error, OSError)
 
 
 def _sync(folder: Path) -> None:
@@ -44,12 +46,13 @@ class Shelf:
         self.data_folder: Path | None = None  # a store that could not lock one owns no corpus
         self.spill: Spill | None = None
         self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        self._recorder = ThreadPoolExecutor(1)  # of owners, which must not wait for a long write
         service.add(add_ShelfServicer_to_server, self, pb.DESCRIPTOR, "Shelf")
 
     def _folder(self, tenant: str) -> Path:
         if self.data_folder is None:
             raise NoCorpusError
-        return self.data_folder / "corpora" / sha256(tenant.encode()).hexdigest()[:32]
+        return self.data_folder / "corpora" / tenant_digest(tenant)
 
     def _path(self, key: pb.CorpusKey) -> Path:
         """In hex, since some file systems ignore case."""
@@ -58,21 +61,40 @@ class Shelf:
     async def _run(
         self, threads: ThreadPoolExecutor, key: pb.CorpusKey, work: Callable[[], T]
     ) -> T:
+        try:
+            return await self._making_room(threads, work)
+        except NoCorpusError:
+            raise kvrelay.NotFoundError(f"there is no corpus {key.name!r}") from None
+        except _DISK_ERRORS as error:
+            log.error("%s: %s", self._path(key), reason := self._reason(error))
+            raise kvrelay.ServerError(f"corpus {key.name!r}: {reason}") from None
+
+    async def _on_owners_file(self, work: Callable[[Path], T]) -> T:
+        if self.data_folder is None:
+            raise kvrelay.ServerError("this store keeps no corpora")
+        folder = self.data_folder / "corpora"
+        try:
+            return await self._making_room(self._recorder, partial(work, folder))
+        except _DISK_ERRORS as error:
+            log.error("%s: %s", folder / owners_file.FILE_NAME, reason := self._reason(error))
+            raise kvrelay.ServerError(f"the record of owners: {reason}") from None
+
+    async def _making_room(self, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
+        """On a full disk, the cache gives way."""
         room = _LEAST_ROOM_BYTES
         while True:
             try:
                 return await asyncio.get_running_loop().run_in_executor(threads, work)
-            except NoCorpusError:
-                raise kvrelay.NotFoundError(f"there is no corpus {key.name!r}") from None
-            except (sqlite3.Error, OSError) as error:
-                reason = getattr(error, "strerror", None) or str(error)
-                if self._is_full(error):
-                    if self.spill and room < _MOST_ROOM_BYTES and await self.spill.give_way(room):
-                        room *= 2
-                        continue
-                    reason = "its store's disk is full, with no cache left to drop; make room"
-                log.error("%s: %s", self._path(key), reason)
-                raise kvrelay.ServerError(f"corpus {key.name!r}: {reason}") from None
+            except _DISK_ERRORS as error:
+                may_help = self._is_full(error) and room < _MOST_ROOM_BYTES
+                if not (may_help and self.spill and await self.spill.give_way(room)):
+                    raise
+                room *= 2
+
+    def _reason(self, error: Exception) -> str:
+        if self._is_full(error):
+            return "its store's disk is full, with no cache left to drop; make room"
+        return getattr(error, "strerror", None) or str(error)
 
     def _is_full(self, error: Exception) -> bool:
         if isinstance(error, OSError):
@@ -170,3 +192,16 @@ class Shelf:
     ) -> pb.ShelfSelectResponse:
         sources = await self._read(request.corpus, lambda own: select(own, request))
         return pb.ShelfSelectResponse(sources=sources)
+
+    @handler
+    async def ListOwners(
+        self, request: pb.ShelfListOwnersRequest, context: Context
+    ) -> pb.ShelfListOwnersResponse:
+        return await self._on_owners_file(lambda folder: owners_file.list_owners(folder, request))
+
+    @handler
+    async def RecordOwners(
+        self, request: pb.ShelfRecordOwnersRequest, context: Context
+    ) -> pb.ShelfRecordOwnersResponse:
+        await self._on_owners_file(lambda folder: owners_file.record_owners(folder, request.owners))
+        return pb.ShelfRecordOwnersResponse()

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/corpus.proto\x12\nkvrelay.v1\"$\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"C\n\nAddRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\tdocuments\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.Document\"G\n\x0b\x41\x64\x64Response\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult\x12\x10\n\x08progress\x18\x02 \x01(\x01\"G\n\tAddResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"\r\n\x0bListRequest\"7\n\x0cListResponse\x12\'\n\x07\x63orpora\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.CorpusInfo\"N\n\nCorpusInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x01(\x03\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"8\n\x14ListDocumentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"]\n\x15ListDocumentsResponse\x12+\n\tdocuments\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.DocumentInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0c\x44ocumentInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08passages\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x01(\x05\"1\n\rExportRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x0e\x45xportResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.Document\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"7\n\rRemoveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\"\x10\n\x0eRemoveResponse2\xd5\x02\n\x06\x43orpus\x12\x38\n\x03\x41\x64\x64\x12\x16.kvrelay.v1.AddRequest\x1a\x17.kvrelay.v1.AddResponse0\x01\x12\x39\n\x04List\x12\x17.kvrelay.v1.ListRequest\x1a\x18.kvrelay.v1.ListResponse\x12T\n\rListDocuments\x12 .kvrelay.v1.ListDocumentsRequest\x1a!.kvrelay.v1.ListDocumentsResponse\x12?\n\x06\x45xport\x12\x19.kvrelay.v1.ExportRequest\x1a\x1a.kvrelay.v1.ExportResponse\x12?\n\x06Remove\x12\x19.kvrelay.v1.RemoveRequest\x1a\x1a.kvrelay.v1.RemoveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/corpus.proto\x12\nkvrelay.v1\"$\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"C\n\nAddRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\tdocuments\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.Document\"G\n\x0b\x41\x64\x64Response\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult\x12\x10\n\x08progress\x18\x02 \x01(\x01\"G\n\tAddResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"\r\n\x0bListRequest\"7\n\x0cListResponse\x12\'\n\x07\x63orpora\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.CorpusInfo\"N\n\nCorpusInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x01(\x03\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"8\n\x14ListDocumentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"]\n\x15ListDocumentsResponse\x12+\n\tdocuments\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.DocumentInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0c\x44ocumentInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08passages\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x01(\x05\"1\n\rExportRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x0e\x45xportResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.Document\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"F\n\rRemoveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"\x10\n\x0eRemoveResponse\"\x1c\n\x0cMergeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"7\n\rMergeResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult2\x93\x03\n\x06\x43orpus\x12\x38\n\x03\x41\x64\x64\x12\x16.kvrelay.v1.AddRequest\x1a\x17.kvrelay.v1.AddResponse0\x01\x12\x39\n\x04List\x12\x17.kvrelay.v1.ListRequest\x1a\x18.kvrelay.v1.ListResponse\x12T\n\rListDocuments\x12 .kvrelay.v1.ListDocumentsRequest\x1a!.kvrelay.v1.ListDocumentsResponse\x12?\n\x06\x45xport\x12\x19.kvrelay.v1.ExportRequest\x1a\x1a.kvrelay.v1.ExportResponse\x12?\n\x06Remove\x12\x19.kvrelay.v1.RemoveRequest\x1a\x1a.kvrelay.v1.RemoveResponse\x12<\n\x05Merge\x12\x18.kvrelay.v1.MergeRequest\x1a\x19.kvrelay.v1.MergeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -56,9 +56,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_EXPORTRESPONSE']._serialized_start=710
   _globals['_EXPORTRESPONSE']._serialized_end=792
   _globals['_REMOVEREQUEST']._serialized_start=794
-  _globals['_REMOVEREQUEST']._serialized_end=849
-  _globals['_REMOVERESPONSE']._serialized_start=851
-  _globals['_REMOVERESPONSE']._serialized_end=867
-  _globals['_CORPUS']._serialized_start=870
-  _globals['_CORPUS']._serialized_end=1211
+  _globals['_REMOVEREQUEST']._serialized_end=864
+  _globals['_REMOVERESPONSE']._serialized_start=866
+  _globals['_REMOVERESPONSE']._serialized_end=882
+  _globals['_MERGEREQUEST']._serialized_start=884
+  _globals['_MERGEREQUEST']._serialized_end=912
+  _globals['_MERGERESPONSE']._serialized_start=914
+  _globals['_MERGERESPONSE']._serialized_end=969
+  _globals['_CORPUS']._serialized_start=972
+  _globals['_CORPUS']._serialized_end=1375
 # @@protoc_insertion_point(module_scope)

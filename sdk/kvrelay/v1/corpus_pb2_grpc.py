@@ -60,6 +60,11 @@ class CorpusStub:
                 request_serializer=kvrelay_dot_v1_dot_corpus__pb2.RemoveRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.RemoveResponse.FromString,
                 _registered_method=True)
+        self.Merge = channel.unary_unary(
+                '/kvrelay.v1.Corpus/Merge',
+                request_serializer=kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.FromString,
+                _registered_method=True)
 
 
 class CorpusServicer:
@@ -102,6 +107,14 @@ class CorpusServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Merge(self, request, context):
+        """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
+        and removes those copies. It may safely be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CorpusServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +142,11 @@ def add_CorpusServicer_to_server(servicer, server):
                     servicer.Remove,
                     request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.RemoveRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_corpus__pb2.RemoveResponse.SerializeToString,
+            ),
+            'Merge': grpc.unary_unary_rpc_method_handler(
+                    servicer.Merge,
+                    request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -267,6 +285,33 @@ class Corpus:
             '/kvrelay.v1.Corpus/Remove',
             kvrelay_dot_v1_dot_corpus__pb2.RemoveRequest.SerializeToString,
             kvrelay_dot_v1_dot_corpus__pb2.RemoveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Merge(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Corpus/Merge',
+            kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,10 @@ class CorpusStub:
     """A page of a corpus's documents as they were added, in order of id."""
     Remove: _grpc.UnaryUnaryMultiCallable[_corpus_pb2.RemoveRequest, _corpus_pb2.RemoveResponse]
     """Removes documents, or a whole corpus."""
+    Merge: _grpc.UnaryUnaryMultiCallable[_corpus_pb2.MergeRequest, _corpus_pb2.MergeResponse]
+    """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
+    and removes those copies. It may safely be repeated.
+    """
 
 @_typing.type_check_only
 class CorpusAsyncStub(CorpusStub):
@@ -63,6 +67,10 @@ class CorpusAsyncStub(CorpusStub):
     """A page of a corpus's documents as they were added, in order of id."""
     Remove: _aio.UnaryUnaryMultiCallable[_corpus_pb2.RemoveRequest, _corpus_pb2.RemoveResponse]  # type: ignore[assignment]
     """Removes documents, or a whole corpus."""
+    Merge: _aio.UnaryUnaryMultiCallable[_corpus_pb2.MergeRequest, _corpus_pb2.MergeResponse]  # type: ignore[assignment]
+    """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
+    and removes those copies. It may safely be repeated.
+    """
 
 class CorpusServicer(metaclass=_abc_1.ABCMeta):
     """Keeps a tenant's documents, of which GenerateRequest.corpus asks questions. Routers serve it."""
@@ -108,5 +116,15 @@ class CorpusServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_corpus_pb2.RemoveResponse, _abc.Awaitable[_corpus_pb2.RemoveResponse]]:
         """Removes documents, or a whole corpus."""
+
+    @_abc_1.abstractmethod
+    def Merge(
+        self,
+        request: _corpus_pb2.MergeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_corpus_pb2.MergeResponse, _abc.Awaitable[_corpus_pb2.MergeResponse]]:
+        """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
+        and removes those copies. It may safely be repeated.
+        """
 
 def add_CorpusServicer_to_server(servicer: CorpusServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -546,3 +546,134 @@ class ShelfSelectResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShelfSelectResponse: _TypeAlias = ShelfSelectResponse  # noqa: Y015
+
+@_typing.final
+class CorpusOwner(_message.Message):
+    """Where a corpus is kept."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_DIGEST_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    SHELF_ID_FIELD_NUMBER: _builtins.int
+    tenant_digest: _builtins.str
+    """A digest of its tenant's name, which is all that a store keeps of that."""
+    name: _builtins.str
+    """The tenant's name for it."""
+    shelf_id: _builtins.str
+    """As in ShelfListOwnersResponse."""
+    def __init__(
+        self,
+        *,
+        tenant_digest: _builtins.str = ...,
+        name: _builtins.str = ...,
+        shelf_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "shelf_id", b"shelf_id", "tenant_digest", b"tenant_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CorpusOwner: _TypeAlias = CorpusOwner  # noqa: Y015
+
+@_typing.final
+class ShelfListOwnersRequest(_message.Message):
+    """Asks for the owners of corpora."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_DIGEST_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    tenant_digest: _builtins.str
+    """Only this tenant's; empty for all."""
+    name: _builtins.str
+    """Only those with this name; empty for all."""
+    def __init__(
+        self,
+        *,
+        tenant_digest: _builtins.str = ...,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "tenant_digest", b"tenant_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfListOwnersRequest: _TypeAlias = ShelfListOwnersRequest  # noqa: Y015
+
+@_typing.final
+class ShelfListOwnersResponse(_message.Message):
+    """What a store knows of owners."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHELF_ID_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
+    RECORDED_FIELD_NUMBER: _builtins.int
+    shelf_id: _builtins.str
+    """Names its data folder, so unlike a process's id or address it outlasts a restart."""
+    @_builtins.property
+    def own(self) -> _containers.RepeatedCompositeFieldContainer[Global___CorpusOwner]:
+        """The corpora that it has."""
+
+    @_builtins.property
+    def recorded(self) -> _containers.RepeatedCompositeFieldContainer[Global___CorpusOwner]:
+        """What it has been told."""
+
+    def __init__(
+        self,
+        *,
+        shelf_id: _builtins.str = ...,
+        own: _abc.Iterable[Global___CorpusOwner] | None = ...,
+        recorded: _abc.Iterable[Global___CorpusOwner] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["own", b"own", "recorded", b"recorded", "shelf_id", b"shelf_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfListOwnersResponse: _TypeAlias = ShelfListOwnersResponse  # noqa: Y015
+
+@_typing.final
+class ShelfRecordOwnersRequest(_message.Message):
+    """Owners to remember."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OWNERS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def owners(self) -> _containers.RepeatedCompositeFieldContainer[Global___CorpusOwner]:
+        """Each replaces what was recorded of its corpus. An empty shelf_id forgets the corpus."""
+
+    def __init__(
+        self,
+        *,
+        owners: _abc.Iterable[Global___CorpusOwner] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["owners", b"owners"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfRecordOwnersRequest: _TypeAlias = ShelfRecordOwnersRequest  # noqa: Y015
+
+@_typing.final
+class ShelfRecordOwnersResponse(_message.Message):
+    """They are durable."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfRecordOwnersResponse: _TypeAlias = ShelfRecordOwnersResponse  # noqa: Y015

@@ -70,6 +70,16 @@ class ShelfStub:
                 request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectResponse.FromString,
                 _registered_method=True)
+        self.ListOwners = channel.unary_unary(
+                '/kvrelay.v1.Shelf/ListOwners',
+                request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersResponse.FromString,
+                _registered_method=True)
+        self.RecordOwners = channel.unary_unary(
+                '/kvrelay.v1.Shelf/RecordOwners',
+                request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.FromString,
+                _registered_method=True)
 
 
 class ShelfServicer:
@@ -125,6 +135,20 @@ class ShelfServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListOwners(self, request, context):
+        """Which corpora it owns, and who it has been told owns others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordOwners(self, request, context):
+        """Tells it who owns corpora, and returns once that is durable.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShelfServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -162,6 +186,16 @@ def add_ShelfServicer_to_server(servicer, server):
                     servicer.Select,
                     request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectResponse.SerializeToString,
+            ),
+            'ListOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListOwners,
+                    request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersResponse.SerializeToString,
+            ),
+            'RecordOwners': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordOwners,
+                    request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -354,6 +388,60 @@ class Shelf:
             '/kvrelay.v1.Shelf/Select',
             kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectRequest.SerializeToString,
             kvrelay_dot_v1_dot_shelf__pb2.ShelfSelectResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Shelf/ListOwners',
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersRequest.SerializeToString,
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfListOwnersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RecordOwners(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Shelf/RecordOwners',
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.SerializeToString,
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class ShelfStub:
     """Removes documents, or a corpus."""
     Select: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfSelectRequest, _shelf_pb2.ShelfSelectResponse]
     """Chooses passages."""
+    ListOwners: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListOwnersRequest, _shelf_pb2.ShelfListOwnersResponse]
+    """Which corpora it owns, and who it has been told owns others."""
+    RecordOwners: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]
+    """Tells it who owns corpora, and returns once that is durable."""
 
 @_typing.type_check_only
 class ShelfAsyncStub(ShelfStub):
@@ -67,6 +71,10 @@ class ShelfAsyncStub(ShelfStub):
     """Removes documents, or a corpus."""
     Select: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfSelectRequest, _shelf_pb2.ShelfSelectResponse]  # type: ignore[assignment]
     """Chooses passages."""
+    ListOwners: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListOwnersRequest, _shelf_pb2.ShelfListOwnersResponse]  # type: ignore[assignment]
+    """Which corpora it owns, and who it has been told owns others."""
+    RecordOwners: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]  # type: ignore[assignment]
+    """Tells it who owns corpora, and returns once that is durable."""
 
 class ShelfServicer(metaclass=_abc_1.ABCMeta):
     """The corpora that one store node owns: their text, and the indexes that choose from it."""
@@ -126,5 +134,21 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfSelectResponse, _abc.Awaitable[_shelf_pb2.ShelfSelectResponse]]:
         """Chooses passages."""
+
+    @_abc_1.abstractmethod
+    def ListOwners(
+        self,
+        request: _shelf_pb2.ShelfListOwnersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shelf_pb2.ShelfListOwnersResponse, _abc.Awaitable[_shelf_pb2.ShelfListOwnersResponse]]:
+        """Which corpora it owns, and who it has been told owns others."""
+
+    @_abc_1.abstractmethod
+    def RecordOwners(
+        self,
+        request: _shelf_pb2.ShelfRecordOwnersRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shelf_pb2.ShelfRecordOwnersResponse, _abc.Awaitable[_shelf_pb2.ShelfRecordOwnersResponse]]:
+        """Tells it who owns corpora, and returns once that is durable."""
 
 def add_ShelfServicer_to_server(servicer: ShelfServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
