@@ -98,7 +98,8 @@ class Announcer:
 
     async def _start_afresh(self, index: Connection) -> None:
         status, pipeline = self._describe(), index.redis.pipeline(transaction=False)
-        pipeline.unlink(*_keys(index, status.id)[1:])
+        # By name, since a cluster pipeline's `unlink` does not queue the command.
+        pipeline.execute_command("UNLINK", *_keys(index, status.id)[1:])
         await _send_with_heartbeat(index, pipeline, status)
         self._blocks, self._listed_blocks = {}, 0
         if time.monotonic() - self._full_at > _FULL_SECONDS:

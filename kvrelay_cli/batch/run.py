@@ -76,7 +76,7 @@ class _Answerer:
 
     def fingerprint(self) -> str:
         """The one that an answer would have now. A score is the least work that tells it."""
-        request = ScoreRequest(model=self._model, prompt_token_ids=[0, 0])
+        request = ScoreRequest(model=self._model or "", prompt_token_ids=[0, 0])
         return str(self._call(lambda on: InferenceStub(on).Score, request).system_fingerprint)
 
     def _call(self, method: Callable[[grpc.Channel], Any], request: object) -> Any:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
-from redis import Redis
+from redis import Redis, RedisCluster
 
 from common.cluster.index import Index, IndexReader
 from common.cluster.settings import ServiceSettings
@@ -156,4 +156,8 @@ def test_any_node_of_a_redis_cluster_will_do(launch, server):
         wait_for(lambda: router.status()["index"] == "redis", "a healthy index")
         for url in urls:
             wait_for(lambda url=url: listed_blocks(url, store, chain(0)) == CHAIN, "its blocks")
+        cluster = clients.enter_context(RedisCluster.from_url(urls[0], protocol=2))
+        name = f"{{kvrelay}}:v1:blocks:{store.status().id}"
+        assert cluster.sadd(name, b"stale")
+        wait_for(lambda: cluster.smembers(name) == set(chain(0)), "the set to be written anew")
         assert "Traceback" not in router.process.log + store.process.log
