@@ -18,6 +18,10 @@ from kvrelay_cli.flags import from_settings
 from kvrelay_cli.talking import Choices, Connection, print_reply
 
 _REPORT_SECONDS = 10
+_SAME_IDS = (
+    "A file's id is its path from the current folder. To keep files of one name from two folders, "
+    "add both from a folder above them."
+)
 _NAME = Flag("The corpus.", positional=True)
 
 
@@ -27,7 +31,7 @@ class Files:
     paths: Annotated[
         list[str], Flag('Text files, folders, or JSON Lines of "id" and "text".', positional=True)
     ]
-    encoding: Annotated[str | None, Flag("For files that are not Unicode, such as cp1251.")] = None
+    encoding: Annotated[str | None, Flag("Such as cp1251. Default: UTF-8, or a guess.")] = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,9 @@ class Removed:
     ids: Annotated[
         list[str] | None, Flag("Documents. With none, the whole corpus goes.", positional=True)
     ] = None
+    force: Annotated[bool, Flag("Forget the corpus if its store is gone, to free its name.")] = (
+        False
+    )
 
 
 @dataclass(frozen=True)
@@ -70,6 +77,13 @@ def _require_text(*words: str | None) -> None:
         raise kvrelay.InvalidRequestError("an argument is not valid UTF-8")
 
 
+def _report(result: kvrelay.AddResult) -> None:
+    if result.outcome == "replaced":
+        print(f"{result.id}: replaced the earlier document with this id", file=sys.stderr)
+    if result.detail:
+        print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
+
+
 def add(files: Files, connection: Connection) -> None:
     """Add documents, replacing those with the same ids. A file's id is its path."""
     _require_text(files.name)
@@ -84,8 +98,7 @@ def add(files: Files, connection: Connection) -> None:
             nonlocal reported
             bar.update(task, completed=done)
             for result in results:
-                if result.detail:
-                    print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
+                _report(result)
             if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 print(f"{done:.0%} done", file=sys.stderr)
@@ -96,10 +109,29 @@ def add(files: Files, connection: Connection) -> None:
     outcomes = Counter(result.outcome for result in results)
     if not outcomes.keys() - {"skipped"}:
         raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(files.paths)}")
+    if outcomes["replaced"]:
+        print(_SAME_IDS, file=sys.stderr)
+    _conclude(files.name, outcomes)
+
+
+def _conclude(name: str, outcomes: Counter[str]) -> None:
     counts = (f"{count:,} {kind}" for kind, count in sorted(outcomes.items()))
-    print(f"{files.name}: {', '.join(counts)}")
+    print(f"{name}: {', '.join(counts)}")
     if outcomes["failed"]:
         raise typer.Exit(1)
+
+
+def merge(named: Named, connection: Connection) -> None:
+    """Join the copies of a corpus that two stores have. The newer copy's documents win."""
+    _require_text(named.name)
+    with connection.client() as client:
+        results = client.corpus.merge(named.name)
+    for result in results:
+        _report(result)
+    if results:
+        _conclude(named.name, Counter(result.outcome for result in results))
+    else:
+        print(f"{named.name}: there is one copy")
 
 
 def _print_table(head: Sequence[str], rows: Iterable[tuple[str, int, int, str | None]]) -> None:
@@ -127,7 +159,7 @@ def remove(removed: Removed, connection: Connection) -> None:
     """Remove documents, or a whole corpus."""
     _require_text(removed.name, *removed.ids or ())
     with connection.client() as client:
-        client.corpus.remove(removed.name, removed.ids or None)
+        client.corpus.remove(removed.name, removed.ids or None, force=removed.force)
     print(f"{removed.name}: {f'{len(set(removed.ids)):,} ' if removed.ids else ''}removed")
 
 
@@ -151,6 +183,9 @@ def ask(question: Question, choices: Choices, connection: Connection) -> None:
     with connection.client() as client:
         messages = [{"role": "user", "content": question.question}]
         reply = print_reply(client, messages, choices, [], corpus=corpus)
+    if not reply.sources:
+        print("\nNo sources: nothing in the corpus matches the question.")
+        return
     print(f"\nSources{' (their KV was reused, which is approximate)' * reply.approximate}:")
     for source in reply.sources:
         print(f"{source.score:8.3g}  {source.id}")
@@ -160,5 +195,6 @@ corpus = typer.Typer(help="Keep documents, and ask questions of them.", no_args_
 corpus.command()(from_settings(add))
 corpus.command("list")(from_settings(show_list))
 corpus.command()(from_settings(remove))
+corpus.command()(from_settings(merge))
 corpus.command()(from_settings(export))
 corpus.command()(from_settings(ask))
