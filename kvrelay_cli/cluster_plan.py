@@ -26,6 +26,7 @@ from common.engine.ops import has_native_ops
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
 from common.machine.errors import StartupError
+from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
 from common.model.families import read_spec
@@ -70,7 +71,7 @@ def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> 
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, spec, weight_bytes = _fetch(settings.model)
+    model, spec, weight_bytes, weights = _fetch(settings.model, settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
     ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
@@ -99,6 +100,7 @@ def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> 
         if shards.rank == 0:
             addresses.append(join_address(own.host, own.grpc_port))
         engine, environment = devices[slot]
+        engine = replace(engine, cluster_weights=weights)
         if engine.backend != "cuda":
             engine = replace(engine, kv_cache_memory=kv_memory, core_share=f"{slot}:{core_table}")
         child = _service(role, model, own, engine, replace(shards, group_address=addresses[-1]))
@@ -129,16 +131,22 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
     return [replace(shards, rank=rank) for rank in range(grid.size)]
 
 
-def _fetch(model: ModelSettings) -> tuple[ModelSettings, ModelSpec, int]:
-    """Downloads once, so that every child, restarted or not, gets the same revision."""
+def _fetch(
+    model: ModelSettings, engine: EngineSettings
+) -> tuple[ModelSettings, ModelSpec, int, str]:
+    """Settles the model's folder and its weights' digest, for every child, restarted or not."""
+    from common.engine.stored_model import open_model  # which brings in numpy
+
     spec = read_spec(find_model(model.model, model.revision, weights=False).json("config.json"))
     spec.context_within(model.max_model_len)
     files = find_model(model.model, model.revision, weights=True)
     size = sum(path.stat().st_size for path in files.weight_files())
+    # A link, such as `latest`, may later be pointed at another checkpoint.
     local = replace(
-        model, model=str(files.folder.absolute()), served_model_name=",".join(model.names)
+        model, model=str(files.folder.resolve()), served_model_name=",".join(model.names)
     )
-    return local, spec, size
+    stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
+    return local, spec, size, stored.digest
 
 
 def _share_memory(

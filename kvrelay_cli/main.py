@@ -28,7 +28,10 @@ from kvrelay_cli.status import status
 from kvrelay_cli.supervisor import ERROR_FILE_VARIABLE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_NOT_FOR_SERVE = ["peers", "wait_for_peers", "core_share", "rank", "group_address", "metrics_port"]
+_NOT_FOR_SERVE = [
+    *("peers", "wait_for_peers", "core_share", "cluster_weights"),
+    *("rank", "group_address", "metrics_port"),
+]
 app.command()(from_settings(serve, without=_NOT_FOR_SERVE))
 for _command in (talking.generate, talking.chat, status, drain):
     app.command()(from_settings(_command))

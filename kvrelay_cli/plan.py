@@ -2,7 +2,9 @@
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from rich.console import Console
@@ -12,7 +14,7 @@ from common.cluster.settings import Flag, ModelSettings
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.families import read_spec
-from common.model.files import find_model, tensor_shapes
+from common.model.files import ModelFiles, find_model, remote_tensor_shapes
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec
@@ -128,6 +130,15 @@ def _print(plan: dict[str, Any]) -> None:
     console.print(table)
 
 
+def _tensor_shapes(model: str, files: ModelFiles) -> Mapping[str, Sequence[int]]:
+    from common.engine.weight_files import open_weight_file
+
+    if not files.has_weights() and not Path(model).expanduser().is_dir():
+        return remote_tensor_shapes(model, files.revision)
+    stored = map(open_weight_file, files.weight_files())
+    return {name: info.shape for file in stored for name, info in file.tensors.items()}
+
+
 def plan(model: ModelSettings, settings: PlanSettings) -> None:
     """Divide a model's layers among workers, without downloading its weights."""
     files = find_model(model.model, model.revision, weights=False)
@@ -135,7 +146,7 @@ def plan(model: ModelSettings, settings: PlanSettings) -> None:
     made = make_plan(spec, spec.context_within(model.max_model_len), settings)
     if settings.memory:
         _refuse_overfull(made, settings)
-    shapes = tensor_shapes(model.model, files).items()
+    shapes = _tensor_shapes(model.model, files).items()
     # GPT-2's checkpoints keep their attention masks among the weights.
     parameters = sum(math.prod(shape) for name, shape in shapes if not name.endswith(".attn.bias"))
     made = {"model": model.model, "parameters": parameters} | made

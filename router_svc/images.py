@@ -71,7 +71,7 @@ class ImageReader:
         )
 
         PIL.Image.MAX_IMAGE_PIXELS = None  # ours is checked instead, with a clearer refusal
-        config = files.json("preprocessor_config.json")
+        config = files.image_processor()
         self._processor: Any = Idefics3ImageProcessorPil.from_dict(dict(config))
         if self._processor.max_image_size["longest_edge"] != vision.tile_size:
             raise StartupError(

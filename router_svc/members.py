@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from google.protobuf.message import DecodeError
@@ -12,18 +11,19 @@ from common.cluster.index import REDIS_ERRORS, IndexReader
 from common.cluster.service import Service
 from kvrelay.v1 import cluster_pb2 as pb
 from router_svc.member import Member
+from router_svc.mismatches import ENGINE_ROLES, name_mismatches, router_lag, why_unused
 
 log = logging.getLogger(__name__)
 
 _ROLES = ["router", "prefill", "decode", "store"]
-_ENGINE_ROLES = ("prefill", "decode")
 
 
 class Members:
     """Redis only supplies addresses and advice. Each member's state comes from the member."""
 
-    def __init__(self, service: Service, model_name: str, addresses: Iterable[str]) -> None:
-        self._service, self._model_name = service, model_name
+    def __init__(self, service: Service, own: pb.WorkerStatus, addresses: Iterable[str]) -> None:
+        """`own` is what this router's status says of its model."""
+        self._service, self._own = service, own
         self._reader = IndexReader(service.redis) if service.redis else None
         self.index = "redis" if self._reader else "embedded"
         self.changed = asyncio.Event()  # replaced each time that it is set
@@ -82,7 +82,12 @@ class Members:
     def _serves(self, status: pb.WorkerStatus, role: str, fingerprint: str) -> bool:
         if status.role != role or role == "store":
             return status.role == role
-        return status.model == self._model_name and fingerprint in ("", status.system_fingerprint)
+        return fingerprint in ("", status.system_fingerprint) and not why_unused(status, self._own)
+
+    def lag(self) -> str:
+        """Says so if this router's template or defaults are not its workers'."""
+        workers = (member.status for role in ENGINE_ROLES for member in self.ready(role))
+        return router_lag(self._own, workers)
 
     def _distinct(self) -> Iterable[Member]:
         """--peers and Redis may know one process by two addresses."""
@@ -159,29 +164,9 @@ class Members:
         workers = await asyncio.gather(*(member.fresh_status() for member in self._distinct()))
         workers += [self._service.describe(), *self._other_routers]
         workers.sort(key=lambda status: (_rank(status.role), status.address))
-        _name_mismatches(workers, self._model_name)
+        name_mismatches(workers, self._own)
         return pb.StatusResponse(index=self.index, workers=workers)
 
 
 def _rank(role: str) -> int:
     return _ROLES.index(role) if role in _ROLES else len(_ROLES)
-
-
-def _name_mismatches(workers: list[pb.WorkerStatus], model_name: str) -> None:
-    engines = [status for status in workers if status.role in _ENGINE_ROLES and status.model]
-    for status in engines:
-        if status.model != model_name:
-            status.problem = f"unused: it serves {status.model!r}, and this router {model_name!r}"
-    engines = [status for status in engines if status.state != "lost" and not status.problem]
-    counts = Counter(status.system_fingerprint for status in engines)
-    usual = max(
-        engines,
-        key=lambda status: (counts[status.system_fingerprint], status.role == "decode"),
-        default=pb.WorkerStatus(),
-    )
-    for status in engines:
-        aspects = ("weights", "kv_dtype", "backend", "numerics")
-        differing = [name for name in aspects if getattr(status, name) != getattr(usual, name)]
-        if status.system_fingerprint != usual.system_fingerprint:
-            cause = ", ".join(differing) or "--mixed-numerics, or only one has a --speculate head"
-            status.problem = f"shares no blocks with {usual.id}: different {cause}"

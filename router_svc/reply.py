@@ -45,7 +45,8 @@ class Reply:
         self._fleet, self._model, self._given, self._caller = fleet, fleet.model, given, caller
         fingerprint, _, text_digest = given.resume.system_fingerprint.partition("-")
         if fingerprint and text_digest != self._model.text_digest:
-            raise kvrelay.UnavailableError("this reply began with another tokenizer or template")
+            problem = "this reply began with another tokenizer, template or --max-model-len"
+            raise kvrelay.UnavailableError(problem)
         self._request = replace(request, fingerprint=fingerprint)
         self._received = given.resume.choices or [pb.ReceivedChoice()] * request.sampling.n
         self._counts = [len(choice.token_ids) for choice in self._received]

@@ -36,7 +36,7 @@ class Router:
     ) -> None:
         self.service, self.model, self.settings, self.tenants = service, model, settings, tenants
         addresses = [address.strip() for address in settings.peers.split(",") if address.strip()]
-        self.members = Members(service, model.name, addresses)
+        self.members = Members(service, model.status, addresses)
         self._balancer = Balancer(self.members, settings, service.counters)
         self.entrance = Entrance(service, tenants, self._balancer.admission)
         self._fleet = Fleet(model, self._balancer, service.counters)
@@ -130,9 +130,9 @@ class Router:
         return pb.TokenizeResponse(token_ids=token_ids, max_model_len=self.model.context)
 
     def describe(self, status: WorkerStatus) -> None:
-        status.model, status.revision = self.model.name, self.model.revision
-        status.max_model_len, status.active_requests = self.model.context, len(self.entrance.calls)
-        admission, status.problem = self._balancer.admission, self.tenants.problem
+        status.MergeFrom(self.model.status)
+        admission, status.active_requests = self._balancer.admission, len(self.entrance.calls)
+        status.problem = "; ".join(filter(None, (self.tenants.problem, self.members.lag())))
         status.queued_requests, status.queued_tokens = admission.queued, admission.queued_tokens
 
     def metrics(self) -> list[Metric]:

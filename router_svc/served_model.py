@@ -1,14 +1,17 @@
 """What a router knows of its model: everything but the weights."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from common.cluster.settings import ModelSettings
+from common.cluster.settings import ModelSettings, RouterSettings
+from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.files import ModelFiles, find_model
 from common.model.generation import configured_end_tokens, generation_config
+from common.model.text import text_digests
 from kvrelay import NotFoundError
+from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 from kvrelay.v1.inference_pb2 import Sampling
 from router_svc.defaults import sampling_defaults
 from router_svc.images import ImageReader
@@ -26,6 +29,7 @@ class ServedModel:
     vocabulary: Vocabulary
     images: ImageReader | None
     text_digest: str  # covers all here that can change a reply
+    text: TextDigests = field(default_factory=TextDigests)
 
     @property
     def name(self) -> str:
@@ -34,6 +38,12 @@ class ServedModel:
     @property
     def revision(self) -> str:
         return self.files.revision
+
+    @property
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(
+            model=self.name, revision=self.revision, max_model_len=self.context, text=self.text
+        )
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
@@ -44,9 +54,24 @@ class ServedModel:
         return [*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)]
 
 
-def load_served_model(settings: ModelSettings) -> ServedModel:
+def _flags_that_change_replies(context: int, most: int, router: RouterSettings) -> str:
+    """Those at their defaults are left out, so that adding one here changes no fingerprint."""
+    flags = {
+        "max_model_len": (context, most),
+        "corpus_chunk_tokens": (router.corpus_chunk_tokens, RouterSettings.corpus_chunk_tokens),
+        "corpus_key_layers": (router.corpus_key_layers, RouterSettings.corpus_key_layers),
+    }
+    return "".join(f" {name}={own}" for name, (own, usual) in flags.items() if own != usual)
+
+
+def load_served_model(settings: ModelSettings, router: RouterSettings) -> ServedModel:
     files = find_model(settings.model, settings.revision, weights=False)
     spec = read_spec(files.json("config.json"))
+    if files.tokenizer_json is None:
+        raise StartupError(
+            f"{files.folder} has no tokenizer files; copy tokenizer.json and tokenizer_config.json "
+            "from the model that it was made from"
+        )
     vocabulary = Vocabulary(files)
     ends = {*configured_end_tokens(files), vocabulary.eos_token_id}
     end_tokens = sorted(end for end in ends if end is not None and 0 <= end < spec.vocab_size)
@@ -56,6 +81,7 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
     described = repr(
         (vocabulary.description(), end_tokens, defaults.SerializeToString(), version("llguidance"))
     ) + (repr(images.description) if images else "")
+    described += _flags_that_change_replies(context, spec.context, router)
     return ServedModel(
         names=settings.names,
         files=files,
@@ -66,4 +92,5 @@ def load_served_model(settings: ModelSettings) -> ServedModel:
         defaults=defaults,
         vocabulary=vocabulary,
         text_digest=hashlib.sha256(described.encode()).hexdigest()[:8],
+        text=TextDigests(**text_digests(files, spec)),
     )

@@ -44,7 +44,7 @@ async def run(model: ModelSettings, own: ServiceSettings, settings: RouterSettin
     )
     service = Service("router", own, public)
     with bind(own.host, settings.port, "--port", listen=True) as http_socket:
-        router = Router(service, load_served_model(model), settings, tenants)
+        router = Router(service, load_served_model(model, settings), settings, tenants)
         GrpcApi(router).register()
         CorpusApi(router).register()
         service.is_ready, service.own_metrics = router.is_ready, router.metrics

@@ -13,6 +13,7 @@ from common.model.files import ModelFiles
 from kvrelay import InvalidRequestError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SAMPLE = "the cat sat on the mat"
 # Longer texts are tokenized on a thread, so that other replies keep streaming.
 _INLINE_CHARACTERS = 1000
 # What a template is given, besides transformers' own arguments and the special tokens.
@@ -37,16 +38,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 class Vocabulary:
     def __init__(self, files: ModelFiles) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer: Any = AutoTokenizer.from_pretrained(
-                files.folder, trust_remote_code=False
-            )
-            self._backend = self._tokenizer.backend_tokenizer
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise StartupError(f"cannot load the tokenizer in {files.folder}: {reason}") from None
+        self._tokenizer = files.load_tokenizer()
+        self._backend = self._tokenizer.backend_tokenizer
+        if not self._tokenizer.chat_template:  # transformers 4 saved a processor's apart
+            legacy = files.json("chat_template.json", required=False)
+            self._tokenizer.chat_template = legacy.get("chat_template")
         self._backend.no_truncation()
         self._backend.no_padding()
         self._added = self._backend.get_added_tokens_decoder()
@@ -62,6 +58,17 @@ class Vocabulary:
         self.eos_token_id: int | None = self._tokenizer.eos_token_id
         self.longest_token = max(map(len, self._backend.get_vocab()))
         self.token_bytes = lru_cache(maxsize=None)(self._token_bytes)
+        self._check_round_trip(files)
+
+    def _check_round_trip(self, files: ModelFiles) -> None:
+        """transformers makes up what a folder lacks, and may take one tokenizer for another."""
+        tokens = self._backend.encode(_SAMPLE, add_special_tokens=False).ids
+        text = b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+        if text.removeprefix(" ") != _SAMPLE:
+            raise StartupError(
+                f"the tokenizer in {files.folder} turns {_SAMPLE!r} into {text!r}; check its "
+                "files, or set tokenizer_class to TokenizersBackend in tokenizer_config.json"
+            )
 
     def description(self) -> tuple[object, ...]:
         """Everything that decides which tokens a text or a chat becomes."""

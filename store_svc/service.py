@@ -16,7 +16,7 @@ from common.machine.allocator import commit_memory, keep_freed_memory
 from common.machine.errors import StartupError
 from common.machine.folders import data_folder, own_folder
 from common.machine.limits import memory_budget
-from common.machine.sizes import format_size
+from common.machine.sizes import format_size, size_or_auto
 from common.telemetry import tracing
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1 import store_pb2 as pb
@@ -25,7 +25,7 @@ from kvrelay.v1.store_pb2_grpc import add_StoreServicer_to_server
 from store_svc import holds
 from store_svc.blocks import Block, BlockCache, StoreFullError
 from store_svc.corpora.shelf import Shelf
-from store_svc.spill import Spill, asked_disk_bytes
+from store_svc.spill import Spill
 from store_svc.transfers import TransferLog
 
 log = logging.getLogger(__name__)
@@ -198,7 +198,7 @@ class Store:
 async def run(settings: ServiceSettings, store_settings: StoreSettings) -> None:
     keep_freed_memory()
     budget = memory_budget(store_settings.store_memory, "--store-memory")
-    disk_bytes = asked_disk_bytes(store_settings.store_disk)
+    disk_bytes = size_or_auto(store_settings.store_disk, "--store-disk")
     service = Service("store", settings)
     store, shelf = Store(service, budget), Shelf(service)
     with ExitStack() as until_saved:

@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from common.machine.errors import StartupError
-from common.machine.sizes import format_size, parse_size
+from common.machine.sizes import format_size
 from store_svc.block_files import BlockFiles, DiskError
 from store_svc.blocks import BlockCache
 from store_svc.disk import DiskTier
@@ -24,14 +23,6 @@ _LEAST_QUEUE_BYTES = 64 << 20
 _SCAN_SECONDS = 2.0
 _RESTORE_SECONDS = 2.0
 _GIVE_WAY_SECONDS = 2.0
-
-
-def asked_disk_bytes(setting: str) -> int | None:
-    """None for `auto`."""
-    try:
-        return None if setting == "auto" else parse_size(setting)
-    except ValueError as error:
-        raise StartupError(f"--store-disk: {error}") from None
 
 
 async def _wait_until(condition: Callable[[], bool], deadline: float) -> bool:

@@ -151,7 +151,9 @@ class Service:
                 monitoring(listener, self.measure, lambda: self.state != "lost", self.is_ready)
             )
 
-    async def __aexit__(self, *_: object) -> None:
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, StartupError):
+            self._identity.problem = str(error)
         await self.set_state("lost")
         # With no grace, the ends of replies that are still on their way would be cut off.
         await self._server.stop(_GRACE_SECONDS)

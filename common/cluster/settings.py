@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from common.cluster.addresses import is_loopback
 from common.machine.errors import StartupError
+from common.machine.sizes import size_or_auto
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LATE_REQUEST_SECONDS = 0.25
@@ -129,6 +130,9 @@ class EngineSettings:
     cache_dir: Annotated[
         str | None, Flag("Where packed weights are kept. Default: ~/.cache/kvrelay.")
     ] = None
+    cache_size: Annotated[str, Flag("The disk that packed weights may take, such as 20GiB.")] = (
+        "auto"
+    )
     compress_weights: Annotated[
         Literal["auto", "on", "off"], Flag("Keep a smaller, exact copy, which decodes faster.")
     ] = "auto"
@@ -136,6 +140,11 @@ class EngineSettings:
         float, Flag("Seconds without a finished layer after which a worker gives up.", min=0.1)
     ] = 20.0
     core_share: Annotated[str | None, Flag("SLOT:FILE", hidden=True)] = None
+    cluster_weights: Annotated[str | None, Flag("Load only this digest.", hidden=True)] = None
+
+    @property
+    def cache_bytes(self) -> int | None:
+        return size_or_auto(self.cache_size, "--cache-size")
 
     @property
     def head(self) -> str | None:

@@ -3,13 +3,13 @@
 import hashlib
 import math
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.engine.decoder import Capacity, Decoder
 from common.engine.ops.interface import Draw, Ops, Shaping, Span
+from common.engine.weight_cache import WeightCache
 from common.model.spec import Experts, Llama3Scaling, ModelSpec, Rope, Routing
 
 _SPEC = ModelSpec(
@@ -40,7 +40,7 @@ _UNUSUAL_SPEC = replace(
 
 class NoiseWeights:
     identity = "self-test"
-    cache: Path | None = None
+    cache: WeightCache | None = None
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[np.float32]:
         noise = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))

@@ -1,7 +1,6 @@
 """A model's tensors, and the identity that goes into every block's hash."""
 
 import hashlib
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,21 +9,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-import ml_dtypes  # noqa: F401 (teaches numpy bfloat16, which safetensors needs)
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from common.engine.weight_cache import WeightCache
+from common.engine.weight_files import (
+    FLOAT_TYPES,
+    READ_ERRORS,
+    TensorInfo,
+    file_stamp,
+    open_weight_file,
+    remembered_digest,
+    unreadable,
+)
 from common.machine.errors import StartupError
-from common.machine.folders import replacing
 
-_FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_COMPARED_ROWS = 4096
 
 
 class Weights(Protocol):
     identity: str
-    cache: Path | None  # where a back end may keep its own form of them
+    cache: WeightCache | None  # where a back end may keep its own form of them
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
         """With an `index`, only that entry of its first axis."""
@@ -100,69 +105,80 @@ class Matrix:
         return [value for bias in biases for value in bias.astype(np.float32).tolist()]
 
 
-class Checkpoint:
-    """Safetensors files. A tensor is read when it is asked for."""
+def _plain_name(name: str) -> str:
+    """transformers loads a tensor with its base model's prefix or without."""
+    return name.removeprefix("transformer.").removeprefix("model.").removesuffix(".weight")
 
-    def __init__(self, paths: Iterable[Path], cache: Path) -> None:
-        self.cache: Path | None = cache / "weights"
-        self._homes: dict[str, tuple[Path, str]] = {}
-        digests = []
-        for path in paths:
-            try:
-                with safe_open(path, "numpy") as file:
-                    # GPT-2's checkpoints come both with this prefix and without.
-                    for key in file.keys():  # noqa: SIM118 (it is no dict)
-                        self._homes[key.removeprefix("transformer.")] = path, key
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}; fetch it again") from None
-            digests.append(_remembered_digest(path, cache / "digests"))
-        self.identity = hashlib.sha256("".join(digests).encode()).hexdigest()
+
+class _HashedFile:
+    """Gives only tensors that its digest covers, even if the file is being overwritten."""
+
+    def __init__(self, path: Path, notes: Path) -> None:
+        self._path, self._notes = path, notes
+        try:
+            self._stamp, self.digest = file_stamp(path), remembered_digest(path, notes)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        self._file = open_weight_file(path)
+        self.tensors = self._file.tensors
+
+    def read(self, key: str, rows: slice | None = None) -> NDArray[Any]:
+        try:
+            values = self._file.read(key, rows)
+            if (stamp := file_stamp(self._path)) == self._stamp:
+                return values
+            if remembered_digest(self._path, self._notes) != self.digest:
+                raise StartupError(f"{self._path} was overwritten while it was being loaded")
+        except READ_ERRORS as error:
+            raise unreadable(self._path, error) from None
+        self._stamp = stamp
+        return self.read(key, rows)
+
+
+class Checkpoint:
+    """A model's weight files. A tensor is read when it is asked for."""
+
+    def __init__(self, paths: Iterable[Path], cache: Path, cache_bytes: int | None = None) -> None:
+        self.cache: WeightCache | None = WeightCache(cache / "weights", cache_bytes)
+        files = [_HashedFile(path, cache / "digests") for path in paths]
+        self._homes = {_plain_name(key): (file, key) for file in files for key in file.tensors}
+        self.identity = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
+
+    def __contains__(self, name: str) -> bool:
+        return _plain_name(name) in self._homes
+
+    def other_than(self, names: Iterable[str]) -> list[str]:
+        """Its other tensors, as the files name them."""
+        known = set(map(_plain_name, names))
+        return [key for name, (_, key) in self._homes.items() if name not in known]
+
+    def _info(self, name: str) -> TensorInfo:
+        if name not in self:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        file, key = self._homes[_plain_name(name)]
+        if (stored := file.tensors[key].dtype) not in FLOAT_TYPES.values():
+            raise StartupError(f"{name} is {stored}; kvrelay needs bfloat16, float16 or float32")
+        return file.tensors[key]
+
+    def _read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+        file, key = self._homes[_plain_name(name)]
+        return file.read(key, rows)
 
     def dtype(self, name: str) -> str:
-        if name not in self._homes:
-            raise StartupError(f"the checkpoint has no tensor {name}")
-        path, key = self._homes[name]
-        with safe_open(path, "numpy") as file:
-            stored: str = file.get_slice(key).get_dtype()
-        if stored not in _FLOAT_TYPES:
-            raise StartupError(f"{name} is {stored}; kvrelay needs bfloat16, float16 or float32")
-        return _FLOAT_TYPES[stored]
+        return self._info(name).dtype
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
-        self.dtype(name)
-        path, key = self._homes[name]
-        # Opened anew each time, so that what has been read does not stay mapped.
-        with safe_open(path, "numpy") as file:
-            stored = file.get_slice(key)
-            if (found := tuple(stored.get_shape())) != shape:
-                raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
-            values: NDArray[Any]
-            values = file.get_tensor(key) if index is None else stored[index : index + 1][0]
-        return values
+        if (found := self._info(name).shape) != shape:
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+        return self._read(name) if index is None else self._read(name, slice(index, index + 1))[0]
 
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _remembered_digest(path: Path, folder: Path) -> str:
-    """Hashes a file's content once, and again whenever the file has been touched."""
-    stat = path.stat()
-    stamp = {"version": 1, "stat": [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]}
-    note = folder / f"{hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]}.json"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(note.with_suffix(".lock")):
-            try:
-                remembered = json.loads(note.read_bytes())
-                if remembered["stamp"] == stamp:
-                    return str(remembered["sha256"])
-            except (FileNotFoundError, ValueError, LookupError, TypeError):
-                pass
-            digest = _digest(path)
-            with replacing(note) as file:
-                file.write(json.dumps({"stamp": stamp, "sha256": digest}).encode())
-            return digest
-    except OSError:
-        return _digest(path)
+    def are_equal(self, first: str, second: str) -> bool:
+        """Of two matrices. They are read in parts, since each may take gigabytes."""
+        if (shape := self._info(first).shape) != self._info(second).shape:
+            return False
+        for start in range(0, shape[0], _COMPARED_ROWS):
+            rows = slice(start, min(start + _COMPARED_ROWS, shape[0]))
+            one, other = (self._read(name, rows).astype(np.float32) for name in (first, second))
+            if not np.array_equal(one, other):
+                return False
+        return True

@@ -13,7 +13,6 @@ import socket
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer
@@ -21,16 +20,14 @@ from llguidance import LLMatcher, LLTokenizer
 from common.grammar import wire
 
 
-def _load_tokenizer(path: Path, vocab_size: int, end_token: int | None) -> LLTokenizer | str:
+def _load_tokenizer(text: str, vocab_size: int, end_token: int | None) -> LLTokenizer | str:
     """Or why no grammar can be used."""
     try:
-        text = path.read_text("utf-8")
         tokenizer = LLTokenizer(text, eos_token=end_token)
         if tokenizer.vocab_size < vocab_size:  # many models have more logits than tokens
             tokenizer = LLTokenizer(text, n_vocab=vocab_size, eos_token=end_token)
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        return f"it needs a {path.name} that llguidance can read ({reason})"
+    except ValueError as error:
+        return f"it needs a tokenizer that llguidance can read ({error})"
     return tokenizer
 
 
@@ -138,9 +135,9 @@ def _confine(memory: int, niceness: int) -> None:
 
 def main() -> None:
     """Ends when its owner does, since its standard input is then closed."""
-    path, vocab_size, end_token = json.loads(sys.argv[1])
+    vocab_size, end_token = json.loads(sys.argv[1])
     owner = socket.socket(fileno=0)
-    tokenizer = _load_tokenizer(Path(path), vocab_size, end_token)
+    tokenizer = _load_tokenizer(wire.receive(owner).decode(), vocab_size, end_token)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(owner, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as door:

@@ -62,7 +62,7 @@ class Matchers:
     def __init__(self, files: ModelFiles, vocab_size: int) -> None:
         ends = configured_end_tokens(files)
         end_token = next((token for token in ends if 0 <= token < vocab_size), None)
-        self._arguments = [str(files.folder / "tokenizer.json"), vocab_size, end_token]
+        self._arguments, self._tokenizer = [vocab_size, end_token], files.tokenizer_json or b""
         self.threads = ThreadPoolExecutor(_MOST_THREADS, "grammar")
         self.large_places = threading.Semaphore(_LARGE_AT_ONCE)
         self._lock = threading.Lock()
@@ -117,6 +117,7 @@ class Matchers:
                 command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
             )
         self._forker = process, ours
+        wire.send(ours, self._tokenizer)
         socket.send_fds(ours, [b"f"], [door.fileno()])
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from common.machine.errors import StartupError
-from common.machine.sizes import format_size, parse_size
+from common.machine.sizes import format_size, size_or_auto
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUPS = Path("/proc/self/cgroup")
@@ -73,13 +73,9 @@ def memory_budget(setting: str, flag: str, *, reserved: int = 0, sharers: int = 
             f"the model's weights need {format_size(reserved)} of memory, but only "
             f"{format_size(available)} is available; use a smaller model or a bigger machine"
         )
-    if setting == "auto":
+    if (size := size_or_auto(setting, flag)) is None:
         most = max(6 * reserved, 256 << 20) if reserved else 2 << 30
         return min(left // 2 // sharers, most)
-    try:
-        size = parse_size(setting)
-    except ValueError as error:
-        raise StartupError(f"{flag}: {error}") from None
     if size > left:
         raise StartupError(
             f"{flag} asks for {format_size(size)}, but only {format_size(left)} of memory is "

@@ -2,6 +2,8 @@
 
 import re
 
+from common.machine.errors import StartupError
+
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -13,6 +15,14 @@ def parse_size(text: str) -> int:
         raise ValueError(f"{text!r} is not a size; write it like 512MiB or 4GiB")
     number, unit, binary = match.groups(default="")
     return int(float(number) * (1024 if binary else 1000) ** _POWERS[unit.lower()])
+
+
+def size_or_auto(setting: str, flag: str) -> int | None:
+    """None for `auto`."""
+    try:
+        return None if setting == "auto" else parse_size(setting)
+    except ValueError as error:
+        raise StartupError(f"{flag}: {error}") from None
 
 
 def format_size(size: float) -> str:

@@ -2,86 +2,141 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from common.machine.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_WEIGHT_FILES = ["model*.safetensors"]
-_MOST_HEADER_BYTES = 100_000_000
+_USUAL_WEIGHTS = ["model*.safetensors"]
+# transformers loads the first of these that a folder has.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_TOKENIZER_FILES = ("tokenizer.*", "vocab.*", "*.model", "tekken.json")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 @dataclass(frozen=True)
 class ModelFiles:
+    """Reads each small file once, so that overwriting the folder changes no running process."""
+
     folder: Path
     revision: str  # the hub's commit; empty for a folder
+    _contents: dict[str, bytes | None] = field(default_factory=dict, compare=False, repr=False)
+
+    def read(self, name: str) -> bytes | None:
+        """None if there is no such file."""
+        if name not in self._contents:
+            path = self.folder / name
+            try:
+                self._contents[name] = path.read_bytes() if path.exists() else None
+            except OSError as error:
+                raise StartupError(f"cannot read the model's {path}: {error.strerror}") from None
+        return self._contents[name]
 
     def json(self, name: str, *, required: bool = True) -> dict[str, Any]:
-        path = self.folder / name
-        if not required and not path.exists():
-            return {}
+        path, raw = self.folder / name, self.read(name)
+        if raw is None and required:
+            raise StartupError(f"cannot read the model's {path}: there is no such file")
         try:
-            content = json.loads(path.read_bytes())
-        except OSError as error:
-            raise StartupError(f"cannot read the model's {path}: {error.strerror}") from None
+            content = {} if raw is None else json.loads(raw)
         except ValueError as error:
             raise StartupError(f"{path} is not valid JSON: {error}") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} should hold a JSON object")
         return content
 
+    def image_processor(self) -> dict[str, Any]:
+        """transformers 5 saves it inside the processor's file, and 4 in a file of its own."""
+        nested = self.json("processor_config.json", required=False).get("image_processor")
+        return nested or self.json("preprocessor_config.json")
+
+    def load_tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(f"cannot load the tokenizer in {self.folder}: {reason}") from None
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise StartupError(f"the tokenizer in {self.folder} needs a tokenizer.json")
+        return tokenizer
+
+    @cached_property
+    def tokenizer_json(self) -> bytes | None:
+        """The file, or what transformers makes of older files. None if there is no tokenizer."""
+        if (raw := self.read("tokenizer.json")) is not None:
+            return raw
+        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            return None
+        return str(self.load_tokenizer().backend_tokenizer.to_str()).encode()
+
+    def weight_names(self) -> list[str]:
+        """Of the files that transformers would load, whether they are here or not."""
+        chosen = self.json("config.json", required=False).get("transformers_weights")
+        present = (name for name in _CHECKPOINTS if (self.folder / name).is_file())
+        name = chosen or next(present, None)
+        if name is None:
+            return []
+        if not name.endswith(".index.json"):
+            return [name]
+        return sorted(set(self.json(name).get("weight_map", {}).values()))
+
+    def has_weights(self) -> bool:
+        names = self.weight_names()
+        return bool(names) and all((self.folder / name).is_file() for name in names)
+
     def weight_files(self) -> list[Path]:
-        index = self.json("model.safetensors.index.json", required=False)
-        names = set(index.get("weight_map", {}).values()) or {"model.safetensors"}
-        paths = [self.folder / name for name in sorted(names)]
+        paths = [self.folder / name for name in self.weight_names()]
+        if not paths:
+            raise StartupError(
+                f"{self.folder} has no weights: no model.safetensors, no pytorch_model.bin, and no "
+                "index of their shards"
+            )
         for path in paths:
             if not path.is_file():
-                raise StartupError(f"{path} is missing; kvrelay needs safetensors weights")
+                raise StartupError(f"{path} is missing; fetch the model again")
         return paths
 
 
 def find_model(model: str, revision: str | None, *, weights: bool) -> ModelFiles:
     """Downloads what is missing. The hub's client reads HF_TOKEN, HF_HOME and HF_HUB_OFFLINE."""
     folder = Path(model).expanduser()
-    if folder.is_dir():
+    if is_local := folder.is_dir():
         # A hub snapshot is named for its commit.
-        return ModelFiles(folder, folder.name if _COMMIT.fullmatch(folder.name) else "")
-    if model.startswith(("/", ".", "~")):
+        files = ModelFiles(folder, folder.name if _COMMIT.fullmatch(folder.name) else "")
+    elif model.startswith(("/", ".", "~")):
         raise StartupError(f"there is no model folder at {model}")
-    folder = _download(model, revision, _SMALL_FILES + (_WEIGHT_FILES if weights else []))
-    return ModelFiles(folder, folder.name)
+    else:
+        folder = _download(model, revision, _SMALL_FILES + (_USUAL_WEIGHTS if weights else []))
+        files = ModelFiles(folder, folder.name)
+    if (folder / "adapter_config.json").exists():
+        raise StartupError(
+            f"{model} has an adapter_config.json, and kvrelay cannot apply adapters; merge it into "
+            "the weights with PEFT's merge_and_unload, or remove that file to serve the base model"
+        )
+    if weights and not is_local and not files.has_weights():
+        _download(model, files.revision, files.weight_names() or ["pytorch_model.bin"])
+    return files
 
 
-def tensor_shapes(model: str, files: ModelFiles) -> dict[str, list[int]]:
-    """From the headers alone. Those of weights that are not here yet are read from the hub."""
+def remote_tensor_shapes(model: str, revision: str) -> dict[str, list[int]]:
+    """From the headers of a model's files on the hub."""
     from huggingface_hub import get_safetensors_metadata
 
     try:
-        headers = [_read_header(path) for path in files.weight_files()]
-        return {
-            name: each["shape"] for own in headers for name, each in own.items() if "shape" in each
-        }
-    except StartupError:
-        if Path(model).expanduser().is_dir():
-            raise
-    try:
-        remote = get_safetensors_metadata(model, revision=files.revision).files_metadata.values()
+        remote = get_safetensors_metadata(model, revision=revision).files_metadata.values()
     except Exception as error:  # the network's errors come from several libraries
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot read the safetensors headers of {model}: {reason}") from None
     return {name: each.shape for file in remote for name, each in file.tensors.items()}
-
-
-def _read_header(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            size = min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)
-            return dict(json.loads(file.read(size)))
-    except (OSError, ValueError, TypeError):
-        raise StartupError(f"{path} is not a safetensors file; fetch it again") from None
 
 
 def _bars_only_for_downloads() -> Any:

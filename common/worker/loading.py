@@ -1,20 +1,17 @@
 """From settings to a decoder, and the identity that it serves under."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 import kvrelay
-from common.cluster.settings import WorkerSettings
+from common.cluster.settings import EngineSettings, WorkerSettings
 from common.engine.backends import choose_ops, cuda_ops
 from common.engine.decoder import Capacity, Decoder, kv_layout
 from common.engine.footprint import weight_values
 from common.engine.job import Job
 from common.engine.numerics import numerics_digest
-from common.engine.ops.interface import Floats, Ops
+from common.engine.ops.interface import Ops
 from common.engine.page_pool import PagePool, Pool
 from common.engine.scheduler import Scheduler
 from common.engine.speculation.head import HeadDrafter, HeadFile
@@ -22,6 +19,7 @@ from common.engine.speculation.hidden import HiddenDecoder
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Drafter
 from common.engine.stepper import Stepper
+from common.engine.stored_model import StoredModel, open_model, short_digest
 from common.engine.tower import Tower
 from common.engine.weights import Checkpoint
 from common.engine.wide_pool import WIDE_PAGES, WidePool
@@ -38,7 +36,8 @@ from common.model.files import ModelFiles, find_model
 from common.model.plans import choose_grid
 from common.model.shards import Grid, Shard
 from common.model.spec import ModelSpec
-from kvrelay.v1.cluster_pb2 import WorkerStatus
+from common.model.text import text_digests
+from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -76,10 +75,6 @@ def new_stepper(decoder: Decoder, scheduler: Scheduler[Job], *, speculates: bool
     return Stepper(decoder, scheduler)
 
 
-def _short_digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
 def _count_pages(setting: str, layout: KvLayout, weight_bytes: int) -> int:
     budget = memory_budget(setting, "--kv-cache-memory", reserved=weight_bytes)
     # The native ops keep a latent twice: laid out as keys, and as values.
@@ -103,15 +98,21 @@ def _touch_pages(decoder: Decoder, count: int) -> Iterator[None]:
         yield
 
 
-def _pixel_levels(files: ModelFiles) -> Floats:
-    config = files.json("preprocessor_config.json")
-    levels = np.tile(np.arange(256.0), (3, 1))
-    if config.get("do_rescale", True):
-        levels *= config.get("rescale_factor", 1 / 255)
-    if config.get("do_normalize", True):
-        mean, deviation = (np.c_[config.get(f"image_{name}", 0.5)] for name in ("mean", "std"))
-        levels = (levels - mean) / deviation
-    return levels.astype(np.float32)
+def _open_model(files: ModelFiles, engine: EngineSettings) -> StoredModel:
+    stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
+    if engine.cluster_weights not in (None, stored.digest):
+        raise StartupError(
+            f"the model in {files.folder} has changed since the cluster started; put its files "
+            "back, or restart `kvrelay serve` to use the new ones"
+        )
+    if read_spec(files.json("config.json")).tied_embeddings != stored.spec.tied_embeddings:
+        log.warning(
+            "config.json sets tie_word_embeddings, but %s.weight differs from the embeddings; "
+            "using both, as transformers does",
+            stored.spec.names.head,
+        )
+    stored.report_unused_tensors()
+    return stored
 
 
 def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress: bool) -> Ops:
@@ -168,7 +169,8 @@ def _own_layout(layout: KvLayout, shard: Shard) -> KvLayout:
 def load_model(settings: WorkerSettings) -> LoadedModel:
     model, engine, shards = settings.model, settings.engine, settings.shards
     files = find_model(model.model, model.revision, weights=True)
-    spec = read_spec(files.json("config.json"))
+    stored = _open_model(files, engine)
+    spec, checkpoint, text = stored.spec, stored.checkpoint, text_digests(files, stored.spec)
     context = spec.context_within(model.max_model_len)
     grid = choose_grid(
         spec, shards.pipeline_parallel_size, shards.tensor_parallel_size, shards.plan
@@ -176,7 +178,6 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
     settings.check_group(grid.size)
     shard, cache = grid.shard(shards.rank), cache_folder(engine.cache_dir)
     head = HeadFile.read(engine.head, spec) if engine.head else None
-    checkpoint = Checkpoint(files.weight_files(), cache)
 
     values = weight_values(spec, shard)
     roomy = grid.size == 1 and 16 * values < available_memory()
@@ -193,15 +194,15 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
         pages = _count_pages(engine.kv_cache_memory, _own_layout(layout, shard), weight_bytes)
     step_tokens = settings.step_tokens(len(grid.stages), ops.backend)
     capacity = Capacity(step_tokens, engine.max_num_seqs, context, pages)
-    levels = _pixel_levels(files) if spec.vision else np.empty(0, np.float32)
     tower = None
     drafter: Drafter | None = NgramDrafter() if engine.speculate == "ngram" else None
     try:
         decoder = _make_decoder(settings, spec, grid, (checkpoint, ops, capacity))
         if spec.vision and shard.has_head(spec):
-            tower = Tower(spec.vision, spec.hidden_size, checkpoint, ops, levels)
+            tower = Tower(spec.vision, spec.hidden_size, checkpoint, ops, stored.pixel_levels)
         if head and settings.samples and isinstance(decoder, HiddenDecoder):
-            drafter = HeadDrafter(decoder, head.spec, Checkpoint([head.path], cache), capacity)
+            head_weights = Checkpoint([head.path], cache, engine.cache_bytes)
+            drafter = HeadDrafter(decoder, head.spec, head_weights, capacity)
         if on_gpu:
             from common.worker.gpu_start import prepare_card  # which brings in torch
 
@@ -219,17 +220,18 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
         commit_memory(_touch_pages(decoder, pages))
         numerics = numerics_digest(ops)
 
-    weights = _short_digest(checkpoint.identity, spec.identity(), levels.tobytes())
+    weights = stored.digest
     ops.rest()
     identity = WorkerStatus(
         model=model.name,
         revision=files.revision,
         weights=weights,
+        text=TextDigests(**text),
         backend=ops.backend,
         isa=ops.isa,
         numerics=numerics,
         kv_dtype=layout.dtype,
-        system_fingerprint=_short_digest(
+        system_fingerprint=short_digest(
             weights,
             "mixed" if engine.mixed_numerics else numerics,
             layout.dtype,

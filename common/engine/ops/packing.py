@@ -11,10 +11,10 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from common.engine.weight_cache import WeightCache
 from common.engine.weights import Matrix, Weights
 from common.machine.folders import replacing
 
@@ -33,6 +33,10 @@ def _shape(matrix: Matrix) -> tuple[int, int, int]:
     """Panels, steps, and the words of a square; see csrc/kernels.h."""
     panel_pairs = math.ceil(matrix.outputs / 32)
     return 2 * panel_pairs, math.ceil(matrix.inputs / 16), 128
+
+
+def _file_bytes(wanted: Sequence[Matrix]) -> int:
+    return 4 * sum(math.prod(_shape(matrix)) for matrix in wanted) + _TRAILER.size
 
 
 def _pack(weights: Weights, matrix: Matrix) -> Squares:
@@ -68,13 +72,12 @@ def _write(path: Path, weights: Weights, wanted: Sequence[Matrix]) -> None:
             os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _map(path: Path, wanted: Sequence[Matrix]) -> list[Squares] | None:
+def _map(cache: WeightCache, path: Path, wanted: Sequence[Matrix]) -> list[Squares] | None:
     """None unless the file is there and sound."""
     sizes = [math.prod(_shape(matrix)) for matrix in wanted]
-    if not path.exists() or path.stat().st_size != 4 * sum(sizes) + _TRAILER.size:
+    if not path.exists() or path.stat().st_size != _file_bytes(wanted):
         return None
-    with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped = cache.map(path)
     with suppress(AttributeError, OSError):  # only some systems have it
         mapped.madvise(mmap.MADV_HUGEPAGE)
     words = np.frombuffer(mapped, np.uint32, sum(sizes))
@@ -87,15 +90,14 @@ def _map(path: Path, wanted: Sequence[Matrix]) -> list[Squares] | None:
 
 
 def packed_matrices(weights: Weights, wanted: Sequence[Matrix]) -> list[Squares]:
-    if weights.cache is not None:
+    if cache := weights.cache:
         key = xxh3_64(repr(list(wanted)).encode()).hexdigest()
-        path = weights.cache / f"{weights.identity[:32]}-{key}.v{_VERSION}.packed"
         try:
-            weights.cache.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if (packed := _map(path, wanted)) is None:
+            with cache.locked(f"{weights.identity[:32]}-{key}.v{_VERSION}.packed") as path:
+                if (packed := _map(cache, path, wanted)) is None:
+                    cache.make_room(_file_bytes(wanted))
                     _write(path, weights, wanted)
-                    packed = _map(path, wanted)
+                    packed = _map(cache, path, wanted)
             if packed is not None:
                 return packed
         except OSError as error:

@@ -1,0 +1,56 @@
+"""The files of a model that are about text, and digests by which two processes compare theirs."""
+
+import hashlib
+import json
+from typing import Any
+
+from common.machine.errors import StartupError
+from common.model.files import ModelFiles
+from common.model.generation import configured_end_tokens, generation_config
+from common.model.spec import ModelSpec
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _vocabulary(tokenizer: dict[str, Any], vocab_size: int) -> list[tuple[int, str]]:
+    """What each of the model's token ids stands for, however the file is laid out."""
+    pieces = tokenizer["model"]["vocab"]
+    if isinstance(pieces, dict):
+        by_id = {token: piece for piece, token in pieces.items()}
+    else:  # a unigram model lists its pieces with their scores
+        by_id = {token: piece for token, (piece, _) in enumerate(pieces)}
+    by_id |= {added["id"]: added["content"] for added in tokenizer.get("added_tokens") or ()}
+    return sorted(each for each in by_id.items() if each[0] < vocab_size)
+
+
+def _chat_template(files: ModelFiles) -> object:
+    if template := files.read("chat_template.jinja"):
+        return template.decode(errors="replace").replace("\r\n", "\n")
+    configs = ("tokenizer_config.json", "chat_template.json")
+    found = (files.json(name, required=False).get("chat_template") for name in configs)
+    return next(filter(None, found), None)
+
+
+def _defaults(files: ModelFiles, spec: ModelSpec) -> object:
+    generation = generation_config(files)
+    notes = ("_", "transformers_version")
+    settings = {name: value for name, value in generation.items() if not name.startswith(notes)}
+    return settings, configured_end_tokens(files), spec.context
+
+
+def text_digests(files: ModelFiles, spec: ModelSpec) -> dict[str, str]:
+    """The fields of a TextDigests message. A folder of weights alone has none."""
+    if files.tokenizer_json is None:
+        return {}
+    try:
+        vocabulary = _vocabulary(json.loads(files.tokenizer_json), spec.vocab_size)
+    except (LookupError, TypeError, ValueError) as error:
+        path = files.folder / "tokenizer.json"
+        raise StartupError(f"cannot read {path}: {error}; fetch it again") from None
+    return {
+        "vocabulary": _digest(vocabulary),
+        "chat_template": _digest(_chat_template(files)),
+        "defaults": _digest(_defaults(files, spec)),
+    }
