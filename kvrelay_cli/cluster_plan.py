@@ -5,9 +5,11 @@ import os
 import secrets
 import shutil
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated
 
 from common.cluster.addresses import bind, join_address
@@ -66,8 +68,8 @@ class ClusterSettings:
     store: StoreSettings
 
 
-def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> list[Child]:
-    """The ports that it picks stay reserved until `ports` is closed."""
+def plan_children(settings: ClusterSettings, folder: Path, held: ExitStack) -> list[Child]:
+    """The ports that it picks, and the table of cores, last until `held` is closed."""
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
@@ -86,28 +88,29 @@ def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> 
         log.info("each store's memory holds %s tokens", f"{tokens:,}")
     # With keys set, the machine's other users must not get in through the inner ports either.
     secret = secrets.token_urlsafe(32) if settings.router.has_keys else None
-    redis_url, children = _redis(settings.service.redis_url, secret, folder, ports)
+    redis_url, children = _redis(settings.service.redis_url, secret, held)
     outer = replace(settings.service, redis_url=redis_url)
     if outer.cluster_token is None and outer.cluster_certfile is None:
         outer = replace(outer, cluster_token=secret)
 
-    core_table = folder / "cores"
-    core_table.write_bytes(bytes(8 * len(ranks)))
+    cores = held.enter_context(_shared_memory(8 * len(ranks)))
     inner = replace(outer, host=_LOOPBACK, advertise_host=None)
     addresses = []
     for slot, (role, shards) in enumerate(ranks):
-        own = replace(inner, grpc_port=_reserve_port(ports))
+        own = replace(inner, grpc_port=_reserve_port(held))
         if shards.rank == 0:
             addresses.append(join_address(own.host, own.grpc_port))
         engine, environment = devices[slot]
         engine = replace(engine, cluster_weights=weights)
         if engine.backend != "cuda":
-            engine = replace(engine, kv_cache_memory=kv_memory, core_share=f"{slot}:{core_table}")
+            engine = replace(
+                engine, kv_cache_memory=kv_memory, core_share=f"{slot}:/dev/fd/{cores}"
+            )
         child = _service(role, model, own, engine, replace(shards, group_address=addresses[-1]))
         child.environment.update(environment)
-        children.append(child)
+        children.append(replace(child, descriptors=(cores,)))
     for number in range(topology.store_nodes):
-        own = replace(inner, grpc_port=_reserve_port(ports))
+        own = replace(inner, grpc_port=_reserve_port(held))
         addresses.append(join_address(own.host, own.grpc_port))
         own_folder = str(folder.absolute() / f"store-{number}")
         children.append(_service("store", own, replace(store, data_dir=own_folder)))
@@ -169,9 +172,7 @@ def _share_memory(
     return str(kv), replace(settings.store, store_memory=str(stored))
 
 
-def _redis(
-    url: str | None, password: str | None, folder: Path, ports: ExitStack
-) -> tuple[str, list[Child]]:
+def _redis(url: str | None, password: str | None, ports: ExitStack) -> tuple[str, list[Child]]:
     if url and url != "none":
         return url, []
     program = None if url else shutil.which("redis-server") or shutil.which("valkey-server")
@@ -181,18 +182,22 @@ def _redis(
         return "none", []
     port = _reserve_port(ports)
     log.info("starting %s for the index on port %d", Path(program).name, port)
-    options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": folder, "logfile": "redis.log"}
-    # In a file, since `ps` shows arguments to everyone.
-    configuration = folder.absolute() / "redis.conf"
-    configuration.touch(0o600)
-    configuration.write_text(f'requirepass "{password or ""}"\n')
-    command = [
-        program,
-        configuration,
-        *(word for key, value in options.items() for word in (f"--{key}", value)),
-    ]
-    child = Child("redis", [str(word) for word in command], dict(os.environ))
+    # It saves nothing, and must not load a dump.rdb from where the user stands.
+    options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": "/", "dbfilename": "unsaved"}
+    # On its standard input, since `ps` shows arguments to everyone.
+    options["requirepass"] = password or ""
+    configuration = "".join(f'{key} "{value}"\n' for key, value in options.items())
+    child = Child("redis", [program, "-"], dict(os.environ), configuration=configuration)
     return f"redis://{f':{password}@' if password else ''}{_LOOPBACK}:{port}", [child]
+
+
+@contextmanager
+def _shared_memory(size: int) -> Iterator[int]:
+    """Zeros in a file with no name, which on Linux needs no disk either."""
+    is_linux = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("cores"), "r+b") if is_linux else TemporaryFile() as file:
+        file.truncate(size)
+        yield file.fileno()
 
 
 def _reserve_port(ports: ExitStack) -> int:

@@ -2,8 +2,6 @@
 
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -22,10 +20,10 @@ from kvrelay_cli.corpus import corpus
 from kvrelay_cli.download import download
 from kvrelay_cli.drain import drain
 from kvrelay_cli.flags import from_settings, join_model_names
+from kvrelay_cli.lifeline import tell_supervisor
 from kvrelay_cli.plan import plan
 from kvrelay_cli.serve import serve
 from kvrelay_cli.status import status
-from kvrelay_cli.supervisor import ERROR_FILE_VARIABLE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 _NOT_FOR_SERVE = [
@@ -71,8 +69,5 @@ def main() -> None:
     try:
         app(join_model_names(sys.argv[1:]), prog_name="kvrelay")
     except (StartupError, kvrelay.Error) as error:
-        if error_file := os.environ.get(ERROR_FILE_VARIABLE):
-            with suppress(OSError):
-                Path(error_file).write_text(str(error), errors="replace")
-                sys.exit(1)
-        sys.exit(f"kvrelay: {error}")
+        was_heard = tell_supervisor(" ".join(str(error).splitlines()))
+        sys.exit(1 if was_heard else f"kvrelay: {error}")

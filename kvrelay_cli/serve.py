@@ -5,7 +5,7 @@ import signal
 import ssl
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from common.cluster.addresses import bind, join_address
@@ -18,7 +18,7 @@ from common.cluster.settings import (
     StoreSettings,
 )
 from common.machine.errors import StartupError
-from common.machine.folders import data_folder, own_folder
+from common.machine.folders import UnwritableFolderError, data_folder, own_folder
 from common.telemetry.logs import start_logging
 from kvrelay_cli.cluster_plan import ClusterSettings, Topology, plan_children
 from kvrelay_cli.services import refuse_empty_secrets
@@ -50,10 +50,14 @@ def serve(
     for port, flag in ((router.port, "--port"), (service.grpc_port, "--grpc-port")):
         bind(service.host, port, flag).close()
     settings = ClusterSettings(model, topology, service, router, engine, shards, store)
-    with own_folder(data_folder(store.data_dir)) as folder, ExitStack() as ports:
-        children = plan_children(settings, folder, ports)
+    folder = data_folder(store.data_dir)
+    with ExitStack() as held:
+        # It writes nothing there itself, and each store says what it has to do without.
+        with suppress(UnwritableFolderError):
+            held.enter_context(own_folder(folder))
+        children = plan_children(settings, folder, held)
         stop = _stop_on_signals()
-        with Supervisor(children, folder) as supervisor:
+        with Supervisor(children) as supervisor:
             for child in children:
                 supervisor.start(child)
             host = _WILDCARDS.get(service.host, service.host)
@@ -95,7 +99,7 @@ def _wait_until_ready(
         for child in supervisor.dead():
             assert child.process
             ending = f"{child.role} {describe_exit(child.process)} while starting"
-            raise StartupError(supervisor.error_of(child) or ending)
+            raise StartupError(child.error() or ending)
         if time.monotonic() - reported > _REPORT_SECONDS:
             log.info("still loading the model")
             reported = time.monotonic()

@@ -4,9 +4,8 @@ import asyncio
 import os
 import sys
 from collections.abc import Coroutine
-from contextlib import closing, suppress
+from contextlib import closing
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import uvloop
@@ -22,18 +21,16 @@ from common.cluster.settings import (
 )
 from common.machine.errors import StartupError
 from common.telemetry.logs import start_logging
-from kvrelay_cli.supervisor import PULSE_FILE_VARIABLE
+from kvrelay_cli.lifeline import PULSE, tell_supervisor
 
 
-def _pulse(file: Path) -> None:
-    with suppress(OSError):
-        file.touch()
-    asyncio.get_running_loop().call_later(1, _pulse, file)
+def _pulse() -> None:
+    tell_supervisor(PULSE)
+    asyncio.get_running_loop().call_later(1, _pulse)
 
 
 async def _with_pulse(service: Coroutine[Any, Any, None]) -> None:
-    if file := os.environ.get(PULSE_FILE_VARIABLE):
-        asyncio.get_running_loop().call_later(1, _pulse, Path(file))
+    asyncio.get_running_loop().call_soon(_pulse)
     with closing(service):
         refuse_empty_secrets()
         await service

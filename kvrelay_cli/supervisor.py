@@ -1,22 +1,18 @@
 """Starts child processes, restarts those that die, and leaves none behind."""
 
 import logging
+import os
 import signal
 import subprocess
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
-log = logging.getLogger(__name__)
+from kvrelay_cli.lifeline import DESCRIPTOR_VARIABLE, Lifeline
 
-# Names the file in which a child leaves its one-line error. Children tend to fail together, for
-# one reason, and the operator should read it once.
-ERROR_FILE_VARIABLE = "KVRELAY_ERROR_FILE"
-# Names the file that a child's event loop touches every second.
-PULSE_FILE_VARIABLE = "KVRELAY_PULSE_FILE"
+log = logging.getLogger(__name__)
 
 _LONGEST_PAUSE_SECONDS = 30.0
 _STEADY_SECONDS = 10.0
@@ -27,17 +23,28 @@ class Child:
     role: str
     command: list[str]
     environment: dict[str, str]
+    descriptors: tuple[int, ...] = ()  # which it inherits
+    # For a program that is not ours: its standard input. Its output then goes to its lifeline.
+    configuration: str | None = None
     process: subprocess.Popen[bytes] | None = None
+    lifeline: Lifeline | None = None
     started: float = 0.0
     pause: float = 0.0  # before its next start; it grows while the child keeps dying young
     due: float = 0.0
-    last_pulse: int = 0
     looks_without_pulse: int = 0
+
+    def error(self) -> str:
+        """What it gave as its reason for exiting, if anything.
+
+        Children tend to fail together, for one reason, and the operator should read it once.
+        """
+        has_failed = self.process and self.process.returncode > 0
+        return self.lifeline.last_line() if has_failed and self.lifeline else ""
 
 
 class Supervisor:
-    def __init__(self, children: list[Child], folder: Path) -> None:
-        self.children, self._folder = children, folder
+    def __init__(self, children: list[Child]) -> None:
+        self.children = children
 
     def __enter__(self) -> Self:
         # The children join this shell's process group. When our end of its pipe closes, even
@@ -56,30 +63,24 @@ class Supervisor:
                 child.process.kill()
                 child.process.wait()
 
-    def _error_file(self, child: Child) -> Path:
-        return self._folder / f"error-{self.children.index(child)}"
-
-    def _pulse_file(self, child: Child) -> Path:
-        return self._folder / f"pulse-{self.children.index(child)}"
-
-    def error_of(self, child: Child) -> str:
-        """What a dead child gave as its reason, if anything."""
-        with suppress(OSError):
-            return self._error_file(child).read_text(errors="replace")
-        return ""
-
     def start(self, child: Child) -> None:
-        error_file, pulse_file = self._error_file(child), self._pulse_file(child)
-        error_file.unlink(missing_ok=True)
-        pulse_file.unlink(missing_ok=True)
-        child.started = time.monotonic()
+        if child.lifeline:
+            child.lifeline.close()
+        child.lifeline = lifeline = Lifeline()
+        child.started, child.looks_without_pulse = time.monotonic(), 0
+        is_ours = child.configuration is None
         child.process = subprocess.Popen(
             child.command,
-            env=child.environment
-            | {ERROR_FILE_VARIABLE: str(error_file), PULSE_FILE_VARIABLE: str(pulse_file)},
-            stdin=subprocess.DEVNULL,
+            env=child.environment | {DESCRIPTOR_VARIABLE: str(lifeline.far_end)},
+            stdin=subprocess.PIPE,
+            stdout=None if is_ours else lifeline.far_end,
+            pass_fds=(lifeline.far_end, *child.descriptors),
             process_group=self._reaper.pid,
         )
+        os.close(lifeline.far_end)
+        assert child.process.stdin
+        with suppress(BrokenPipeError), child.process.stdin as stdin:
+            stdin.write((child.configuration or "").encode())
 
     def dead(self) -> list[Child]:
         children = self.children
@@ -88,13 +89,14 @@ class Supervisor:
     def kill_frozen(self, most_looks: int) -> None:
         """Looks are counted, not time, which also passes while the whole machine is suspended."""
         for child in self.children:
-            with suppress(OSError):  # it has not begun, or it is Redis
-                pulse = self._pulse_file(child).stat().st_mtime_ns
-                is_same, child.last_pulse = pulse == child.last_pulse, pulse
-                child.looks_without_pulse = child.looks_without_pulse + 1 if is_same else 0
-                if child.process and child.looks_without_pulse == most_looks:
-                    log.warning("%s is frozen; killing it", child.role)
-                    child.process.kill()
+            if not (child.process and child.lifeline):
+                continue
+            # With no pulse so far it has not begun, or it is Redis.
+            is_silent = not child.lifeline.listen() and child.lifeline.has_pulsed
+            child.looks_without_pulse = child.looks_without_pulse + 1 if is_silent else 0
+            if child.looks_without_pulse == most_looks:
+                log.warning("%s is frozen; killing it", child.role)
+                child.process.kill()
 
     def restart_dead(self) -> None:
         now = time.monotonic()
@@ -102,7 +104,7 @@ class Supervisor:
             assert child.process
             young = now - child.started < _STEADY_SECONDS
             child.pause = min(2 * child.pause + 0.1, _LONGEST_PAUSE_SECONDS) if young else 0.0
-            error = self.error_of(child)
+            error = child.error()
             ending = f"failed ({error})" if error else describe_exit(child.process)
             log.warning("%s %s; restarting it", child.role, ending)
             child.process, child.due = None, now + child.pause

@@ -68,7 +68,7 @@ class BlockFiles:
 
     def _make_folder(self) -> None:
         for folder in (self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def scan(self) -> OrderedDict[bytes, int]:
         """Each block's file size, oldest first. It opens none of them."""

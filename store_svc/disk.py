@@ -43,6 +43,7 @@ class DiskTier:
         self._stamp = 0
         self._warned: dict[str, float] = {}
         self.scanned = False
+        self.problem = ""  # why the last write failed
         cache.lower = self
         writer.start([files.scan], self._on_scanned)
 
@@ -132,10 +133,14 @@ class DiskTier:
             self._warned[error.cause] = now + _WARNING_SECONDS
             log.warning("%s: %s; such blocks will be recomputed", self._files.folder, error)
 
+    def _cannot_write(self, error: DiskError) -> str:
+        return f"cannot write to {self._files.folder}: {error}; KV that leaves memory is lost"
+
     def _on_scanned(self, results: list[Any]) -> None:
         (found,) = results
         if isinstance(found, DiskError):
             self.count(found)
+            self.problem = self._cannot_write(found)
             found = OrderedDict()
         for name in [*self.sizes, *self._chores]:
             if found.pop(name, None) is not None:
@@ -182,6 +187,7 @@ class DiskTier:
         for block, error in zip(blocks, results[len(touched) :], strict=True):
             self._release(block)
             listed = self._writing.pop(block.hash, None)
+            self.problem = self._cannot_write(error) if error else ""
             if error:
                 self.count(error)
                 full |= error.cause == "full"

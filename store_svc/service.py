@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections import ChainMap
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -14,7 +15,7 @@ from common.cluster.settings import ServiceSettings, StoreSettings
 from common.kv.frames import MAX_FRAME_BYTES, is_well_formed, split_pieces
 from common.machine.allocator import commit_memory, keep_freed_memory
 from common.machine.errors import StartupError
-from common.machine.folders import data_folder, own_folder
+from common.machine.folders import UnwritableFolderError, data_folder, own_folder
 from common.machine.limits import memory_budget
 from common.machine.sizes import format_size, size_or_auto
 from common.telemetry import tracing
@@ -41,6 +42,7 @@ class Store:
         self.holds: dict[str, holds.Hold] = {}
         self._shared_pushes: dict[str, holds.Push] = {}
         self.spill: Spill | None = None
+        self.problem = ""  # why it has no disk tier
         self._transfers = TransferLog()
         service.add(add_StoreServicer_to_server, self, pb.DESCRIPTOR, "Store")
         service.add(add_HistoryServicer_to_server, self, cluster_pb2.DESCRIPTOR, "History")
@@ -185,6 +187,7 @@ class Store:
         status.cached_blocks = self.cache.known_blocks
         status.kv_bytes_used, status.kv_bytes_total = self.cache.used_bytes, self.cache.budget
         status.counters["evictions"] = self.cache.evictions
+        status.problem = self.spill.tier.problem if self.spill else self.problem
         if self.spill:
             disk = self.spill.tier
             status.counters.update(
@@ -203,8 +206,13 @@ async def run(settings: ServiceSettings, store_settings: StoreSettings) -> None:
     store, shelf = Store(service, budget), Shelf(service)
     with ExitStack() as until_saved:
         async with service:
+            folder = data_folder(store_settings.data_dir)
             try:
-                folder = until_saved.enter_context(own_folder(data_folder(store_settings.data_dir)))
+                until_saved.enter_context(own_folder(folder))
+            except UnwritableFolderError as error:
+                shelf.data_folder = folder if os.access(folder, os.R_OK) else None
+                store.problem = f"{error}; KV is kept only in memory until it is restarted"
+                log.warning("%s", store.problem)
             except StartupError as error:
                 if disk_bytes != 0:
                     raise

@@ -19,6 +19,7 @@ from store_svc.restoring import Restorer
 log = logging.getLogger(__name__)
 
 _MOST_AUTO_BYTES = 8 << 30
+_LEAST_USEFUL_BYTES = 4096
 _LEAST_QUEUE_BYTES = 64 << 20
 _SCAN_SECONDS = 2.0
 _RESTORE_SECONDS = 2.0
@@ -33,12 +34,16 @@ async def _wait_until(condition: Callable[[], bool], deadline: float) -> bool:
 
 class Spill:
     def __init__(self, cache: BlockCache, folder: Path, budget: int | None) -> None:
+        is_auto = budget is None
         if budget is None:
             budget = min(shutil.disk_usage(folder).free // 10, _MOST_AUTO_BYTES)
         self._cache, self._files = cache, BlockFiles(folder)
         # A push evicts all that it needs at once, so the queue must have room for a long prompt.
         queue = max(cache.budget // 8, _LEAST_QUEUE_BYTES)
         self.tier = DiskTier(cache, self._files, ThreadLane("disk writer"), budget, queue)
+        if budget < _LEAST_USEFUL_BYTES and is_auto:
+            self.tier.problem = f"no space is left in {folder}; make room, and restart to use it"
+            log.warning("%s", self.tier.problem)
         self._restorer = Restorer(cache, self.tier, ThreadLane("disk reader"))
 
     async def warm_up(self) -> None:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import pickle
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -16,7 +15,7 @@ from common.machine.errors import StartupError
 from common.machine.folders import replacing
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-READ_ERRORS = (SafetensorError, OSError, RuntimeError, EOFError, pickle.UnpicklingError)
+READ_ERRORS = (SafetensorError, OSError)
 
 
 class TensorInfo(NamedTuple):
@@ -78,7 +77,7 @@ def unreadable(path: Path, error: Exception) -> StartupError:
 def open_weight_file(path: Path) -> WeightFile:
     try:
         return _TorchFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
-    except READ_ERRORS as error:
+    except Exception as error:  # unpickling a damaged file may raise anything
         raise unreadable(path, error) from None
 
 

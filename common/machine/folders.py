@@ -11,6 +11,10 @@ from filelock import FileLock, Timeout
 from common.machine.errors import StartupError
 
 
+class UnwritableFolderError(StartupError):
+    """The disk is full or read-only. Whatever the folder holds can still be read."""
+
+
 def _folder(setting: str | None, variable: str, under_home: str) -> Path:
     base = Path(os.environ.get(variable) or Path.home() / under_home)
     return Path(setting).expanduser() if setting else base / "kvrelay"
@@ -36,7 +40,10 @@ def own_folder(folder: Path) -> Iterator[Path]:
             f"another kvrelay is using {folder}; give this one its own --data-dir"
         ) from None
     except OSError as error:
-        raise StartupError(f"cannot use --data-dir {folder}: {error.strerror}") from None
+        if os.access(folder, os.F_OK) and not os.access(folder, os.R_OK | os.X_OK):
+            raise StartupError(f"cannot use --data-dir {folder}: {error.strerror}") from None
+        problem = f"cannot write to --data-dir {folder}: {error.strerror}"
+        raise UnwritableFolderError(problem) from None
     try:
         yield folder
     finally:

@@ -127,7 +127,6 @@ def test_request_that_kills_three_workers_is_failed_for_good(launch):
 def test_serve_replaces_a_process_that_stays_frozen(launch):
     cluster = launch.serve(prefill_workers=0, store_nodes=0, watchdog_timeout=1)
     old = cluster.worker("decode")
-    wait_for(lambda: len(list(launch.folder.glob("data-*/pulse-*"))) == 2, "their first pulses")
     os.kill(old["pid"], signal.SIGSTOP)
     assert cluster.client.generate("Hi", max_tokens=1).trace.decode_worker != old["id"]
     assert has_exited(old["pid"])

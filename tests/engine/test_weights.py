@@ -135,3 +135,32 @@ def test_wrong_tensor_is_refused_by_name_and_leaves_no_cache(model, head, messag
     with pytest.raises(StartupError, match=message):
         load_decoder(model)
     assert not list(model.rglob("*.packed*"))
+
+
+def test_cache_keeps_to_its_budget_but_never_drops_what_is_in_use(llama, tmp_path):
+    matrices = model_matrices(read_spec(ModelFiles(llama, "").json("config.json")))
+    data, folder = (llama / "model.safetensors").read_bytes(), tmp_path / "weights"
+    names = {}
+
+    def load(number, budget):
+        (path := tmp_path / f"{number}.safetensors").write_bytes(flip(data, -1 - number))
+        weights = Checkpoint([path], tmp_path, budget)
+        names[weights.identity[:32]] = number
+        return packed_matrices(weights, matrices)
+
+    def kept():
+        return sorted(names[path.name[:32]] for path in folder.glob("*.packed"))
+
+    in_use = load(0, None)
+    (size,) = [path.stat().st_size for path in folder.glob("*.packed")]
+    (folder / "killed.v1.packed.partial").write_bytes(bytes(size))
+    for number in (1, 2, 3, 1, 4):
+        load(number, 4 * size)
+    assert kept() == [0, 1, 3, 4]
+    assert not list(folder.glob("killed*"))
+    load(5, 0)
+    assert kept() == [0, 5]
+    del in_use
+    load(6, 0)
+    assert kept() == [6]
+    assert len(list(folder.iterdir())) <= 2

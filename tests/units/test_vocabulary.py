@@ -3,14 +3,16 @@
 import asyncio
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast, Qwen2Config
 
+from common.cluster.settings import ModelSettings, RouterSettings
+from common.machine.errors import StartupError
 from common.model.files import ModelFiles, find_model
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1.inference_pb2 import GenerateRequest, Message, Sampling
 from router_svc.defaults import sampling_defaults
-from router_svc.served_model import ServedModel
+from router_svc.served_model import ServedModel, load_served_model
 from router_svc.validation import fit_length, resolve
 from router_svc.vocabulary import Vocabulary
 from tests.tiny_models import BOS, EOS, byte_tokenizer
@@ -208,3 +210,43 @@ def test_prompt_beyond_the_context_is_refused_with_both_lengths_or_truncated(res
     with pytest.raises(ContextLengthError, match=r"91 tokens plus max_tokens 10.*100"):
         resolved(**request)
     assert resolved(**request, truncate_prompt_tokens=-1).prompt == list(range(1, 91))
+
+
+def test_tokenizer_that_loses_spaces_is_refused(tmp_path):
+    tokenizer = byte_tokenizer()
+    # As when a byte-level vocabulary is loaded as Llama 2's.
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
+    tokenizer.save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="turns 'the cat sat on the mat' into 'thecatsat"):
+        Vocabulary(ModelFiles(tmp_path, ""))
+
+
+@pytest.mark.parametrize(
+    ("left", "problem"), [(None, "has no tokenizer files"), ("vocab.json", "tokenizer in")]
+)
+def test_folder_without_its_tokenizer_is_refused(tmp_path, left, problem):
+    Qwen2Config().save_pretrained(tmp_path)
+    if left:
+        (tmp_path / left).write_text("{}")
+    with pytest.raises(StartupError, match=problem):
+        load_served_model(ModelSettings(str(tmp_path)), RouterSettings())
+
+
+def test_each_flag_that_changes_replies_changes_the_fingerprint(tmp_path):
+    LlamaConfig(max_position_embeddings=100).save_pretrained(tmp_path)
+    byte_tokenizer().save_pretrained(tmp_path)
+
+    def digest(most=None, **flags):
+        model = ModelSettings(str(tmp_path), max_model_len=most)
+        return load_served_model(model, RouterSettings(**flags)).text_digest
+
+    assert digest() == digest(100) == digest(queue_timeout=1)
+    others = [digest(50), digest(60), digest(corpus_chunk_tokens=8), digest(corpus_key_layers="0")]
+    assert len({digest(), *others}) == 5
+
+
+def test_template_may_be_in_a_processors_file(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "Hi"}')
+    assert Vocabulary(ModelFiles(tmp_path, "")).chat_template(with_tools=False) == "Hi"

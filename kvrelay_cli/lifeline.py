@@ -1,0 +1,49 @@
+"""The pipe on which a child of `serve` shows that it is alive, and leaves its one-line error.
+
+It is no file, so that a disk that fills or goes away cannot make a child look frozen.
+"""
+
+import os
+from contextlib import suppress
+
+DESCRIPTOR_VARIABLE = "KVRELAY_LIFELINE_FD"
+PULSE = "\0"
+
+_KEPT_BYTES = 8192
+
+
+def tell_supervisor(text: str) -> bool:
+    """False if this process has no supervisor, or it is not listening."""
+    if descriptor := os.environ.get(DESCRIPTOR_VARIABLE):
+        with suppress(OSError):
+            os.write(int(descriptor), text.encode(errors="replace"))
+            return True
+    return False
+
+
+class Lifeline:
+    """The supervisor's end. It closes `far_end` once the child has that."""
+
+    def __init__(self) -> None:
+        self._descriptor, self.far_end = os.pipe()
+        for end in (self._descriptor, self.far_end):
+            os.set_blocking(end, False)
+        self._words = b""
+        self.has_pulsed = False
+
+    def listen(self) -> bool:
+        """Whether anything has come since the last call."""
+        heard = b""
+        with suppress(BlockingIOError):
+            while part := os.read(self._descriptor, _KEPT_BYTES):
+                heard += part
+        self.has_pulsed |= PULSE.encode() in heard
+        self._words = (self._words + heard.replace(PULSE.encode(), b""))[-_KEPT_BYTES:]
+        return bool(heard)
+
+    def last_line(self) -> str:
+        self.listen()
+        return self._words.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        os.close(self._descriptor)
