@@ -103,9 +103,8 @@ def plan_children(settings: ClusterSettings, folder: Path, held: ExitStack) -> l
         engine, environment = devices[slot]
         engine = replace(engine, cluster_weights=weights)
         if engine.backend != "cuda":
-            engine = replace(
-                engine, kv_cache_memory=kv_memory, core_share=f"{slot}:/dev/fd/{cores}"
-            )
+            core_share = f"{slot}:/dev/fd/{cores}"
+            engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
         child = _service(role, model, own, engine, replace(shards, group_address=addresses[-1]))
         child.environment.update(environment)
         children.append(replace(child, descriptors=(cores,)))

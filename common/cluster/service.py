@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.5
 _GC_THRESHOLDS = gc.get_threshold()
 _GRACE_SECONDS = 2.0
+_RECONNECT_SECONDS = 0.4
 _LOOKS_PER_HEARTBEAT = 4
 
 
@@ -154,6 +155,7 @@ class Service:
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         if isinstance(error, StartupError):
             self._identity.problem = str(error)
+            await asyncio.sleep(_RECONNECT_SECONDS)  # so that routers hear why it could not start
         await self.set_state("lost")
         # With no grace, the ends of replies that are still on their way would be cut off.
         await self._server.stop(_GRACE_SECONDS)

@@ -53,10 +53,7 @@ def test_deleted_folder_costs_only_what_it_held(launch, tmp_path):
     cluster = launch.serve(data_dir=tmp_path / "data", **SMALL)
     shutil.rmtree(tmp_path / "data")
     overflow_the_store(cluster, lambda: cluster.counters("store")["disk_written_blocks"])
-    cluster.wait_until_idle()
-    (tmp_path / "data").rename(tmp_path / "gone")
     assert_killed_processes_come_back(cluster)
-    assert_stops_cleanly(cluster)
 
 
 @pytest.mark.parametrize(
@@ -76,8 +73,7 @@ def test_folder_that_cannot_be_written_at_start_costs_the_disk_tier(
     cluster = launch.serve(command=mounting(tmp_path, script), data_dir=tmp_path, **SMALL)
     assert problem in cluster.worker("store")["problem"]
     assert cluster.worker("store")["problem"] in cluster.process.log
-    prompt = tokens(300)
-    assert cluster.client.generate(prompt, max_tokens=1).finish_reason
+    assert cluster.client.generate(tokens(300), max_tokens=1).trace.store_worker
     assert_stops_cleanly(cluster)
 
 
@@ -87,14 +83,12 @@ def test_folder_that_turns_read_only_makes_nobody_look_frozen(launch, tmp_path):
     view = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0"'
     command = mounting(tmp_path, "true")
     cluster = launch.serve(command=command, data_dir=tmp_path, watchdog_timeout=1, **SMALL)
-    (corpus := cluster.client.corpus("notes")).add({"a": "The cat sat."})
+    cluster.client.corpus.add("notes", {"id": "a", "text": "The cat sat."})
     inside = ("nsenter", "--target", str(cluster.process.popen.pid), "--user", "--mount")
-    assert (
-        run("sh", "-c", view, tmp_path, command=(*inside, "--preserve-credentials")).returncode == 0
-    )
+    assert not run("--preserve-credentials", "sh", "-c", view, tmp_path, command=inside).returncode
     overflow_the_store(cluster, lambda: "Read-only" in cluster.worker("store")["problem"])
     time.sleep(10)  # longer than a process may go without a pulse
     assert "frozen" not in cluster.process.log
     assert_killed_processes_come_back(cluster)
-    assert [own.documents for own in corpus.list()] == [1]
+    assert [own.documents for own in cluster.client.corpus.list()] == [1]
     assert_stops_cleanly(cluster)

@@ -83,7 +83,9 @@ def test_restarted_worker_has_the_clusters_weights_or_says_why_not(launch, copy,
     # The first grammar comes only now, and must not read the new tokenizer.
     assert re.fullmatch("[0-9]{4}", cluster.client.generate("Hi", **DIGITS).text)
     os.kill(cluster.worker("decode")["pid"], signal.SIGKILL)
-    wait_for(lambda: "changed since the cluster started" in cluster.process.log, "the reason")
+    reason = "changed since the cluster started"
+    wait_for(lambda: reason in cluster.worker("decode")["problem"], "the reason in status")
+    wait_for(lambda: reason in cluster.process.log, "the reason in the log")
     assert cluster.readiness() == 503
 
     link.unlink()
@@ -130,6 +132,5 @@ def test_image_settings_may_be_in_the_processors_file(launch, family_model, tmp_
     (folder / "processor_config.json").write_text(json.dumps({"image_processor": settings}))
     models = (folder, family_model("idefics3"))
     clusters = [launch.serve(own, prefill_workers=0, store_nodes=0) for own in models]
-    assert (
-        len({each.client.generate("Hi", max_tokens=1).system_fingerprint for each in clusters}) == 1
-    )
+    nested, apart = (each.client.generate("Hi", max_tokens=1) for each in clusters)
+    assert nested.system_fingerprint == apart.system_fingerprint
