@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import ml_dtypes  # teaches numpy bfloat16, which safetensors needs
+import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -61,12 +62,9 @@ class _TorchFile:
         import torch
 
         stored = self._stored[key].detach()[rows or ...].clone()
-        values: NDArray[Any]
-        if stored.dtype == torch.bfloat16:
-            values = stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-        else:
-            values = stored.numpy()
-        return values
+        if stored.dtype == torch.bfloat16:  # which numpy does not know
+            return np.asarray(stored.view(torch.int16)).view(ml_dtypes.bfloat16)
+        return np.asarray(stored)
 
 
 def unreadable(path: Path, error: Exception) -> StartupError:

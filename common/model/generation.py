@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from common.machine.errors import StartupError
 from common.model.files import ModelFiles
 
 
@@ -12,6 +13,11 @@ def generation_config(files: ModelFiles) -> dict[str, Any]:
 
 def configured_end_tokens(files: ModelFiles) -> list[int]:
     """Either file may give one id, several, or none."""
-    configs = (generation_config(files), files.json("config.json"))
-    given = (config.get("eos_token_id") for config in configs)
-    return [token for ids in given for token in ([ids] if isinstance(ids, int) else ids or [])]
+    tokens: list[int] = []
+    for name in ("generation_config.json", "config.json"):
+        given = files.json(name, required=False).get("eos_token_id")
+        ids = given if isinstance(given, list) else [] if given is None else [given]
+        if not all(isinstance(token, int) for token in ids):
+            raise StartupError(f"the model's {name} has a wrong eos_token_id: {given!r}")
+        tokens += ids
+    return tokens

@@ -135,7 +135,7 @@ class Shelf:
             path = self._path(request.corpus)
             for folder in (path.parent.parent, path.parent):
                 if not folder.is_dir():
-                    folder.mkdir(0o700)
+                    folder.mkdir(0o700, parents=True)
                     _sync(folder.parent)
             with transaction(path, writes=True, creates=True) as corpus:
                 return [document.id for document in request.documents if corpus.put(document)]

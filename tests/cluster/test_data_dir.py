@@ -52,6 +52,8 @@ def assert_stops_cleanly(cluster):
 def test_deleted_folder_costs_only_what_it_held(launch, tmp_path):
     cluster = launch.serve(data_dir=tmp_path / "data", **SMALL)
     shutil.rmtree(tmp_path / "data")
+    assert cluster.client.corpus.add("notes", {"id": "a", "text": "A cat."})[0].outcome == "added"
+    shutil.rmtree(tmp_path / "data")
     overflow_the_store(cluster, lambda: cluster.counters("store")["disk_written_blocks"])
     assert_killed_processes_come_back(cluster)
 

@@ -5,6 +5,7 @@ import pytest
 from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.files import ModelFiles, find_model
+from common.model.generation import configured_end_tokens
 
 CONFIG = {
     "model_type": "llama",
@@ -70,6 +71,13 @@ def test_broken_config_is_named(tmp_path, content, problem):
     (tmp_path / "config.json").write_text(content)
     with pytest.raises(StartupError, match=f"config.json.*{problem}"):
         ModelFiles(tmp_path, "").json("config.json")
+
+
+@pytest.mark.parametrize("given", ["2.0", '"2"', "[1, null]"])
+def test_end_token_that_is_no_id_is_refused_by_name(tmp_path, given):
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {given}}}')
+    with pytest.raises(StartupError, match=r"generation_config\.json has a wrong eos_token_id"):
+        configured_end_tokens(ModelFiles(tmp_path, ""))
 
 
 def test_missing_folder_or_shard_is_named(tmp_path):
