@@ -5,9 +5,11 @@ import os
 import secrets
 import shutil
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Annotated
 
 from common.cluster.addresses import bind, join_address
@@ -26,6 +28,7 @@ from common.engine.ops import has_native_ops
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
 from common.machine.errors import StartupError
+from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
 from common.model.families import read_spec
@@ -65,12 +68,12 @@ class ClusterSettings:
     store: StoreSettings
 
 
-def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> list[Child]:
-    """The ports that it picks stay reserved until `ports` is closed."""
+def plan_children(settings: ClusterSettings, folder: Path, held: ExitStack) -> list[Child]:
+    """The ports that it picks, and the table of cores, last until `held` is closed."""
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, spec, weight_bytes = _fetch(settings.model)
+    model, spec, weight_bytes, weights = _fetch(settings.model, settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
     ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
@@ -85,27 +88,28 @@ def plan_children(settings: ClusterSettings, folder: Path, ports: ExitStack) -> 
         log.info("each store's memory holds %s tokens", f"{tokens:,}")
     # With keys set, the machine's other users must not get in through the inner ports either.
     secret = secrets.token_urlsafe(32) if settings.router.has_keys else None
-    redis_url, children = _redis(settings.service.redis_url, secret, folder, ports)
+    redis_url, children = _redis(settings.service.redis_url, secret, held)
     outer = replace(settings.service, redis_url=redis_url)
     if outer.cluster_token is None and outer.cluster_certfile is None:
         outer = replace(outer, cluster_token=secret)
 
-    core_table = folder / "cores"
-    core_table.write_bytes(bytes(8 * len(ranks)))
+    cores = held.enter_context(_shared_memory(8 * len(ranks)))
     inner = replace(outer, host=_LOOPBACK, advertise_host=None)
     addresses = []
     for slot, (role, shards) in enumerate(ranks):
-        own = replace(inner, grpc_port=_reserve_port(ports))
+        own = replace(inner, grpc_port=_reserve_port(held))
         if shards.rank == 0:
             addresses.append(join_address(own.host, own.grpc_port))
         engine, environment = devices[slot]
+        engine = replace(engine, cluster_weights=weights)
         if engine.backend != "cuda":
-            engine = replace(engine, kv_cache_memory=kv_memory, core_share=f"{slot}:{core_table}")
+            core_share = f"{slot}:/dev/fd/{cores}"
+            engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
         child = _service(role, model, own, engine, replace(shards, group_address=addresses[-1]))
         child.environment.update(environment)
-        children.append(child)
+        children.append(replace(child, descriptors=(cores,)))
     for number in range(topology.store_nodes):
-        own = replace(inner, grpc_port=_reserve_port(ports))
+        own = replace(inner, grpc_port=_reserve_port(held))
         addresses.append(join_address(own.host, own.grpc_port))
         own_folder = str(folder.absolute() / f"store-{number}")
         children.append(_service("store", own, replace(store, data_dir=own_folder)))
@@ -129,16 +133,22 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
     return [replace(shards, rank=rank) for rank in range(grid.size)]
 
 
-def _fetch(model: ModelSettings) -> tuple[ModelSettings, ModelSpec, int]:
-    """Downloads once, so that every child, restarted or not, gets the same revision."""
+def _fetch(
+    model: ModelSettings, engine: EngineSettings
+) -> tuple[ModelSettings, ModelSpec, int, str]:
+    """Settles the model's folder and its weights' digest, for every child, restarted or not."""
+    from common.engine.stored_model import open_model  # which brings in numpy
+
     spec = read_spec(find_model(model.model, model.revision, weights=False).json("config.json"))
     spec.context_within(model.max_model_len)
     files = find_model(model.model, model.revision, weights=True)
     size = sum(path.stat().st_size for path in files.weight_files())
+    # A link, such as `latest`, may later be pointed at another checkpoint.
     local = replace(
-        model, model=str(files.folder.absolute()), served_model_name=",".join(model.names)
+        model, model=str(files.folder.resolve()), served_model_name=",".join(model.names)
     )
-    return local, spec, size
+    stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
+    return local, spec, size, stored.digest
 
 
 def _share_memory(
@@ -161,9 +171,7 @@ def _share_memory(
     return str(kv), replace(settings.store, store_memory=str(stored))
 
 
-def _redis(
-    url: str | None, password: str | None, folder: Path, ports: ExitStack
-) -> tuple[str, list[Child]]:
+def _redis(url: str | None, password: str | None, ports: ExitStack) -> tuple[str, list[Child]]:
     if url and url != "none":
         return url, []
     program = None if url else shutil.which("redis-server") or shutil.which("valkey-server")
@@ -173,18 +181,22 @@ def _redis(
         return "none", []
     port = _reserve_port(ports)
     log.info("starting %s for the index on port %d", Path(program).name, port)
-    options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": folder, "logfile": "redis.log"}
-    # In a file, since `ps` shows arguments to everyone.
-    configuration = folder.absolute() / "redis.conf"
-    configuration.touch(0o600)
-    configuration.write_text(f'requirepass "{password or ""}"\n')
-    command = [
-        program,
-        configuration,
-        *(word for key, value in options.items() for word in (f"--{key}", value)),
-    ]
-    child = Child("redis", [str(word) for word in command], dict(os.environ))
+    # It saves nothing, and must not load a dump.rdb from where the user stands.
+    options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": "/", "dbfilename": "unsaved"}
+    # On its standard input, since `ps` shows arguments to everyone.
+    options["requirepass"] = password or ""
+    configuration = "".join(f'{key} "{value}"\n' for key, value in options.items())
+    child = Child("redis", [program, "-"], dict(os.environ), configuration=configuration)
     return f"redis://{f':{password}@' if password else ''}{_LOOPBACK}:{port}", [child]
+
+
+@contextmanager
+def _shared_memory(size: int) -> Iterator[int]:
+    """Zeros in a file with no name, which on Linux needs no disk either."""
+    is_linux = sys.platform == "linux"
+    with os.fdopen(os.memfd_create("cores"), "r+b") if is_linux else TemporaryFile() as file:
+        file.truncate(size)
+        yield file.fileno()
 
 
 def _reserve_port(ports: ExitStack) -> int:
