@@ -8,7 +8,7 @@ import time
 from contextlib import ExitStack
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
-from common.cluster.addresses import bind, join_address
+from common.cluster.addresses import bind, join_address, local_host
 from common.cluster.settings import (
     EngineSettings,
     ModelSettings,
@@ -26,7 +26,6 @@ from kvrelay_cli.supervisor import Supervisor, describe_exit
 
 log = logging.getLogger(__name__)
 
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _REPORT_SECONDS = 10
 _LOOK_SECONDS = 0.2
 
@@ -56,7 +55,7 @@ def serve(
         with Supervisor(children, folder) as supervisor:
             for child in children:
                 supervisor.start(child)
-            host = _WILDCARDS.get(service.host, service.host)
+            host = local_host(service.host)
             if _wait_until_ready(supervisor, host, router, stop):
                 log.info(
                     "ready in %.1f s: %s on %s://%s/v1 and gRPC %s",

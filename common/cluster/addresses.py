@@ -1,23 +1,60 @@
-"""Listening sockets, and the addresses that peers use to reach them."""
+"""Listening sockets, and the addresses that peers use to reach them.
+
+Either wildcard, 0.0.0.0 or ::, means every address of both families, as it does to gRPC.
+"""
 
 import errno
-import ipaddress
 import socket
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+import psutil
 
 from common.machine.errors import StartupError
 
+Address = IPv4Address | IPv6Address
+
 
 def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def _resolve(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def _ipv4_first(addresses: list[Address]) -> list[Address]:
+    """IPv4 is what "localhost" means to most clients, and more peers can reach it."""
+    return sorted(addresses, key=lambda address: address.version)
+
+
+def _look_up(host: str) -> list[Address]:
+    found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    return _ipv4_first([ip_address(entry[4][0]) for entry in found])
+
+
+def _resolve(host: str) -> Address:
     try:
-        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        return _look_up(host)[0]
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--host {host} is not an address of this machine: {error}") from None
-    # IPv4 first: that is what "localhost" means to most clients.
-    return min((ipaddress.ip_address(entry[4][0]) for entry in found), key=lambda ip: ip.version)
+
+
+def _interfaces() -> dict[Address, str]:
+    """This machine's addresses, each with the name of its interface."""
+    return {
+        ip_address(entry.address): name
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
+    }
+
+
+def interface_of(host: str) -> str:
+    """Empty if no interface has that address, as behind NAT."""
+    own = _interfaces()
+    return next((own[address] for address in _look_up(host) if address in own), "")
 
 
 def is_loopback(host: str) -> bool:
@@ -28,21 +65,31 @@ def is_wildcard(host: str) -> bool:
     return _resolve(host).is_unspecified
 
 
+def local_host(host: str) -> str:
+    """What this machine should dial to reach a server that listens on `host`."""
+    return "127.0.0.1" if is_wildcard(host) else host.strip("[]")
+
+
 def reachable_host(host: str) -> str:
     """What peers should dial to reach a server that listens on `host`."""
     if not is_wildcard(host):
         return host
-    try:
-        return socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return socket.gethostname()
+    candidates = _ipv4_first(list(_interfaces()))
+    with suppress(OSError, UnicodeError):  # a machine's name need not resolve
+        candidates = _look_up(socket.gethostname()) + candidates
+    outer = (each for each in candidates if not (each.is_loopback or each.is_link_local))
+    return str(next(outer, local_host(host)))
 
 
 def bind(host: str, port: int, flag: str, *, listen: bool = False) -> socket.socket:
     """Until a socket listens, another may bind the same port."""
     address = _resolve(host)
+    if address.is_unspecified:
+        address = ip_address("::" if socket.has_dualstack_ipv6() else "0.0.0.0")
     bound = socket.socket(socket.AF_INET if address.version == 4 else socket.AF_INET6)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    if address.version == 6:
+        bound.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     try:
         bound.bind((str(address), port))
         if listen:

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import socket
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from common.cluster.addresses import join_address
 from tests.cluster.harness import HOST
 
 COMMIT = "c0ffee" + "0" * 34
@@ -54,9 +56,12 @@ def mock_hub(folder, host=HOST):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer((host, 0), Handler) as server:
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    with Server((host, 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"http://{host}:{server.server_port}"
+            yield f"http://{join_address(host, server.server_port)}"
         finally:
             server.shutdown()

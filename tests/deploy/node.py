@@ -19,8 +19,8 @@ def _uid(manifest):
 
 
 class Node:
-    def __init__(self, namespace, folder):
-        self.namespace, self._folder = namespace, folder
+    def __init__(self, namespace, folder, network):
+        self.namespace, self._folder, self._network = namespace, folder, network
         self.pods, self.ended, self._reported = {}, [], {}
         (folder / "nsswitch.conf").write_text("hosts: files\n")
         (folder / "hosts").touch()
@@ -67,7 +67,8 @@ class Node:
                     self.ended.append(self.pods.pop(name))
                     pod.close()
             for name in wanted.keys() - self.pods.keys():
-                sandbox, secrets = Sandbox(next(_numbers)), self.namespace.all("secrets")
+                sandbox = Sandbox(self._network, next(_numbers))
+                secrets = self.namespace.all("secrets")
                 self.pods[name] = Pod(wanted[name], sandbox, self._folder, secrets)
             self._publish_names()
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import psutil
 
+from common.cluster.addresses import join_address
 from tests.chart.rendering import container_of, port_number
 from tests.cluster.harness import Process, wait_for
 from tests.cluster.scraping import get
@@ -22,6 +23,7 @@ class Pod:
     def __init__(self, manifest, sandbox, folder, secrets):
         self.manifest, self.name = manifest, manifest["metadata"]["name"]
         self.sandbox, self.address = sandbox, sandbox.address
+        self.target = join_address(self.address, 50051)
         self._container, self._spec = container_of(manifest), manifest["spec"]
         self.role, self._node_folder = self._container["name"], folder
         self._folder = folder / manifest["metadata"]["uid"]
@@ -80,8 +82,10 @@ class Pod:
             case {"httpGet": {"port": port, "path": path}, "timeoutSeconds": seconds}:
                 return get(self.address, port_number(self.manifest, port), path, seconds)[0] == 200
             case {"tcpSocket": {"port": port}}:
-                with socket.socket() as probe:
-                    return not probe.connect_ex((self.address, port_number(self.manifest, port)))
+                target = self.address, port_number(self.manifest, port)
+                with suppress(OSError), socket.create_connection(target):
+                    return True
+                return False
             case other:
                 assert other is None
                 return True

@@ -9,19 +9,19 @@ from tests.chart.rendering import NAME, RELEASE, merged
 from tests.cluster.harness import run
 from tests.cluster.mock_hub import COMMIT, mock_hub
 from tests.deploy.node import Node
-from tests.deploy.sandbox import GATEWAY
+from tests.deploy.sandbox import IPV4
 
 
 class Release(ExitStack):
-    def __init__(self, namespace, folder, model):
+    def __init__(self, namespace, folder, model, network=IPV4):
         super().__init__()
         self.namespace = namespace
         self._values = {
             "model": {"name": "test/open", "revision": COMMIT},
-            "env": {"HF_ENDPOINT": self.enter_context(mock_hub(model, GATEWAY))},
+            "env": {"HF_ENDPOINT": self.enter_context(mock_hub(model, str(network[1])))},
             "store": {"memory": "128Mi"},
         }
-        self.node = self.enter_context(closing(Node(namespace, folder)))
+        self.node = self.enter_context(closing(Node(namespace, folder, network)))
 
     def apply(self, values):
         self._values = merged(self._values, values)
@@ -31,14 +31,14 @@ class Release(ExitStack):
         """Of the first router."""
         if key is None:
             key = base64.b64decode(self.namespace.all("secrets")[NAME]["data"]["api-key"]).decode()
-        target = f"{self.node.of_role('router')[0].address}:50051"
+        target = self.node.of_role("router")[0].target
         return self.enter_context(kvrelay.Client(target, api_key=key, timeout=120))
 
     def wait_until_routed(self, workers):
         """Until every router knows of just so many workers and stores that are ready."""
         for router in self.node.of_role("router"):
             key = router.env["KVRELAY_API_KEY"]
-            with kvrelay.Client(f"{router.address}:50051", api_key=key, timeout=30) as client:
+            with kvrelay.Client(router.target, api_key=key, timeout=30) as client:
 
                 def ready(client=client):
                     everyone = client.status()["workers"]
@@ -57,8 +57,13 @@ class Release(ExitStack):
         policies = self.namespace.all("networkpolicies", "networking.k8s.io").values()
         by_address, seen = {pod.address: pod for pod in list(self.node.pods.values())}, set()
         for target in by_address.values():
-            for port, address in target.sandbox.connections():
-                if source := by_address.get(address):
+            listening = target.sandbox.listening_ports()
+            for (_, port), (address, peer_port) in target.sandbox.connections():
+                source = by_address.get(address)
+                # Ranks stop listening once they have met, so their connections count both ways.
+                if source and (
+                    port in listening or peer_port not in source.sandbox.listening_ports()
+                ):
                     assert allows(policies, source.manifest, target.manifest, port), port
                     seen.add((source.role, target.role))
         return seen

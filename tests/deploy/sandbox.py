@@ -7,11 +7,13 @@ programs are this machine's.
 import os
 import subprocess
 import sys
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 
 from tests.cluster.harness import wait_for
 
-GATEWAY = "10.77.0.1"
+IPV4, IPV6 = ip_network("10.77.0.0/24"), ip_network("fd77::/64")
+GATEWAY = str(IPV4[1])
 _BRIDGE = "pods"
 _SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/sys", "/etc/ld.so.cache", "/etc/alternatives")
 
@@ -20,10 +22,23 @@ def _ip(*commands, inside=()):
     subprocess.run([*inside, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
+def _add_address(network, number, link):
+    # Without `nodad`, an IPv6 address is of no use for its first second.
+    nodad = "nodad" if network.version == 6 else ""
+    return f"address add {network[number]}/{network.prefixlen} dev {link} {nodad}"
+
+
+def _endpoint(text):
+    """Of what `ss` prints: the address, as IPv4 if it is that, and the port."""
+    host, _, port = text.rpartition(":")
+    address = ip_address(host.strip("[]"))
+    return str(getattr(address, "ipv4_mapped", None) or address), int(port)
+
+
 def add_bridge():
     _ip(
         f"link add {_BRIDGE} type bridge",
-        f"address add {GATEWAY}/24 dev {_BRIDGE}",
+        *(_add_address(network, 1, _BRIDGE) for network in (IPV4, IPV6)),
         f"link set {_BRIDGE} up",
     )
 
@@ -34,20 +49,21 @@ def _program_folders():
 
 
 class Sandbox:
-    def __init__(self, number):
-        self.address = f"{GATEWAY.rpartition('.')[0]}.{number}"
+    def __init__(self, network, number):
+        """Besides loopback, it has one address, in `network`."""
+        self.address = str(network[number])
         # It keeps the network while containers come and go, and ends with its pipe.
         self._pause = subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE)
         self.pid = self._pause.pid
         ours, its = (Path(f"/proc/{pid}/ns/net") for pid in ("self", self.pid))
         wait_for(lambda: its.readlink() != ours.readlink(), "a network namespace")
-        self._enter = ("nsenter", f"--net={its}")
+        self.enter = ("nsenter", f"--net={its}")
         _ip(
-            f"link add pod{number} type veth peer name eth0 netns {self.pid}",
-            f"link set pod{number} master {_BRIDGE} up",
+            f"link add pod{self.pid} type veth peer name eth0 netns {self.pid}",
+            f"link set pod{self.pid} master {_BRIDGE} up",
         )
-        own = (f"address add {self.address}/24 dev eth0", "link set eth0 up", "link set lo up")
-        _ip(*own, inside=self._enter)
+        own = (_add_address(network, number, "eth0"), "link set eth0 up", "link set lo up")
+        _ip(*own, inside=self.enter)
 
     def close(self):
         self._pause.communicate()
@@ -55,7 +71,7 @@ class Sandbox:
     def command(self, spec, hostname, mounts, env, words):
         """`mounts` has, for each path inside, the path outside and whether it is read-only."""
         user, (container,) = spec["securityContext"], spec["containers"]
-        line = [*self._enter, "bwrap", "--die-with-parent", "--cap-drop", "ALL"]
+        line = [*self.enter, "bwrap", "--die-with-parent", "--cap-drop", "ALL"]
         line += ["--unshare-user", "--uid", user["runAsUser"], "--gid", user["runAsGroup"]]
         line += ["--unshare-uts", "--hostname", hostname, "--proc", "/proc", "--dev", "/dev"]
         line += ["--unshare-pid", *([] if spec.get("shareProcessNamespace") else ["--as-pid-1"])]
@@ -71,15 +87,16 @@ class Sandbox:
             line += ["--setenv", name, value]
         return [*line, "--", *words]
 
-    def connections(self):
-        """Of each connection that it has accepted: the port, and the peer's address."""
-        listing = subprocess.run([*self._enter, "ss", "-Hant"], capture_output=True, text=True)
+    def _sockets(self, state):
+        """Each one's own end and its peer's."""
+        command = [*self.enter, "ss", "-Hnt", "state", state]
+        listing = subprocess.run(command, capture_output=True, text=True)
         assert listing.returncode == 0, listing.stderr
-        rows = [
-            (state, int(own.rpartition(":")[2]), peer.rpartition(":")[0].strip("[]").split(":")[-1])
-            for state, _, _, own, peer in map(str.split, listing.stdout.splitlines())
-        ]
-        listening = {port for state, port, _ in rows if state == "LISTEN"}
-        return {
-            (port, peer) for state, port, peer in rows if state == "ESTAB" and port in listening
-        }
+        return [line.split()[2:4] for line in listing.stdout.splitlines()]
+
+    def listening_ports(self):
+        return {int(own.rpartition(":")[2]) for own, _ in self._sockets("listening")}
+
+    def connections(self):
+        """Of each open connection: its own end and its peer's, as an address and a port."""
+        return {tuple(map(_endpoint, ends)) for ends in self._sockets("established")}

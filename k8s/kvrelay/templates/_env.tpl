@@ -32,7 +32,8 @@
 {{- $values := .root.Values -}}
 {{- $secret := include "kvrelay.secret" .root | quote -}}
 HOME: /tmp
-KVRELAY_HOST: 0.0.0.0
+# Every address of the pod, IPv4 or IPv6.
+KVRELAY_HOST: "::"
 KVRELAY_GRPC_PORT: 50051
 KVRELAY_METRICS_PORT: 9400
 # Routers dial each pod itself, as soon as Redis lists it.
