@@ -1,6 +1,7 @@
 """Certificates, and how the services of one cluster know each other."""
 
 import hmac
+import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +66,14 @@ def _read_authorities(path: str) -> bytes:
     return authorities
 
 
+def _mutual_tls(settings: ServiceSettings, *, server_side: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.load_cert_chain(settings.cluster_certfile or "", settings.cluster_keyfile)
+    context.load_verify_locations(settings.cluster_ca_certs)
+    return context
+
+
 class ClusterCredentials:
     """A shared token, mutual TLS, both or neither."""
 
@@ -81,10 +90,14 @@ class ClusterCredentials:
             )
         self.server_tls: grpc.ServerCredentials | None = None
         self._client_tls: grpc.ChannelCredentials | None = None
+        self._socket_tls: dict[bool, ssl.SSLContext] = {}  # by whether it is the server's side
         if own and settings.cluster_ca_certs:
             authorities = _read_authorities(settings.cluster_ca_certs)
             self.server_tls = own.for_server(authorities)
             self._client_tls = grpc.ssl_channel_credentials(authorities, own.key, own.chain)
+            self._socket_tls = {
+                side: _mutual_tls(settings, server_side=side) for side in (False, True)
+            }
 
     @property
     def are_set(self) -> bool:
@@ -94,6 +107,15 @@ class ClusterCredentials:
         given = bearer_of(authorization).encode(errors="replace")
         if self._token and not hmac.compare_digest(given, self._token.encode()):
             raise kvrelay.AuthenticationError("it needs the cluster's --cluster-token")
+
+    def secure(self, connection: socket.socket, *, server_side: bool) -> socket.socket:
+        """Puts a plain connection under mutual TLS, if the cluster has that."""
+        if not self._socket_tls:
+            return connection
+        name = None if server_side else CERTIFICATE_NAME
+        return self._socket_tls[server_side].wrap_socket(
+            connection, server_side, server_hostname=name
+        )
 
     def dial(self, address: str) -> grpc.aio.Channel:
         return with_bearer(open_channel(address, self._client_tls, CERTIFICATE_NAME), self._token)

@@ -77,11 +77,11 @@ class Service:
         self.state = "starting"
         self.counters: Counter[str] = Counter()
         self.stop_requested = asyncio.Event()
-        host = settings.advertise_host or reachable_host(settings.host)
+        self.advertised_host = settings.advertise_host or reachable_host(settings.host)
         self._identity = pb.WorkerStatus(
             id=self.id,
             role=role_name,
-            address=join_address(host, settings.grpc_port),
+            address=join_address(self.advertised_host, settings.grpc_port),
             pid=os.getpid(),
             version=kvrelay.__version__,
         )

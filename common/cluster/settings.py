@@ -94,6 +94,14 @@ class ServiceSettings:
                 "pass --insecure if that is what you want"
             )
 
+    def require_loopback_for_nccl(self) -> None:
+        if not self.insecure and not is_loopback(self.host):
+            raise StartupError(
+                f"--host {self.host} would let anyone on the network join this worker's ranks, "
+                "since NCCL checks no credentials; keep its hosts on a network that only they "
+                "can reach, and pass --insecure"
+            )
+
 
 @dataclass(frozen=True)
 class EngineSettings:

@@ -135,6 +135,21 @@ def test_odd_ports_are_open_between_one_workers_ranks_and_to_nobody_else():
         )
 
 
+def test_ranks_on_gpus_need_the_network_policy_or_the_operators_word():
+    def insecure_roles(objects):
+        pods = services_of(objects).values()
+        return {container_of(p)["name"] for p in pods if variables(p).get("KVRELAY_INSECURE")}
+
+    on_gpus = merged(VARIANTS["gpu"], {"decode": {"tensorParallelSize": 2}})
+    assert insecure_roles(render(on_gpus)) == {"decode"}
+    no_policy = {"networkPolicy": {"enabled": False}}
+    assert not insecure_roles(rendered("sharded")) | insecure_roles(render(SHARDED | no_policy))
+    done = helm("template", RELEASE, CHART, values=on_gpus | no_policy)
+    assert done.returncode != 0 and "decode.env.KVRELAY_INSECURE" in done.stderr
+    own_word = {"decode": {"env": {"KVRELAY_INSECURE": True}}}
+    assert insecure_roles(render(merged(on_gpus, no_policy, own_word))) == {"decode"}
+
+
 def test_strangers_reach_only_the_routers_and_metrics():
     def open_ports(values):
         objects = render(values)

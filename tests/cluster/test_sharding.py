@@ -62,6 +62,9 @@ def test_shards_reply_as_one_process_does(launch, family_model, family, cut):
     assert_replies_as_one_process_does(cluster, folder)
     assert sorted(w["role"] for w in cluster.workers()) == ["decode", "prefill", "router", "store"]
     assert_only_recompute_works(cluster, "this model has no" if family == "gpt2" else "a sharded")
+    for rank in _ranks(cluster):
+        listening = [own.laddr.port for own in rank.net_connections() if own.status == "LISTEN"]
+        assert listening == [int(rank.environ()["KVRELAY_GRPC_PORT"])], "a port needs no token"
 
     def experts_by_rank():
         loads = [own for own in cluster.worker("decode")["expert_loads"] if own["layer"] == 0]

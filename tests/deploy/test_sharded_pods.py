@@ -1,12 +1,13 @@
 """Sharded workers, an external Redis and the operator's own secrets, run as local processes."""
 
+import re
 import secrets
 
 import pytest
 
 from tests.chart.rendering import NAME, OWN_SECRETS, merged
 from tests.cluster.certificates import make_certificates
-from tests.cluster.harness import SAMPLED, as_flags, bits, free_port, tokens
+from tests.cluster.harness import KVRELAY, SAMPLED, as_flags, bits, free_port, tokens
 from tests.cluster.scraping import Scrape, get
 from tests.deploy.release import Release
 from tests.deploy.sandbox import GATEWAY
@@ -47,6 +48,27 @@ def test_ranks_find_each_other_and_serve_as_one_worker(release):
     assert (reply.trace.pulled_tokens, reply.trace.fallbacks) == (384, 0)
     assert release.client("sk-root").status()["index"] == "redis"
     assert ("decode", "decode") in release.assert_policies_allow_every_connection()
+
+
+def test_ranks_leave_no_port_open_but_grpc_and_metrics(release):
+    for pod in release.node.of_role("decode"):
+        assert pod.sandbox.listening_ports() == {50051, 9400}, pod.name
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_rank_that_would_open_nccl_to_the_network_needs_insecure(pod_network, launch, rank):
+    env = {"KVRELAY_CLUSTER_TOKEN": secrets.token_hex(), "KVRELAY_CUDA_ON_CPU": "1"}
+    own = {"host": GATEWAY, "grpc_port": free_port(), "backend": "cuda", "max_model_len": 256}
+    group = {"rank": rank, "group_address": f"{GATEWAY}:{free_port()}", "group_timeout": 1}
+    flags = as_flags(**own, **group, pipeline_parallel_size=2, kv_cache_memory="8MiB")
+
+    def last_words(*more):
+        process = launch.start(*KVRELAY, "decode", launch.model, *flags, *more, env=env)
+        assert process.popen.wait(400) == 1
+        return process.log.splitlines()[-1]
+
+    assert re.search("NCCL checks no credentials.*--insecure", last_words())
+    assert re.search("did not join|cannot join", last_words("--insecure"))
 
 
 def test_metrics_count_a_worker_once_and_its_experts_by_rank(release):

@@ -1,22 +1,26 @@
-"""Activations between the processes of a group, over gloo, or on GPUs over NCCL."""
+"""What the processes of a group send each other: a step's rows, and pieces of KV."""
 
-import os
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import Any
+from itertools import pairwise, permutations
+from typing import Protocol
 
 import numpy as np
-import psutil
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from common.engine.job import EngineError
+from common.engine.sharding.sockets import Wait
 from common.model.shards import Grid
+
+
+class Transport(Protocol):
+    """`send` and `receive` begin at once, and return what waits for their end."""
+
+    def send(self, tensor: Tensor, rank: int) -> Wait: ...
+    def receive(self, tensor: Tensor, rank: int) -> Wait: ...
+    def all_gather(self, parts: list[Tensor], own: Tensor, ranks: Sequence[int]) -> None: ...
 
 
 @contextmanager
@@ -27,71 +31,53 @@ def _exchange() -> Iterator[None]:
         raise EngineError(
             "ran out of device memory in an exchange between ranks; lower --gpu-memory-utilization"
         ) from None
-    except RuntimeError as error:  # as torch raises
+    except (OSError, RuntimeError) as error:  # as sockets and torch raise
         raise EngineError(f"lost touch with another rank: {error}") from None
+
+
+def row_routes(grid: Grid) -> Iterator[tuple[int, int]]:
+    """Each sender and receiver of rows: among a stage's columns, and on to the next stage."""
+    stages = [grid.ranks(stage) for stage in range(len(grid.stages))]
+    for ranks in stages:
+        yield from permutations(ranks, 2)
+    for ranks, following in pairwise(stages):
+        yield from zip(ranks, following, strict=True)
+
+
+def piece_routes(grid: Grid) -> Iterator[tuple[int, int]]:
+    """Each sender and receiver of pieces: from a stage's other columns to its first."""
+    for stage in range(len(grid.stages)):
+        first, *others = grid.ranks(stage)
+        yield from ((rank, first) for rank in others)
 
 
 class Links:
     """Every wait ends after `seconds`, or at once if the peer's process has ended."""
 
     def __init__(self, grid: Grid, rank: int, seconds: float, device: torch.device) -> None:
-        self._device = device
         self.grid, self.rank, self.shard = grid, rank, grid.shard(rank)
-        self._stage, self._timeout = grid.stage_of(rank), timedelta(seconds=seconds)
-        self._sending: list[tuple[Any, Tensor]] = []
+        self.seconds, self.device = seconds, device
+        self._stage = grid.stage_of(rank)
+        self._columns = grid.ranks(self._stage)
+        self._sending: list[tuple[Wait, Tensor]] = []
         torch.set_num_threads(1)
 
-    def host_meeting(self, listener: socket.socket) -> None:
-        """Rank 0's place for the others to swap addresses. torch's own would listen everywhere."""
-        host, port = listener.getsockname()[:2]
-        listener.listen()
-        self._store = TCPStore(
-            host,
-            port,
-            is_master=True,
-            timeout=self._timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-
-    def join_meeting(self, host: str, port: int) -> None:
-        self._store = TCPStore(host, port, timeout=self._timeout)
-
-    def connect(self, own_host: str) -> None:
-        """Every rank calls this at the same time."""
-        if interface := _interface_of(own_host):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        # KV is gathered in the host's memory, so GPUs need both.
-        backend = "cpu:gloo,cuda:nccl" if self._device.type == "cuda" else "gloo"
-        dist.init_process_group(
-            backend, None, self._timeout, self.grid.size, self.rank, store=self._store
-        )
-        for stage in range(len(self.grid.stages) if self.grid.columns > 1 else 0):
-            # KV is gathered on another thread than activations, so it needs a group of its own.
-            ranks = list(self.grid.ranks(stage))
-            groups = [dist.new_group(ranks, self._timeout) for _ in range(2)]
-            if stage == self._stage:
-                self._columns, self._pieces = groups
+    def connect(self, rows: Transport, pieces: Transport) -> None:
+        """KV is gathered on another thread than rows, so it needs a transport of its own."""
+        self._rows, self._pieces = rows, pieces
 
     def _neighbour(self, step: int) -> int:
         return self.grid.ranks(self._stage + step)[self.shard.column]
 
-    def _settle(self) -> None:
-        """NCCL only queues. What has arrived must prove that its sender has stored its KV."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-
     @_exchange()
     def expect(self, rows: int, width: int) -> Callable[[], Tensor]:
         """From the stage before. They travel from now on, and the result waits for them."""
-        tensor = torch.empty(rows, width, device=self._device)
-        work: Any = dist.irecv(tensor, self._neighbour(-1))
+        tensor = torch.empty(rows, width, device=self.device)
+        arrival = self._rows.receive(tensor, self._neighbour(-1))
 
         @_exchange()
         def wait() -> Tensor:
-            work.wait(self._timeout)
-            self._settle()
+            arrival()
             return tensor
 
         return wait
@@ -99,36 +85,31 @@ class Links:
     @_exchange()
     def send(self, values: Tensor) -> None:
         """To the next stage, in the background."""
-        self._sending.append((dist.isend(values, self._neighbour(1)), values))
+        self._sending.append((self._rows.send(values, self._neighbour(1)), values))
 
     @_exchange()
     def finish_sending(self) -> None:
         while self._sending:
-            self._sending.pop()[0].wait(self._timeout)
+            self._sending.pop()[0]()
 
     @_exchange()
     def gather(self, own: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Each column's values, flat, given how many each has."""
+        """Each column's values, flat, given how many each has. It waits for every column."""
         padded = own.new_zeros(max(*sizes, 1))
         padded[: own.numel()] = own.flatten()
         parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded, self._columns)
-        self._settle()
+        self._rows.all_gather(parts, padded, self._columns)
         return [part[:size] for part, size in zip(parts, sizes, strict=True)]
 
     @_exchange()
     def gather_pieces(self, own: bytes) -> list[NDArray[np.uint8]]:
         """Each column's bytes for the first column, and nothing for the others."""
         tensor = torch.frombuffer(bytearray(own), dtype=torch.uint8)
-        count = 0 if self.shard.column else self.grid.columns
-        parts = [torch.empty_like(tensor) for _ in range(count)]
-        dist.gather(tensor, parts or None, self.grid.ranks(self._stage)[0], self._pieces)
-        return [part.numpy() for part in parts]
-
-
-def _interface_of(host: str) -> str:
-    addresses = {entry[4][0] for entry in socket.getaddrinfo(host, None)}
-    for name, own in psutil.net_if_addrs().items():
-        if any(entry.address in addresses for entry in own):
-            return name
-    return ""
+        first, *others = self._columns
+        if self.rank != first:
+            self._pieces.send(tensor, first)()
+            return []
+        parts = {rank: torch.empty_like(tensor) for rank in others}
+        for wait in [self._pieces.receive(part, rank) for rank, part in parts.items()]:
+            wait()
+        return [part.numpy() for part in (tensor, *parts.values())]

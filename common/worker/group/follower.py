@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import grpc
 
-from common.cluster.addresses import reachable_host
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, WorkerSettings
 from common.engine.sharding.decoder import Halves, ShardDecoder
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.allocator import keep_freed_memory
 from common.machine.errors import StartupError, exit_now
+from common.worker.group.linking import Linker
 from common.worker.group.shard_kv import Outcome, ShardKv
 from common.worker.group.wire import expert_loads, read_step
 from common.worker.loading import LoadedModel, load_model
@@ -36,19 +36,15 @@ class Follower:
         self._service, self._settings, self._model = service, settings, model
         self._decoder, self._rank = model.decoder, settings.shards.rank
         self._kv = ShardKv(model.decoder, stores_by_address(service.credentials))
+        self._linker = Linker(service, model.decoder)
         self._steps: queue.SimpleQueue[Halves] = queue.SimpleQueue()
         self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
         self._layers_done = 0
 
     async def run(self) -> None:
         """Returns when it is dismissed."""
-        call, port = await self._join()
-        own, address = self._service.settings, self._settings.shards.group_address or ""
-        hosts = (
-            address.rpartition(":")[0].strip("[]"),
-            own.advertise_host or reachable_host(own.host),
-        )
-        threading.Thread(target=self._compute, args=(*hosts, port), daemon=True).start()
+        call, meeting = await self._join()
+        threading.Thread(target=self._compute, args=(meeting,), daemon=True).start()
         self._service.spawn(self._report())
         self._service.spawn(self._service.serve(self))
         try:
@@ -57,10 +53,11 @@ class Follower:
         except grpc.aio.AioRpcError:
             exit_now("the group has failed; stopping, so that the group is restarted whole")
 
-    async def _join(self) -> tuple[_Call, int]:
+    async def _join(self) -> tuple[_Call, pb.Meeting]:
         shards, model = self._settings.shards, self._model
         stub = GroupStub(self._service.credentials.dial(shards.group_address or ""))
         hello = pb.Hello(rank=self._rank, settings=model.shared_settings, pages=model.pages)
+        hello.link_address = self._linker.address
         deadline, problem = time.monotonic() + shards.group_timeout, "no answer"
         log.info("rank %d is joining rank 0 at %s", self._rank, shards.group_address)
         while (left := deadline - time.monotonic()) > 0:
@@ -69,7 +66,10 @@ class Follower:
             call = stub.Join(_each_of(self._outbox))
             try:
                 if isinstance(first := await asyncio.wait_for(call.read(), left), pb.JoinResponse):
-                    return call, first.meeting_port
+                    if first.HasField("meeting"):
+                        return call, first.meeting
+                    problem = "rank 0 runs an older kvrelay; upgrade all ranks together"
+                    break
             except TimeoutError:
                 problem = "other ranks are missing"
             except grpc.aio.AioRpcError as error:
@@ -111,11 +111,14 @@ class Follower:
             self._outbox.put_nowait(pb.JoinRequest(report=report))
             await asyncio.sleep(min(1.0, self._settings.engine.watchdog_timeout / 4))
 
-    def _compute(self, meeting_host: str, own_host: str, port: int) -> None:
+    def _compute(self, meeting: pb.Meeting) -> None:
         decoder = self._decoder
         try:
-            decoder.links.join_meeting(meeting_host, port)
-            decoder.links.connect(own_host)
+            self._linker.join_meeting(meeting, self._settings.shards.group_address or "")
+            self._linker.connect(meeting)
+        except Exception as error:
+            exit_now(f"{error}; stopping, so that the group is restarted whole")
+        try:
             while halves := self._steps.get():
                 is_long = sum(len(span.tokens) for span in halves[0]) > BLOCK_TOKENS
                 for _ in decoder.run(halves):

@@ -7,7 +7,6 @@ from itertools import count
 from typing import Any, TypeVar
 
 import kvrelay
-from common.cluster.addresses import bind, reachable_host
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.settings import ShardSettings
@@ -15,6 +14,7 @@ from common.engine.engine import Engine
 from common.engine.job import EngineError
 from common.engine.sharding.decoder import Halves, ShardDecoder
 from common.machine.errors import StartupError
+from common.worker.group.linking import Linker
 from common.worker.group.wire import write_step
 from common.worker.loading import LoadedModel
 from kvrelay.v1 import group_pb2 as pb
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 class _Follower:
     def __init__(self, hello: pb.Hello) -> None:
-        self.pages = hello.pages
+        self.pages, self.link_address = hello.pages, hello.link_address
         self.commands: asyncio.Queue[pb.JoinResponse | None] = asyncio.Queue()
         self.report = pb.Report()
 
@@ -50,7 +50,8 @@ class Leader:
         """Waits for the other ranks and links them up. Returns the pages that all of them have."""
         decoder, seconds = model.decoder, self._settings.group_timeout
         assert isinstance(decoder, ShardDecoder)
-        self._model, self._size, links = model, decoder.links.grid.size, decoder.links
+        linker = Linker(self._service, decoder)
+        self._model, self._size = model, decoder.links.grid.size
         log.info("waiting for ranks 1 to %d", self._size - 1)
         try:
             async with asyncio.timeout(seconds):
@@ -60,18 +61,16 @@ class Leader:
             raise StartupError(
                 f"rank {absent} did not join within {seconds:g} s (--group-timeout)"
             ) from None
-        own = self._service.settings
-        listener = bind(own.host, 0, "--host")
-        meeting = pb.JoinResponse(meeting_port=listener.getsockname()[1])
-        links.host_meeting(listener)
-        self.tell_all(meeting)
+        others = [self._followers[rank].link_address for rank in range(1, self._size)]
+        meeting = linker.call_meeting(others)
+        self.tell_all(pb.JoinResponse(meeting=meeting))
         loop = asyncio.get_running_loop()
 
         def announce(halves: Halves) -> None:
             loop.call_soon_threadsafe(self.tell_all, write_step(halves))
 
         decoder.announce, decoder.overlap_tokens = announce, self._settings.overlap_tokens
-        await self.unless_broken(links.connect, own.advertise_host or reachable_host(own.host))
+        await self.unless_broken(linker.connect, meeting)
         return min(model.pages, *(follower.pages for follower in self._followers.values()))
 
     async def unless_broken(self, work: Callable[..., T], *arguments: object) -> T:
@@ -115,6 +114,10 @@ class Leader:
     def _admit(self, hello: pb.Hello) -> _Follower:
         if self._model is None or self._complete.is_set():
             raise kvrelay.UnavailableError("rank 0 is not waiting for ranks")
+        if not hello.link_address:
+            raise kvrelay.InvalidRequestError(
+                f"rank {hello.rank} runs an older kvrelay than rank 0; upgrade all ranks together"
+            )
         for flag, own in self._model.shared_settings.items():
             if hello.settings.get(flag) != own:
                 raise kvrelay.InvalidRequestError(

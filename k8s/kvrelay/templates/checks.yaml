@@ -35,6 +35,11 @@
 
 {{- range $role := list "prefill" "decode" -}}
 {{- $own := get $values $role -}}
+{{- if and $own.gpus (gt (include "kvrelay.ranks" $own | int) 1) (not $values.networkPolicy.enabled) -}}
+{{- if not (or (hasKey $own.env "KVRELAY_INSECURE") (hasKey $values.env "KVRELAY_INSECURE")) -}}
+{{- fail (printf "the ranks of a %s worker on GPUs talk by NCCL, which checks no credentials; set networkPolicy.enabled, or guard them yourself and set %s.env.KVRELAY_INSECURE to true" $role $role) -}}
+{{- end -}}
+{{- end -}}
 {{- $scaling := $own.autoscaling -}}
 {{- if $scaling.enabled -}}
 {{- if not $values.monitoring.prometheusUrl -}}

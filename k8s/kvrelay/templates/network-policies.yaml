@@ -45,7 +45,7 @@ spec:
     {{- end }}
 {{- end }}
 
-{{- /* A worker's ranks talk without credentials, on ports that torch.distributed picks. */ -}}
+{{- /* A worker's ranks talk on ports that the system picks, and on GPUs without credentials. */ -}}
 {{- range $role := list "prefill" "decode" }}
 {{- $own := get $.Values $role }}
 {{- $most := max $own.replicas $own.autoscaling.maxReplicas | int }}

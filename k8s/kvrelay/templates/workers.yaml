@@ -16,6 +16,10 @@ env:
   KVRELAY_RANK: {{ .rank }}
   KVRELAY_GROUP_ADDRESS: "{{ include "kvrelay.workerName" (omit . "rank") }}-$(WORKER_INDEX).{{ include "kvrelay.podsService" .root }}:50051"
   KVRELAY_GROUP_TIMEOUT: {{ int .root.Values.model.startupSeconds }}
+  {{- if and $own.gpus .root.Values.networkPolicy.enabled }}
+  # NCCL checks no credentials, so the network policy guards its ports. gRPC still needs the token.
+  KVRELAY_INSECURE: true
+  {{- end }}
   {{- end }}
 mounts:
   - {name: cache, mountPath: /cache}

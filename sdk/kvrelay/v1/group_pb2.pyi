@@ -86,10 +86,13 @@ class Hello(_message.Message):
     RANK_FIELD_NUMBER: _builtins.int
     SETTINGS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    LINK_ADDRESS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """From 1."""
     pages: _builtins.int
     """How many pages of KV it has room for."""
+    link_address: _builtins.str
+    """HOST:PORT, where it waits for the ranks above it."""
     @_builtins.property
     def settings(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """What all ranks must agree on, by the flag that sets it."""
@@ -100,10 +103,11 @@ class Hello(_message.Message):
         rank: _builtins.int = ...,
         settings: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         pages: _builtins.int = ...,
+        link_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "rank", b"rank", "settings", b"settings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["link_address", b"link_address", "pages", b"pages", "rank", b"rank", "settings", b"settings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -178,11 +182,16 @@ class JoinResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MEETING_PORT_FIELD_NUMBER: _builtins.int
+    MEETING_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     PUSH_FIELD_NUMBER: _builtins.int
     meeting_port: _builtins.int
-    """All have joined: this is the port of rank 0's store for torch.distributed."""
+    """What older versions send in place of a meeting. Their ranks cannot join a newer group."""
+    @_builtins.property
+    def meeting(self) -> Global___Meeting:
+        """All have joined, and are to connect to each other."""
+
     @_builtins.property
     def step(self) -> Global___Step:
         """Compute this."""
@@ -199,19 +208,52 @@ class JoinResponse(_message.Message):
         self,
         *,
         meeting_port: _builtins.int = ...,
+        meeting: Global___Meeting | None = ...,
         step: Global___Step | None = ...,
         pull: Global___Transfer | None = ...,
         push: Global___Transfer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["meeting_port", "step", "pull", "push"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["meeting_port", "meeting", "step", "pull", "push"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
+
+@_typing.final
+class Meeting(_message.Message):
+    """How the ranks find and know each other."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SECRET_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
+    STORE_PORT_FIELD_NUMBER: _builtins.int
+    secret: _builtins.bytes
+    """Made for this group. A connection that does not begin with it is closed."""
+    store_port: _builtins.int
+    """On GPUs, the port of rank 0's store for torch.distributed."""
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each rank's link_address, from rank 0's on."""
+
+    def __init__(
+        self,
+        *,
+        secret: _builtins.bytes = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
+        store_port: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "secret", b"secret", "store_port", b"store_port"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Meeting: _TypeAlias = Meeting  # noqa: Y015
 
 @_typing.final
 class Step(_message.Message):
