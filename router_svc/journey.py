@@ -53,6 +53,13 @@ class Journey:
             return min(self.cached_at_first or 0, not_decoded)
         return max(0, not_decoded - trace.prefilled_tokens)
 
+    def cached_so_far(self, prompt_tokens: int) -> int:
+        """The workers' own counts come only with the first token and with prefill's report."""
+        trace = self.trace
+        if self.tokens and (trace.prefilled_tokens or not trace.prefill_worker):
+            return self.cached_tokens(prompt_tokens)
+        return min(self.cached_at_first or 0, prompt_tokens)
+
     def end_stage(self, name: str) -> None:
         """Stages end once, in order. One that is passed over took no time."""
         if _STAGES.index(name) >= self._stage:

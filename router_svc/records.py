@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
@@ -33,6 +34,7 @@ class Record:
     def __init__(self, kind: str, tenant: str) -> None:
         own = scope.current()
         self.request_id, self.trace_id = own.request_id, own.trace_id
+        self.record_id = secrets.token_hex(8)
         self.kind, self.tenant, self.outcome = kind, tenant, "running"
         self.started, self.arrived = time.time(), time.monotonic()
         self.usage, self._trace = Usage(), Trace()
@@ -68,6 +70,8 @@ class Record:
             journey = self.journey
             self._trace = journey.so_far() if journey else Trace(queue_ms=self.seconds * 1000)
             self.usage.completion_tokens = sum(each.tokens for each in self._journeys)
+            if journey:
+                self.usage.cached_tokens = journey.cached_so_far(self.usage.prompt_tokens)
 
     def fields(self) -> dict[str, Any]:
         gap = max((journey.longest_gap for journey in self._journeys), default=0.0)

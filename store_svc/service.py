@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import kvrelay
-from common.cluster.rpc import Context, handler
+from common.cluster.rpc import Context, caller_role, handler
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, StoreSettings
 from common.kv.frames import MAX_FRAME_BYTES, is_well_formed, split_pieces
@@ -80,6 +80,7 @@ class Store:
     async def Push(self, messages: AsyncIterator[pb.PushRequest], context: Context) -> None:
         if (opening := await anext(messages, None)) is None:
             return
+        from_decode = caller_role(context) == "decode"
         with self._push_for(opening.header) as push:
             await context.write(pb.PushResponse(complete=push.complete))
             async for message in messages:
@@ -93,6 +94,8 @@ class Store:
                 for piece in zip(frame.layers, frame.blocks, pieces, frame.checksums, strict=True):
                     push.put(*piece)
                 self._service.counters["pushed_bytes"] += len(data)
+                if from_decode:
+                    self._service.counters["published_bytes"] += len(data)
                 self._transfers.note(push.request_key, "push", frame.layers, len(data))
                 if push.hold and not push.hold.released:
                     push.hold.notify(frame.blocks)
@@ -143,18 +146,21 @@ class Store:
             and 0 <= layers.start < layers.stop <= _MAX_LAYERS
         ):
             raise kvrelay.InvalidRequestError("no such blocks or layers in this request")
-        changed = asyncio.Event()
+        changed, for_prefill = asyncio.Event(), caller_role(context) == "prefill"
         with closing(holds.Pull(hold, blocks, layers, changed.set)) as pull:
             while pull.unsent:
                 changed.clear()
                 if pieces := pull.take(MAX_FRAME_BYTES):
-                    await context.write(self._frame_of(request.request_key, pieces))
+                    frame = self._frame_of(request.request_key, pieces, for_prefill=for_prefill)
+                    await context.write(frame)
                 elif hold.sealed:
                     return await context.write(pb.PullResponse(missing_blocks=sorted(pull.unsent)))
                 else:
                     await changed.wait()
 
-    def _frame_of(self, request_key: str, pieces: list[tuple[int, int, Block]]) -> pb.PullResponse:
+    def _frame_of(
+        self, request_key: str, pieces: list[tuple[int, int, Block]], *, for_prefill: bool
+    ) -> pb.PullResponse:
         response = pb.PullResponse()
         frame = response.frame
         frame.layers.extend([layer for layer, _, _ in pieces])
@@ -162,6 +168,8 @@ class Store:
         frame.checksums.extend([block.checksums[layer] for layer, _, block in pieces])
         frame.data = data = b"".join([block.piece(layer) for layer, _, block in pieces])
         self._service.counters["pulled_bytes"] += len(data)
+        if for_prefill:
+            self._service.counters["prefill_pulled_bytes"] += len(data)
         self._transfers.note(request_key, "pull", frame.layers, len(data))
         return response
 

@@ -77,7 +77,8 @@ def _mutual_tls(settings: ServiceSettings, *, server_side: bool) -> ssl.SSLConte
 class ClusterCredentials:
     """A shared token, mutual TLS, both or neither."""
 
-    def __init__(self, settings: ServiceSettings) -> None:
+    def __init__(self, settings: ServiceSettings, role: str = "") -> None:
+        self._role = role
         # A secret that was kept in a file tends to end in a newline.
         self._token = settings.cluster_token and settings.cluster_token.strip()
         if self._token is not None and not is_token(self._token):
@@ -118,4 +119,5 @@ class ClusterCredentials:
         )
 
     def dial(self, address: str) -> grpc.aio.Channel:
-        return with_bearer(open_channel(address, self._client_tls, CERTIFICATE_NAME), self._token)
+        channel = open_channel(address, self._client_tls, CERTIFICATE_NAME, self._role)
+        return with_bearer(channel, self._token)

@@ -75,14 +75,22 @@ def _call_in_scope(method: Any, *args: Any, metadata: Any = (), **kwargs: Any) -
 
 
 def open_channel(
-    address: str, tls: grpc.ChannelCredentials | None, certificate_name: str
+    address: str, tls: grpc.ChannelCredentials | None, certificate_name: str, role: str = ""
 ) -> grpc.aio.Channel:
+    options = (*_CHANNEL, ("grpc.primary_user_agent", f"kvrelay-{role}"))
     if tls is None:
-        channel = grpc.aio.insecure_channel(address, _CHANNEL)
+        channel = grpc.aio.insecure_channel(address, options)
     else:
         named = ("grpc.ssl_target_name_override", certificate_name)
-        channel = grpc.aio.secure_channel(address, tls, (*_CHANNEL, named))
+        channel = grpc.aio.secure_channel(address, tls, (*options, named))
     return cast(grpc.aio.Channel, _ScopedChannel(channel))
+
+
+def caller_role(context: Context) -> str:
+    """As the caller gave it to `open_channel`. It is for counting, and proves nothing."""
+    metadata: Any = context.invocation_metadata()
+    agent: str = dict(metadata).get("user-agent", "")
+    return agent.partition(" ")[0].removeprefix("kvrelay-")
 
 
 def make_server(

@@ -65,7 +65,7 @@ class Service:
     def __init__(
         self, role_name: str, settings: ServiceSettings, public: PublicPort | None = None
     ) -> None:
-        self.credentials = ClusterCredentials(settings)
+        self.credentials = ClusterCredentials(settings, role_name)
         if not public and not self.credentials.are_set:
             settings.require_loopback("--cluster-token or --cluster-certfile")
         self._tls = public.tls if public else self.credentials.server_tls

@@ -64,6 +64,8 @@ COUNTERS = {
     ),
     "pushed_bytes": _plain(STORE, "KV received."),
     "pulled_bytes": _plain(STORE, "KV sent."),
+    "published_bytes": _plain(STORE, "The part of the KV received that came from decode workers."),
+    "prefill_pulled_bytes": _plain(STORE, "The part of the KV sent that went to prefill workers."),
     "refused_pushes": _plain(STORE, "Pushes that did not fit beside the blocks that are held."),
     "discarded_blocks": _plain(STORE, "Blocks dropped because a worker found them corrupt."),
     "evictions": _plain(STORE, "Blocks evicted from memory."),

@@ -1,7 +1,7 @@
 """The routes that operators read: metrics, and recent requests."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from starlette.requests import Request
@@ -21,9 +21,19 @@ _ORDERS: dict[str, Callable[[Record], float]] = {
 }
 
 
+def _matches(record: Record, query: Mapping[str, str]) -> bool:
+    return (
+        query.get("id") in (None, record.request_id)
+        and record.request_id.startswith(query.get("prefix", ""))
+        # Clients choose ids, so several requests may have the same one.
+        and query.get("record_id") in (None, record.record_id)
+    )
+
+
 async def _describe(record: Record) -> dict[str, Any]:
     """Transfers are asked of the store only now, so that a request pays nothing for them."""
     fields = {**record.fields(), "started": record.started, "trace_id": record.trace_id}
+    fields["record_id"] = record.record_id
     held = record.journey and record.journey.held
     transfers = await held.store.transfers(held.request_key) if held else []
     origin = held.opened_ms if held else 0.0
@@ -47,9 +57,10 @@ def monitoring_routes(router: Router) -> list[Route]:
         return Response(await measured.text(), headers={"content-type": CONTENT_TYPE})
 
     async def requests(request: Request) -> Response:
-        wanted, order = request.query_params.get("id"), request.query_params.get("order", "newest")
+        query = request.query_params
+        order = query.get("order", "newest")
         require(order in _ORDERS, "order", "must be newest or slowest")
-        records = [each for each in router.recorder.records() if wanted in (None, each.request_id)]
+        records = [each for each in router.recorder.records() if _matches(each, query)]
         records.sort(key=_ORDERS[order], reverse=True)
         return json_response({"requests": await asyncio.gather(*map(_describe, records[:_LISTED]))})
 

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-_SCRIPTS = ("dom.js", "api.js", "cluster.js", "timeline.js", "prompt.js", "main.js")
+_SCRIPTS = ("dom.js", "api.js", "cluster.js", "timeline.js", "requests.js", "prompt.js", "main.js")
 
 
 def _read(name: str) -> str:

@@ -6,6 +6,7 @@ const ABSENT = { prefill: "none: decode computes prompts", store: "none", decode
 const LOOKS_PER_RATE = 4;
 
 const looks = [];
+let lastCluster = null;
 
 const counted = (worker, name) =>
   sum(Object.entries(worker.counters), ([key, n]) => (key.split(".")[0] === name ? n : 0));
@@ -64,11 +65,12 @@ function workerFacts(worker) {
 function card(worker) {
   const facts = { router: routerFacts, store: storeFacts }[worker.role] ?? workerFacts;
   const queued = worker.role !== "store" && pair("queued", `${count(worker.queued_tokens)} tokens`);
-  const state = html("span", worker.state === "lost" ? "bad" : "quiet", worker.state);
-  const isUp = worker.id && worker.state !== "lost";
+  const isDown = ["lost", "unknown"].includes(worker.state);
+  const state = html("span", isDown || worker.state === "waiting" ? "bad" : "quiet", worker.state);
+  const isUp = worker.id && !isDown;
   const element = html(
     "div",
-    `card ${worker.state}`,
+    `card ${worker.state === "unknown" ? "lost" : worker.state}`,
     html("div", "pair", html("b", "", worker.id || worker.address), state),
     isUp && [pair("requests", count(worker.active_requests)), queued, ...facts(worker)].flat(),
     worker.problem && html("p", "bad", worker.problem),
@@ -106,16 +108,29 @@ function drawFlows(ofRole) {
     return { left, right, top: first.top - frame.top, bottom: last.bottom - frame.top };
   });
   const total = (role, name) => sum(ofRole(role), (worker) => rate(worker, name));
+  const bytes = (name) => total("store", name);
+  const [published, reused] = [bytes("published_bytes"), bytes("prefill_pulled_bytes")];
+  const words = (name, amount) => (name === "prompts" ? `${count(amount)} tokens` : size(amount));
   const between = [
-    ["prompts", "prefill", total("prefill", "computed_tokens"), (n) => `${count(n)} tokens`],
-    ["pushed", "store", total("store", "pushed_bytes"), size],
-    ["pulled", "store", total("store", "pulled_bytes"), size],
+    // Its name, its colour, the columns that it goes from and to, and how much a second.
+    ["prompts", "prefill", 0, 1, total("prefill", "computed_tokens")],
+    ["pushed", "store", 1, 2, bytes("pushed_bytes") - published],
+    ["reused", "store", 2, 1, reused],
+    ["pulled", "store", 2, 3, bytes("pulled_bytes") - reused],
+    ["published", "decode", 3, 2, published],
   ];
-  between.forEach(([name, role, amount, words], index) => {
-    const [from, to, y] = [boxes[index].right + 6, boxes[index + 1].left - 6, boxes[0].top + 52];
-    const path = { wire: `M${from} ${y}H${to}`, head: `M${to - 6} ${y - 5}l6 5l-6 5` };
-    arrow(name, role, path, [(from + to) / 2, y - 9], [name, `${words(amount)}/s`], amount > 0);
-  });
+  for (const [name, role, source, target, amount] of between) {
+    const way = target - source; // 1 to the right, on the upper line; -1 to the left, below it
+    const [near, far] = way > 0 ? ["right", "left"] : ["left", "right"];
+    const [from, to] = [boxes[source][near] + 6 * way, boxes[target][far] - 6 * way];
+    const y = boxes[0].top + (way > 0 ? 26 : 80);
+    const head = `M${to - 6 * way} ${y - 5}l${6 * way} 5l${-6 * way} 5`;
+    // A difference of two rates is not exactly 0 when they are equal.
+    const shown = amount < 0.001 ? 0 : amount;
+    const lines = [name, `${words(name, shown)}/s`];
+    const path = { wire: `M${from} ${y}H${to}`, head };
+    arrow(name, role, path, [(from + to) / 2, y - 9], lines, shown > 0);
+  }
   const [router, decode] = [boxes[0], boxes[3]];
   const [from, to] = [decode, router].map((box) => (box.left + box.right) / 2);
   const [y, tip] = [frame.height - 14, router.bottom + 6];
@@ -124,8 +139,8 @@ function drawFlows(ofRole) {
     wire: `M${from} ${decode.bottom + 6}V${y}H${to}V${tip}`,
     head: `M${to - 5} ${tip + 6}l5 -6l5 6`,
   };
-  const words = [`replies, ${count(tokens)} tokens/s`];
-  arrow("replies", "decode", back, [(from + to) / 2, y - 7], words, tokens > 0);
+  const label = [`replies, ${count(tokens)} tokens/s`];
+  arrow("replies", "decode", back, [(from + to) / 2, y - 7], label, tokens > 0);
 }
 
 function drawTotals(index, routers) {
@@ -144,7 +159,25 @@ function drawTotals(index, routers) {
   byId("totals").replaceChildren(...Object.entries(totals).map(entry));
 }
 
+const canServe = (workers) =>
+  workers.some(({ role, state }) => role === "decode" && state === "ready");
+
+// A router's own state says "ready" even while it has no worker to serve with.
 function drawCluster({ index, workers }) {
+  const isStuck = ({ role, state }) => role === "router" && state === "ready" && !canServe(workers);
+  lastCluster = { index, workers };
+  drawProcesses(index, workers.map((w) => (isStuck(w) ? { ...w, state: "waiting" } : w)));
+}
+
+// Only the router knows of the others, so without it nothing is known of any process.
+function drawClusterAsUnknown() {
+  if (!lastCluster) return;
+  looks.length = 0;
+  drawProcesses("", lastCluster.workers.map((w) => ({ ...w, state: "unknown", problem: "" })));
+  for (const value of byId("totals").querySelectorAll("dd")) value.textContent = "–";
+}
+
+function drawProcesses(index, workers) {
   looks.push({ moment: performance.now(), workers: new Map(workers.map((w) => [w.id, w])) });
   looks.splice(0, looks.length - LOOKS_PER_RATE);
   const ofRole = (role) => workers.filter((worker) => worker.role === role);

@@ -1,53 +1,68 @@
 // Looks at the cluster once a second, while the page is in view.
 
 const LOOK_MS = 1000;
-const NEEDS = {
-  401: () => (apiKey ? "That key is not valid." : "This server needs an API key."),
-  403: () => "This key may send prompts. To see the cluster, give an admin key.",
-};
-
-let needsKey = false;
 
 function showPanels(areShown) {
   for (const id of ["cluster", "requests", "totals"]) byId(id).hidden = !areShown;
   byId("access").hidden = areShown;
 }
 
-function requestsPath() {
-  const [order, id] = [byId("order").value, byId("find").value.trim()];
-  return `kvrelay/v1/requests?${new URLSearchParams(id ? { order, id } : { order })}`;
+// A screen reader says an alert again whenever its text is set.
+function say(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+}
+
+// Returns what the key may see, which without an admin key is only whether the router is ready.
+async function ask() {
+  const ready = await isReady();
+  try {
+    const [cluster, found] = await Promise.all([getJson("kvrelay/v1/cluster"), findRequests()]);
+    return { ready, cluster, found };
+  } catch (error) {
+    if (![401, 403].includes(error.status)) throw error;
+    return { ready, needs: error.message };
+  }
+}
+
+function whyNotReady(cluster) {
+  if (cluster && !canServe(cluster.workers)) {
+    return "Nothing can be served: no decode worker is ready.";
+  }
+  return "This router is not ready: it is starting or stopping, or has no decode worker to use.";
 }
 
 async function look() {
   const usedKey = apiKey;
-  let trouble = "";
-  try {
-    const answers = await Promise.all([getJson("kvrelay/v1/cluster"), getJson(requestsPath())]);
-    showPanels(true);
-    drawCluster(answers[0]);
-    drawRequests(answers[1].requests);
-  } catch (error) {
-    if (!(error.status in NEEDS)) {
-      trouble = `No answer from the router (${error.message}). What is shown is out of date.`;
-    } else if (usedKey === apiKey) {
-      needsKey = true;
-      showPanels(false);
-      byId("access-reason").textContent = NEEDS[error.status]();
-    }
+  const { error, ready, needs, cluster, found } = await ask().catch((error) => ({ error }));
+  if (usedKey !== apiKey) return;
+  if (error) {
+    say("trouble", `${explain(error)} Nothing can be served here, and what is shown is out of date.`);
+    drawClusterAsUnknown();
+    drawRequestsAsUnknown();
+    return;
   }
-  Object.assign(byId("trouble"), { textContent: trouble, hidden: !trouble });
+  say("trouble", ready ? "" : whyNotReady(cluster));
+  showPanels(!needs);
+  if (needs) return say("access-reason", needs);
+  drawCluster(cluster);
+  showRequests(found);
 }
 
+// It goes on while a key is asked for, since the router's keys may change.
 async function keepLooking() {
-  if (!document.hidden && !needsKey) await look();
-  setTimeout(keepLooking, LOOK_MS);
+  try {
+    if (!document.hidden) await look();
+  } finally {
+    setTimeout(keepLooking, LOOK_MS);
+  }
 }
 
 byId("access").addEventListener("submit", (event) => {
   event.preventDefault();
   const key = byId("key").value.trim();
-  if (/^[!-~]+$/.test(key)) [apiKey, needsKey, byId("key").value] = [key, false, ""];
-  else byId("access-reason").textContent = "A key is printable ASCII with no spaces.";
+  const isKey = /^[!-~]+$/.test(key);
+  if (isKey) [apiKey, byId("key").value] = [key, ""];
+  say("key-problem", isKey ? "" : "A key is printable ASCII with no spaces.");
 });
 
 keepLooking();

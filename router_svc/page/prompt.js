@@ -29,7 +29,7 @@ async function streamReply(signal) {
   const response = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
   let note = "";
   for await (const event of serverEvents(response)) {
-    if (event.error) throw new Error(event.error.message);
+    if (event.error) throw new Problem(sentence(`The reply broke off: ${event.error.message}`));
     const { text, delta } = event.choices[0] ?? {};
     if (delta?.reasoning) byId("reply").append(html("span", "quiet", delta.reasoning));
     byId("reply").append(text ?? delta?.content ?? "");
@@ -42,19 +42,27 @@ function showNote(text, classes) {
   Object.assign(byId("reply-note"), { textContent: text, className: classes });
 }
 
+// A click comes before the form is checked, so Stop works whatever is in the form.
+byId("send").addEventListener("click", (event) => {
+  const isDoubleClick = event.detail > 1;
+  if (asking || isDoubleClick) event.preventDefault();
+  if (!isDoubleClick) asking?.abort();
+});
+
 byId("ask").addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (asking) return asking.abort();
+  if (asking) return;
   asking = new AbortController();
-  byId("send").textContent = "Stop";
+  // As a submit button, it would also be clicked by Enter in a field.
+  Object.assign(byId("send"), { textContent: "Stop", type: "button" });
   byId("reply").replaceChildren();
   showNote("", "quiet");
   try {
     showNote(await streamReply(asking.signal), "quiet");
   } catch (error) {
     if (asking.signal.aborted) showNote("Stopped.", "quiet");
-    else showNote(error.message, "bad");
+    else showNote(explain(error), "bad");
   }
   asking = null;
-  byId("send").textContent = "Send";
+  Object.assign(byId("send"), { textContent: "Send", type: "submit" });
 });

@@ -1,12 +1,9 @@
-// Draws recent requests, and one of them layer by layer.
+// Draws a request's time: as a row of the list, and layer by layer.
 
 const STAGES = ["queue", "prefill", "transfer", "first_step", "decode"];
 const MARKS = { push: "layers pushed to the store", pull: "layers pulled from it" };
+const CUT = "»";
 
-let listed = [];
-let chosenKey = null; // null follows the newest request that had a prefill
-
-const keyOf = (request) => `${request.started} ${request.request_id}`;
 const stageName = (stage) => stage.replace("_", " ");
 
 function stagesOf(request) {
@@ -29,19 +26,23 @@ function runsOf(layers) {
   return runs;
 }
 
-function tickStep(span) {
-  const power = 10 ** Math.floor(Math.log10(span / 4));
-  return [1, 2, 5, 10].map((n) => n * power).find((step) => span / step <= 8);
+function tickStep(span, width) {
+  const least = span / Math.max(2, Math.min(8, width / 70)); // so that labels do not touch
+  const power = 10 ** Math.floor(Math.log10(least));
+  return [1, 2, 5, 10].map((n) => n * power).find((step) => step >= least);
 }
 
+// The layers move before the first token, so the chart ends just after it.
+const chartSpan = (request) => Math.max(request.first_token_ms, 1) * 1.04;
+const runsPast = (request, span) => sum(stagesOf(request), (stage) => stage.ms) > span + 1;
+
 function layerChart(request, width) {
-  const [left, top, bottom] = [52, 16, 166];
-  const span = Math.max(request.first_token_ms, 1) * 1.04;
-  const x = (ms) => left + (Math.min(ms, span) / span) * (width - left - 4);
+  const [left, top, bottom, span] = [52, 16, 166, chartSpan(request)];
+  const x = (ms) => left + (Math.min(ms, span) / span) * (width - left - 14);
   const layers = 1 + Math.max(0, ...request.transfers.map((transfer) => transfer.layers.at(-1)));
   const y = (layer) => bottom - (layer / layers) * (bottom - top);
   const chart = svg("svg", { height: bottom + 18, role: "img", "aria-label": "Layers by time" });
-  for (let ms = 0; ms < span; ms += tickStep(span)) {
+  for (let ms = 0; ms < span; ms += tickStep(span, width - left)) {
     chart.append(svg("line", { x1: x(ms), x2: x(ms), y1: top, y2: bottom + 4 }));
     if (x(ms) > width - 24) continue;
     chart.append(svg("text", { x: x(ms), y: bottom + 15, "text-anchor": "middle" }, duration(ms)));
@@ -60,6 +61,8 @@ function layerChart(request, width) {
       chart.append(svg("rect", box, svg("title", {}, title)));
     }
   }
+  const cut = svg("text", { class: "cut", x: width - 11, y: top - 2 }, CUT);
+  if (runsPast(request, span)) chart.append(cut);
   const axis = (text, at) => svg("text", { x: left - 6, y: at, "text-anchor": "end" }, text);
   if (request.transfers.length) chart.append(axis(`layer ${layers - 1}`, top + 9), axis("0", bottom));
   return chart;
@@ -75,6 +78,17 @@ function overlapOf(request) {
   return `${size(total)} of KV pulled${during}`;
 }
 
+function tokensOf({ prompt_tokens: prompt, cached_tokens: cached, completion_tokens: generated }) {
+  return `${count(prompt)} prompt tokens (${count(cached)} cached), ${count(generated)} generated`;
+}
+
+function cutNote(request) {
+  if (!runsPast(request, chartSpan(request))) return "";
+  const lasted = request.outcome === "running" ? "has so far lasted" : "lasted";
+  const whole = `the request ${lasted} ${duration(request.total_ms)}`;
+  return `${CUT} The chart is cut just after the first token; ${whole}.`;
+}
+
 function drawDetail(request) {
   if (!request) return byId("detail").replaceChildren(html("p", "quiet", "No requests to show."));
   const times = stagesOf(request).map(({ name, ms }) => `${stageName(name)} ${duration(ms)}`);
@@ -88,10 +102,12 @@ function drawDetail(request) {
   ];
   const troubles = ["fallbacks", "resumes"].filter((name) => request[name]);
   byId("detail").replaceChildren(
-    html("p", "", html("b", "", request.request_id), ` · ${times.join(" · ")}`),
+    html("p", "", html("b", "", request.request_id), ` · ${request.outcome} · ${tokensOf(request)}`),
+    html("p", "", times.join(" · ")),
     html("p", "quiet", facts.filter(Boolean).join(" · ")),
     html("p", "bad", troubles.map((name) => `${name}: ${request[name]}`).join(" · ")),
     layerChart(request, byId("detail").clientWidth),
+    html("p", "quiet", cutNote(request)),
   );
 }
 
@@ -103,7 +119,8 @@ function bar(request, span) {
   const pulls = request.transfers
     .filter((transfer) => transfer.direction === "pull")
     .map(({ ms }) => svg("rect", { class: "pull", x: share(ms), width: 1.5, y: 11, height: 5 }));
-  return svg("svg", { height: 16 }, stages, pulls);
+  const cut = html("span", "cut", runsPast(request, span) && CUT);
+  return html("div", "bar", svg("svg", { height: 16 }, stages, pulls), cut);
 }
 
 function row(request, span, isChosen) {
@@ -116,44 +133,17 @@ function row(request, span, isChosen) {
     html("span", "", request.request_id),
     html("span", "quiet", tokens, cached > 0 && `, ${percent(cached, prompt)} cached`),
     bar(request, span),
-    html("span", ["ok", "running", "cancelled"].includes(outcome) ? "" : "bad", ending),
+    html("span", ["ok", "running", "cancelled", "unknown"].includes(outcome) ? "" : "bad", ending),
   );
-  element.dataset.key = keyOf(request);
-  element.title = new Date(request.started * 1000).toLocaleString();
+  element.dataset.key = request.record_id;
+  const started = new Date(request.started * 1000).toLocaleString();
+  element.title = `${request.request_id}, from ${started}, for ${duration(request.total_ms)}`;
   element.setAttribute("aria-pressed", isChosen);
   return element;
 }
 
-let shown = null; // outlasts its place in the list, once it has been chosen
-
-function drawRequests(requests) {
-  listed = requests;
-  const followed = requests.find((request) => request.prefill_worker) ?? requests[0];
-  shown = chosenKey ? (requests.find((each) => keyOf(each) === chosenKey) ?? shown) : followed;
-  drawDetail(shown);
-  // A long reply runs off the edge, or it would leave no room to see anyone's wait.
-  const longest = (name) => Math.max(1, ...requests.map((request) => request[name]));
-  const span = Math.min(longest("total_ms"), 2 * longest("first_token_ms"));
-  const focused = document.activeElement.dataset.key;
-  const rows = requests.map((request) => row(request, span, request === shown));
-  byId("rows").replaceChildren(...rows);
-  rows.find((each) => each.dataset.key === focused)?.focus({ preventScroll: true });
-}
-
-function choose(event) {
-  const key = event.target.closest(".row")?.dataset.key;
-  if (!key) return;
-  chosenKey = key;
-  drawRequests(listed);
-}
-
-// On the press, since a row may be drawn anew before the button comes up.
-byId("rows").addEventListener("pointerdown", choose);
-byId("rows").addEventListener("click", choose);
-for (const control of ["order", "find"]) {
-  byId(control).addEventListener("input", () => (chosenKey = null));
-}
 byId("legend").append(
   ...STAGES.map((stage) => html("span", stage, stageName(stage))),
   ...Object.entries(MARKS).map(([name, meaning]) => html("span", name, meaning)),
+  html("i", "", `${CUT} goes on past the edge`),
 );

@@ -10,48 +10,16 @@ from playwright.sync_api import expect
 import kvrelay
 from tests.cluster.harness import ENDLESS, Cluster, as_flags, free_port, tokens, wait_for
 from tests.cluster.harness import KVRELAY as COMMAND
-from tests.deploy.browser import chromium
+from tests.deploy.browser import ask, browser, visit
 
-expect.set_options(timeout=60_000)
+__all__ = ["browser", "visit"]
 
 MARKUP = "<img src=x onerror=window.hacked=1>"
 
 
 @pytest.fixture(scope="module")
-def browser(program):
-    with chromium(program("chromium")) as started:
-        yield started
-
-
-@pytest.fixture(scope="module")
 def cluster(module_launch):
     return module_launch.serve(served_model_name=MARKUP)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a cluster's page, which must raise nothing and ask nobody else for anything."""
-    page, errors, asked = browser.new_page(viewport={"width": 1280, "height": 900}), [], []
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("console", lambda line: "Policy" in line.text and errors.append(line.text))
-    page.on("request", lambda request: asked.append(request.url))
-
-    def open_page(cluster):
-        page.goto(cluster.url)
-        return page
-
-    yield open_page
-    assert not errors
-    assert all(url.startswith(page.url) for url in asked)
-    assert page.evaluate("window.hacked") is None
-    page.close()
-
-
-def ask(page, prompt, max_tokens=8):
-    page.fill("#prompt", prompt)
-    page.uncheck("#as-chat")
-    page.fill("#max-tokens", str(max_tokens))
-    page.click("#send")
 
 
 def test_cluster_is_drawn_with_its_load_and_flow(cluster, visit):
@@ -157,3 +125,143 @@ def test_page_obeys_keys_and_says_when_things_are_lost(launch, visit, tmp_path):
     expect(page.locator(".decode .card.lost")).to_be_visible()
     router.close()
     expect(page.locator("#trouble")).to_contain_text("out of date")
+
+
+def running(cluster, prompt, name):
+    """A reply that goes on until its block ends."""
+    stream = cluster.client.stream(prompt, **ENDLESS, request_id=name)
+    next(stream)
+    return closing(stream)
+
+
+def make_replies_endless(page):
+    """Returns the list of requests that the page sends."""
+    sent = []
+
+    def lengthen(route):
+        sent.append(route.request)
+        route.continue_(post_data=route.request.post_data_json | ENDLESS)
+
+    page.route("**/v1/completions", lengthen)
+    return sent
+
+
+def test_stop_works_with_an_empty_prompt_box(cluster, visit):
+    page = visit(cluster)
+    make_replies_endless(page)
+    ask(page, "Hi")
+    expect(page.locator(".row").first).to_contain_text("running")
+    page.fill("#prompt", "")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#reply-note")).to_have_text("Stopped.")
+    expect(page.locator(".row").first).to_contain_text("cancelled")
+
+
+def test_double_click_sends_once_and_stops_once(cluster, visit):
+    page = visit(cluster)
+    sent = make_replies_endless(page)
+    page.fill("#prompt", "Hi")
+    page.uncheck("#as-chat")
+    page.dblclick("#send")
+    page.press("#max-tokens", "Enter")
+    expect(page.locator(".row").first).to_contain_text("running")
+    expect(page.locator("#send")).to_have_text("Stop")
+    page.dblclick("#send", delay=100)
+    expect(page.locator(".row").first).to_contain_text("cancelled")
+    expect(page.locator("#reply-note")).to_have_text("Stopped.")
+    assert len(sent) == 1
+
+
+def test_chosen_request_stays_chosen_and_live_off_the_list(cluster, visit):
+    cluster.client.generate(prompt := tokens(401), max_tokens=1)
+    page = visit(cluster)
+    detail = page.locator("#detail")
+    with running(cluster, prompt, "twin") as stream:
+        page.locator(".row", has_text="twin").click()
+        expect(detail).to_contain_text("running · 401 prompt tokens (400 cached)")
+        for _ in range(21):
+            cluster.client.generate(tokens(300), max_tokens=1, request_id="twin")
+        expect(page.locator(".row", has_text="401 →")).to_have_count(0)
+        for order in ("slowest", "newest"):
+            page.select_option("#order", order)
+            before = detail.inner_text()
+            wait_for(lambda old=before: next(stream) and detail.inner_text() != old, "new times")
+            expect(detail).to_contain_text("running · 401 prompt tokens")
+    expect(detail).to_contain_text("cancelled · 401 prompt tokens (400 cached)")
+    page.get_by_role("button", name="Follow the newest").click()
+    expect(detail).to_contain_text("ok · 300 prompt tokens")
+
+
+def test_click_chooses_the_row_that_was_pressed_though_another_arrives(cluster, visit):
+    for name in ("neighbour", "pressed"):
+        cluster.client.generate("Hi", max_tokens=1, request_id=name)
+    page = visit(cluster)
+    page.locator(".row", has_text="pressed").hover()
+    page.mouse.down()
+    cluster.client.generate(tokens(400), max_tokens=1, request_id="newcomer")
+    for _ in range(2):  # the second look begins once the first has been drawn
+        page.wait_for_event("requestfinished", lambda request: "v1/requests" in request.url)
+    page.mouse.up()
+    expect(page.locator(".row").first).to_contain_text("newcomer")
+    expect(page.locator("#detail b")).to_have_text("pressed")
+
+
+def test_each_way_that_kv_moves_has_its_own_arrow(cluster, visit):
+    def arrows_during(work, until):
+        cluster.wait_until_idle()
+        page, seen = visit(cluster), set()
+        expect(page.locator("#flow-pushed")).to_be_attached()
+
+        def is_drawn():
+            work()
+            seen.update(page.eval_on_selector_all("#flows .busy", "all => all.map(g => g.id)"))
+            return f"flow-{until}" in seen
+
+        wait_for(is_drawn, f"the arrow for {until}")
+        return {name.removeprefix("flow-") for name in seen}
+
+    def reply():
+        cluster.client.generate(tokens(4), max_tokens=200, ignore_eos=True)
+
+    assert arrows_during(reply, "published") <= {"published", "replies"}
+
+    def next_turn():
+        """Only decode has computed the reply, so prefill must get it from the store."""
+        first = cluster.client.generate(prompt := tokens(4), max_tokens=400, ignore_eos=True)
+        cluster.wait_until_idle()
+        cluster.client.generate(prompt + first.token_ids + tokens(2000), max_tokens=1)
+
+    assert arrows_during(next_turn, "reused") >= {"pushed", "reused"}
+
+
+def test_timeline_says_where_it_cuts_a_long_reply(cluster, visit):
+    cluster.client.generate(tokens(4), max_tokens=5000, ignore_eos=True, request_id="cut-long")
+    cluster.client.generate(tokens(4), max_tokens=1, request_id="cut-short")
+    page = visit(cluster)
+    page.fill("#find", "cut-")
+    expect(page.locator(".row")).to_have_count(2)
+    expect(page.locator(".row .cut")).to_have_text(["", "»"])
+    page.locator(".row", has_text="cut-long").click()
+    expect(page.locator("#detail")).to_contain_text("cut just after the first token")
+
+
+def test_search_matches_the_first_characters_of_an_id(cluster, visit):
+    name = cluster.client.generate("Hi", max_tokens=1).request_id
+    for _ in range(20):
+        cluster.client.generate("Hi", max_tokens=1)
+    page = visit(cluster)
+    page.fill("#find", name[:8])
+    expect(page.locator(".row > span:first-child")).to_have_text([name])
+    page.fill("#find", name[1:9])
+    expect(page.locator("#detail")).to_have_text("No requests to show.")
+
+
+def test_phone_shows_each_requests_tokens_whole(cluster, visit):
+    for _ in range(2):
+        cluster.client.generate(tokens(4001, seed=1), max_tokens=2, ignore_eos=True)
+    page = visit(cluster)
+    page.set_viewport_size({"width": 360, "height": 800})
+    expect(page.locator(".row").first.get_by_text("4,001 → 2, 100% cached")).to_be_visible()
+    hidden = "all => all.filter(each => each.scrollWidth > each.clientWidth).length"
+    assert page.eval_on_selector_all(".row .quiet", hidden) == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
