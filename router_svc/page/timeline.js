@@ -84,7 +84,7 @@ function tokensOf({ prompt_tokens: prompt, cached_tokens: cached, completion_tok
 
 function cutNote(request) {
   if (!runsPast(request, chartSpan(request))) return "";
-  const lasted = request.outcome === "running" ? "has so far lasted" : "lasted";
+  const lasted = ["running", "unknown"].includes(request.outcome) ? "has so far lasted" : "lasted";
   const whole = `the request ${lasted} ${duration(request.total_ms)}`;
   return `${CUT} The chart is cut just after the first token; ${whole}.`;
 }
@@ -145,5 +145,5 @@ function row(request, span, isChosen) {
 byId("legend").append(
   ...STAGES.map((stage) => html("span", stage, stageName(stage))),
   ...Object.entries(MARKS).map(([name, meaning]) => html("span", name, meaning)),
-  html("i", "", `${CUT} goes on past the edge`),
+  html("i", "", `${CUT} cut off`),
 );
