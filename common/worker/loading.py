@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import kvrelay
-from common.cluster.settings import WorkerSettings
+from common.cluster.settings import ServiceSettings, WorkerSettings
 from common.engine.backends import choose_ops, cuda_ops
 from common.engine.decoder import Capacity, Decoder, kv_layout
 from common.engine.footprint import weight_values
@@ -165,7 +165,8 @@ def _own_layout(layout: KvLayout, shard: Shard) -> KvLayout:
     return replace(layout, layers=len(shard.layers), kv_heads=layout.kv_heads // shard.columns)
 
 
-def load_model(settings: WorkerSettings) -> LoadedModel:
+def load_model(settings: WorkerSettings, service: ServiceSettings | None = None) -> LoadedModel:
+    """`service` is how the process listens, if it does."""
     model, engine, shards = settings.model, settings.engine, settings.shards
     files = find_model(model.model, model.revision, weights=True)
     spec = read_spec(files.json("config.json"))
@@ -185,6 +186,8 @@ def load_model(settings: WorkerSettings) -> LoadedModel:
     )
     ops = _choose_ops(settings, spec, checkpoint.dtype(f"{spec.names.embedding}.weight"), compress)
     on_gpu = ops.backend == "cuda"
+    if service and on_gpu and grid.size > 1:
+        service.require_loopback_for_nccl()  # now, since the weights may take minutes
     weight_bytes = values * (4 if ops.backend == "torch" else 2)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
     layout = replace(kv_layout(spec, ops.kv_dtype), hidden=spec.hidden_size if head else 0)

@@ -50,7 +50,7 @@ class Worker:
         """Loads the model and serves it until the service stops or the engine fails."""
         keep_freed_memory()
         async with self.service:
-            loaded = await asyncio.to_thread(load_model, self._settings)
+            loaded = await asyncio.to_thread(load_model, self._settings, self.service.settings)
             if loaded.decoder.shard == Shard.whole(loaded.decoder.spec):  # a plan of one shard
                 self._leader = None
             try:

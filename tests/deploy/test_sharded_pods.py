@@ -55,20 +55,22 @@ def test_ranks_leave_no_port_open_but_grpc_and_metrics(release):
         assert pod.sandbox.listening_ports() == {50051, 9400}, pod.name
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_rank_that_would_open_nccl_to_the_network_needs_insecure(pod_network, launch, rank):
+@pytest.mark.parametrize(
+    ("flags", "last_words"),
+    [
+        (["--rank=0"], "NCCL checks no credentials.*--insecure"),
+        (["--rank=1"], "NCCL checks no credentials.*--insecure"),
+        (["--rank=0", "--insecure"], "rank 1 did not join"),
+    ],
+)
+def test_opening_nccl_to_the_network_takes_insecure(pod_network, launch, flags, last_words):
     env = {"KVRELAY_CLUSTER_TOKEN": secrets.token_hex(), "KVRELAY_CUDA_ON_CPU": "1"}
-    own = {"host": GATEWAY, "grpc_port": free_port(), "backend": "cuda", "max_model_len": 256}
-    group = {"rank": rank, "group_address": f"{GATEWAY}:{free_port()}", "group_timeout": 1}
-    flags = as_flags(**own, **group, pipeline_parallel_size=2, kv_cache_memory="8MiB")
-
-    def last_words(*more):
-        process = launch.start(*KVRELAY, "decode", launch.model, *flags, *more, env=env)
-        assert process.popen.wait(400) == 1
-        return process.log.splitlines()[-1]
-
-    assert re.search("NCCL checks no credentials.*--insecure", last_words())
-    assert re.search("did not join|cannot join", last_words("--insecure"))
+    own = as_flags(host=GATEWAY, grpc_port=free_port(), backend="cuda", kv_cache_memory="8MiB")
+    group = as_flags(group_address=f"{GATEWAY}:{free_port()}", group_timeout=1)
+    shape = as_flags(pipeline_parallel_size=2, max_model_len=256)
+    process = launch.start(*KVRELAY, "decode", launch.model, *own, *group, *shape, *flags, env=env)
+    assert process.popen.wait(400) == 1
+    assert re.search(last_words, process.log.splitlines()[-1]), process.log
 
 
 def test_metrics_count_a_worker_once_and_its_experts_by_rank(release):

@@ -145,6 +145,6 @@ async def follow(role: str, service: ServiceSettings, settings: WorkerSettings) 
     # It serves only health, and is in no index.
     async with Service(role, replace(service, redis_url=None)) as own:
         own.is_shard = True
-        model = await asyncio.to_thread(load_model, settings)
+        model = await asyncio.to_thread(load_model, settings, service)
         await Follower(own, settings, model).run()
         exit_now()

@@ -29,7 +29,6 @@ class Linker:
         self._service, self._host, self._links = service, service.settings.host, decoder.links
         self._nccl = None
         if decoder.ops.backend == "cuda":
-            service.settings.require_loopback_for_nccl()
             links = decoder.links
             self._nccl = NcclTransport(links.grid, links.rank, links.seconds, links.device)
         self._listener = bind(self._host, 0, "--host", listen=True)
