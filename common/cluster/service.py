@@ -66,7 +66,7 @@ class Service:
     def __init__(
         self, role_name: str, settings: ServiceSettings, public: PublicPort | None = None
     ) -> None:
-        self.credentials = ClusterCredentials(settings)
+        self.credentials = ClusterCredentials(settings, role_name)
         if not public and not self.credentials.are_set:
             settings.require_loopback("--cluster-token or --cluster-certfile")
         self._tls = public.tls if public else self.credentials.server_tls
@@ -78,11 +78,11 @@ class Service:
         self.state = "starting"
         self.counters: Counter[str] = Counter()
         self.stop_requested = asyncio.Event()
-        host = settings.advertise_host or reachable_host(settings.host)
+        self.advertised_host = settings.advertise_host or reachable_host(settings.host)
         self._identity = pb.WorkerStatus(
             id=self.id,
             role=role_name,
-            address=join_address(host, settings.grpc_port),
+            address=join_address(self.advertised_host, settings.grpc_port),
             pid=os.getpid(),
             version=kvrelay.__version__,
         )

@@ -1,12 +1,13 @@
 """Sharded workers, an external Redis and the operator's own secrets, run as local processes."""
 
+import re
 import secrets
 
 import pytest
 
 from tests.chart.rendering import NAME, OWN_SECRETS, merged
 from tests.cluster.certificates import make_certificates
-from tests.cluster.harness import SAMPLED, as_flags, bits, free_port, tokens
+from tests.cluster.harness import KVRELAY, SAMPLED, as_flags, bits, free_port, tokens
 from tests.cluster.scraping import Scrape, get
 from tests.deploy.release import Release
 from tests.deploy.sandbox import GATEWAY
@@ -47,6 +48,29 @@ def test_ranks_find_each_other_and_serve_as_one_worker(release):
     assert (reply.trace.pulled_tokens, reply.trace.fallbacks) == (384, 0)
     assert release.client("sk-root").status()["index"] == "redis"
     assert ("decode", "decode") in release.assert_policies_allow_every_connection()
+
+
+def test_ranks_leave_no_port_open_but_grpc_and_metrics(release):
+    for pod in release.node.of_role("decode"):
+        assert pod.sandbox.listening_ports() == {50051, 9400}, pod.name
+
+
+@pytest.mark.parametrize(
+    ("flags", "last_words"),
+    [
+        (["--rank=0"], "NCCL checks no credentials.*--insecure"),
+        (["--rank=1"], "NCCL checks no credentials.*--insecure"),
+        (["--rank=0", "--insecure"], "rank 1 did not join"),
+    ],
+)
+def test_opening_nccl_to_the_network_takes_insecure(pod_network, launch, flags, last_words):
+    env = {"KVRELAY_CLUSTER_TOKEN": secrets.token_hex(), "KVRELAY_CUDA_ON_CPU": "1"}
+    own = as_flags(host=GATEWAY, grpc_port=free_port(), backend="cuda", kv_cache_memory="8MiB")
+    group = as_flags(group_address=f"{GATEWAY}:{free_port()}", group_timeout=1)
+    shape = as_flags(pipeline_parallel_size=2, max_model_len=256)
+    process = launch.start(*KVRELAY, "decode", launch.model, *own, *group, *shape, *flags, env=env)
+    assert process.popen.wait(400) == 1
+    assert re.search(last_words, process.log.splitlines()[-1]), process.log
 
 
 def test_metrics_count_a_worker_once_and_its_experts_by_rank(release):
