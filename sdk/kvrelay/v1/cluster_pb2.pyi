@@ -429,6 +429,7 @@ class WorkerStatus(_message.Message):
     EXPERT_LOADS_FIELD_NUMBER: _builtins.int
     CANNOT_ENCODE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -499,6 +500,10 @@ class WorkerStatus(_message.Message):
     def pages(self) -> Global___PageCounts:
         """What a worker's pages are used for."""
 
+    @_builtins.property
+    def text(self) -> Global___TextDigests:
+        """Its model's files for text. Unset if a worker's folder has no tokenizer."""
+
     def __init__(
         self,
         *,
@@ -534,14 +539,45 @@ class WorkerStatus(_message.Message):
         expert_loads: _abc.Iterable[Global___ExpertLoad] | None = ...,
         cannot_encode: _builtins.str = ...,
         pages: Global___PageCounts | None = ...,
+        text: Global___TextDigests | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class TextDigests(_message.Message):
+    """Digests by which a router compares its model's files with a worker's."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VOCABULARY_FIELD_NUMBER: _builtins.int
+    CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
+    DEFAULTS_FIELD_NUMBER: _builtins.int
+    vocabulary: _builtins.str
+    """What each token id stands for. A router does not use a worker that has another."""
+    chat_template: _builtins.str
+    """The chat template. Replies use the router's."""
+    defaults: _builtins.str
+    """generation_config.json, the end tokens and the model's context. Replies use the router's."""
+    def __init__(
+        self,
+        *,
+        vocabulary: _builtins.str = ...,
+        chat_template: _builtins.str = ...,
+        defaults: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat_template", b"chat_template", "defaults", b"defaults", "vocabulary", b"vocabulary"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextDigests: _TypeAlias = TextDigests  # noqa: Y015
 
 @_typing.final
 class PageCounts(_message.Message):
