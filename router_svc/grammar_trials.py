@@ -3,9 +3,9 @@
 import asyncio
 import hashlib
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 from common.grammar.matchers import Matcher, Matchers, TooComplexError
 from kvrelay import InvalidRequestError
@@ -36,21 +36,25 @@ class GrammarTrials:
         """The grammar, less any patterns of schemas that are not strict that make it fail."""
         if not await self._problem(grammar, tenant):
             return grammar
-        write = partial(asyncio.to_thread, write_grammar)
-        added_token = self._vocabulary.added_token
         kept: dict[str, bool] = {}
-        await write(form, dialect, added_token, lambda lark: kept.setdefault(lark, False))
+        await self._write(form, dialect, lambda lark: kept.setdefault(lark, False))
         for lark in list(kept)[:_MOST_PATTERNS]:
             kept[lark] = not await self._problem(Grammar(lark=lark, field=grammar.field), tenant)
-        grammar = await write(form, dialect, added_token, kept.__getitem__) or grammar
+        grammar = await self._write(form, dialect, kept.__getitem__) or grammar
         if not await self._problem(grammar, tenant):
             return grammar
         if grammar.field != "tools" and dialect.calls:  # it has tools too, which may be at fault
             only_calls = replace(dialect, use=replace(dialect.use, is_required=True))
-            alone = await write(None, only_calls, added_token, kept.__getitem__)
+            alone = await self._write(None, only_calls, kept.__getitem__)
             if alone and await self._problem(alone, tenant):
                 grammar = alone
         raise InvalidRequestError(await self._problem(grammar, tenant), grammar.field)
+
+    async def _write(
+        self, form: StructuredOutputs | None, dialect: Dialect, keeps: Callable[[str], bool]
+    ) -> Grammar | None:
+        added_token = self._vocabulary.added_token
+        return await asyncio.to_thread(write_grammar, form, dialect, added_token, keeps)
 
     async def _problem(self, grammar: Grammar, tenant: str) -> str:
         # By tenant, or the time taken would tell one what schemas another uses.

@@ -93,9 +93,9 @@ class Segmenter:
         left, both = self._ids(text[lead:cut]), self._ids(text[lead : cut + self._margin])
         if not 0 < len(left) < len(both) or both[: len(left)] != left:
             return False
-        last, first = map(self._backend.id_to_token, both[len(left) - 1 : len(left) + 1])
+        last, first = (self._backend.id_to_token(both[len(left) + side]) or "" for side in (-1, 0))
         # No merge can join two characters that no token has side by side, whatever lies beyond.
-        return last[-1] + first[0] not in self._spellings
+        return last[-1:] + first[:1] not in self._spellings
 
     def _added_around(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before any text, and after it."""

@@ -63,7 +63,7 @@ class _TorchFile:
 
         stored = self._stored[key].detach()[rows or ...].clone()
         if stored.dtype == torch.bfloat16:  # which numpy does not know
-            return np.asarray(stored.view(torch.int16)).view(ml_dtypes.bfloat16)
+            return np.asarray(stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
         return np.asarray(stored)
 
 

@@ -103,6 +103,7 @@ class CorpusApi(PublicService):
     @handler
     async def Merge(self, data: bytes, context: Context) -> pb.MergeResponse:
         async with self._enter(context) as caller:
-            key = corpus_key(caller.tenant.name, parse(pb.MergeRequest, data).name)
+            given = await parse(pb.MergeRequest, data)
+            key = corpus_key(caller.tenant.name, given.name)
             with self._counted(caller.tenant.name):
                 return pb.MergeResponse(results=await merge(self._router.corpora, key, caller))
