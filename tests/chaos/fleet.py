@@ -7,8 +7,9 @@ from contextlib import suppress
 import grpc
 import redis.asyncio
 
-from common.cluster import index
+from common.cluster.index import Connection
 from common.cluster.rpc import open_channel
+from common.cluster.settings import DEFAULT_REDIS_PREFIX
 from kvrelay.v1.cluster_pb2 import DescribeRequest, StatusRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub, WorkerStub
 from tests.cluster.harness import HOST, KVRELAY, as_flags, free_port
@@ -127,6 +128,7 @@ class Fleet:
         for node in self.services:
             await until(lambda node=node: is_idle(node), f"the counts of {node} to be 0", 30)
         async with redis.asyncio.Redis.from_url(self._redis_url, protocol=2) as client:
+            index = Connection(client, DEFAULT_REDIS_PREFIX)
             keys = [index.key("requests", (await node.status()).id) for node in self.of("store")]
 
             async def lists_no_hold():

@@ -66,9 +66,9 @@ def test_a_name_beats_its_scattered_words(path):
     assert list(chosen(path, "Where is Amber Heron?")) == ["together"]
 
 
-def test_ties_go_by_id_and_no_match_still_fills_the_top(path):
-    assert list(chosen(path, "valve", top=3)) == ["twin", "valve", "café"]
-    assert chosen(path, "?!") == {"café": 0}
+def test_ties_go_by_id_and_what_matches_no_word_is_left_out(path):
+    assert list(chosen(path, "valve", top=3)) == ["twin", "valve"]
+    assert chosen(path, "?!") == {}
 
 
 def test_keys_score_the_best_pair_of_chunks_and_fusion_breaks_ties_of_words(path):
@@ -82,7 +82,7 @@ def test_keys_of_other_weights_are_refused_and_words_still_work(path):
         assert corpus.put(stored("pump", "A new compressor.", [(1, 1)], space="other"))
     with pytest.raises(InvalidRequestError, match="1 passages lack"):
         chosen(path, "", "keys")
-    assert chosen(path, "dry") == {"café": 0}
+    assert chosen(path, "dry") == {}
     assert list(chosen(path, "compressor")) == ["pump"]
 
 
