@@ -31,6 +31,8 @@ from kvrelay.v1 import inference_pb2 as pb
 
 _MODEL, _CONTEXT, _VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 131_072, 49_152
 _CAP_BYTES = 2 << 30
+# With one such character in a text, Python needs four bytes for every character.
+_EMOJI = "\U0001f680"
 _HOST = "127.0.0.1"
 _COMPLETIONS, _CHAT, _GRPC = "/v1/completions", "/v1/chat/completions", "gRPC"
 
@@ -43,15 +45,15 @@ def _log_lines() -> str:
         f"worker-{draw(64)} GET /api/items/{draw(1 << 32):x} status=200 took {draw(900)} ms\n"
         for _ in range(140_000)
     )
-    return "\U0001f680" + "".join(lines)[:10_000_000]  # with it, Python needs 4 bytes a character
+    return "".join(lines)[:10_000_000]
 
 
 def _body(**fields: object) -> bytes:
     return json.dumps({"max_tokens": 1} | fields, separators=(",", ":")).encode()
 
 
-def _chat() -> list[dict[str, str]]:
-    return [{"role": "user", "content": _log_lines()}]
+def _chat(start: str = "") -> list[dict[str, str]]:
+    return [{"role": "user", "content": start + _log_lines()}]
 
 
 def _message(**fields: object) -> bytes:
@@ -68,13 +70,14 @@ _CASES: dict[str, tuple[str, Callable[[], bytes], int]] = {
     "10 MB of logs, chat": (_CHAT, lambda: _body(messages=_chat()), 1),
     "10 MB of logs, gRPC": (_GRPC, lambda: _message(prompt=_log_lines()), 1),
     "10 MB of logs, gRPC chat": (_GRPC, lambda: _message(messages=_chat()), 1),
-    "10 MB of logs, 32 chats at once": (_CHAT, lambda: _body(messages=_chat()), 32),
-    "10 MB of logs, 32 gRPC chats at once": (_GRPC, lambda: _message(messages=_chat()), 32),
     "10 MB of logs, truncated": (
         _COMPLETIONS,
         lambda: _body(prompt=_log_lines(), truncate_prompt_tokens=16),
         1,
     ),
+    "10 MB with an emoji, chat": (_CHAT, lambda: _body(messages=_chat(_EMOJI)), 1),
+    "32 such chats at once": (_CHAT, lambda: _body(messages=_chat(_EMOJI)), 32),
+    "32 such chats at once, gRPC": (_GRPC, lambda: _message(messages=_chat(_EMOJI)), 32),
     "1 MB with no break": (_COMPLETIONS, lambda: _body(prompt="xq" * 500_000), 1),
     "logit_bias, 64 prompts": (
         _COMPLETIONS,
