@@ -20,6 +20,12 @@ def family_model(tmp_path_factory):
     return cache(lambda family: save_tiny(family, tmp_path_factory.mktemp(family)))
 
 
+@pytest.fixture(autouse=True)
+def patient_clients(monkeypatch):
+    """On a busy machine a router may take longer to restart than a client would wait for it."""
+    monkeypatch.setattr("kvrelay._calls._RESUME_SECONDS", 120.0)
+
+
 def _launcher(scope):
     @pytest.fixture(scope=scope)
     def launcher(tmp_path_factory, tiny_model):

@@ -148,7 +148,11 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path, data):
     assert (count, entries[3][2]) == (5, LINES[3])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda s: s.name,
+)
 def test_interrupted_run_goes_on_where_it_stopped(cluster, tmp_path, ending):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [

@@ -206,7 +206,7 @@ def alone(shared_chatty):
     return replies
 
 
-@pytest.mark.parametrize("role", ["decode", "router"])
+@pytest.mark.parametrize("role", ["decode", pytest.param("router", marks=pytest.mark.slow)])
 def test_every_feature_is_unchanged_in_a_batch_whose_carrier_is_killed(chatty, alone, role):
     pid = chatty.worker(role)["pid"]
     under_way = threading.Barrier(len(FEATURES), lambda: os.kill(pid, signal.SIGKILL), 60)

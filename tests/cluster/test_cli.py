@@ -263,7 +263,11 @@ def is_gone(process):
     return True
 
 
-@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+@pytest.mark.parametrize(
+    "ending",
+    [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda s: s.name,
+)
 def test_serve_owns_its_data_dir_and_leaves_no_process_behind(launch, serve, tmp_path, ending):
     cluster = launch.serve(data_dir=tmp_path / "shared", redis_url=None)
     assert_one_clear_line(serve(data_dir=tmp_path / "shared"), "its own --data-dir")
@@ -289,7 +293,9 @@ def serve_with_prefill_stuck_at_its_start(launch):
     return cluster
 
 
-@pytest.mark.parametrize("is_ready", [True, False], ids=["ready", "starting"])
+@pytest.mark.parametrize(
+    "is_ready", [pytest.param(True, marks=pytest.mark.slow), False], ids=["ready", "starting"]
+)
 def test_sigterm_lets_a_reply_finish(launch, is_ready):
     if is_ready:
         cluster = launch.serve(drain_timeout=120)

@@ -68,7 +68,7 @@ def pair(shared_pair):
     assert "Traceback" not in shared_pair.process.log
 
 
-@pytest.mark.parametrize("how", ["signal", "call"])
+@pytest.mark.parametrize("how", ["signal", pytest.param("call", marks=pytest.mark.slow)])
 def test_draining_worker_moves_its_reply_to_a_peer_and_exits(pair, how):
     ways = {
         "signal": lambda worker: os.kill(worker["pid"], signal.SIGTERM),
@@ -124,6 +124,7 @@ def test_draining_router_turns_unready_then_refuses_then_ends_what_is_left(launc
     assert "Traceback" not in router.process.log
 
 
+@pytest.mark.slow
 def test_replacing_every_process_with_new_weights_under_load_fails_no_request(
     launch, program, tmp_path
 ):
@@ -186,6 +187,7 @@ def test_replacing_every_process_with_new_weights_under_load_fails_no_request(
     assert not any("Traceback" in log.read_text() for log in launch.folder.glob("*.log"))
 
 
+@pytest.mark.slow
 def test_reply_of_no_set_length_goes_on_with_a_smaller_worker(launch):
     sizes = (200 * TINY_BLOCK_BYTES, 199 * TINY_BLOCK_BYTES)
     ports = [free_port() for _ in sizes]

@@ -92,6 +92,7 @@ def test_install_from_a_git_url_serves(repository, environment, launch, cluster)
     assert_serves_as_the_checkout_does(launch.serve(command=environment.kvrelay), cluster)
 
 
+@pytest.mark.slow
 def test_install_without_a_compiler_serves_on_torch_and_says_so(repository, environment, launch):
     environment.install_server(repository, env={"CXX": shutil.which("false")})
     installed = launch.serve(command=environment.kvrelay)

@@ -149,6 +149,7 @@ def test_default_model_replies_as_the_last_release_did(real_cluster):
     assert not changed(real_cluster.client, released["default"]), f"at revisions {revisions}"
 
 
+@pytest.mark.slow
 def test_real_model_gives_the_same_reply_colocated_and_split(launch, real_cluster):
     story = "The keeper climbed the stairs, cleaned the lens and lit the lamp. "
     prompts = ["Hi", story, story * 8, [{"role": "user", "content": story * 20 + "Who lit it?"}]]

@@ -42,11 +42,7 @@ CUTS = {
     "plain-feeds-columns": {"decode_tensor_parallel_size": 2},
 }
 # Each rank costs seconds to start, so `make test` has these and `make test-slow` the rest.
-_QUICK = {
-    ("llama", "3-feeds-2"),
-    ("gpt2", "columns-feed-plain"),
-    ("mixtral", "plain-feeds-columns"),
-}
+_QUICK = {("llama", "3-feeds-2"), ("mixtral", "plain-feeds-columns")}
 
 
 @pytest.mark.parametrize(

@@ -62,12 +62,10 @@ REAL_CHECKPOINTS = {
             [range(1, 2), range(2, 17), range(17, 65), range(66, 257, 2), range(257, 301)],
             id="to-300",
         ),
-        *(
-            pytest.param(*own, id=own[0], marks=pytest.mark.slow)
-            for own in REAL_CHECKPOINTS.items()
-        ),
+        *(pytest.param(*own, id=own[0]) for own in REAL_CHECKPOINTS.items()),
     ],
 )
+@pytest.mark.slow  # `make test` holds the default model to its released bits
 @pytest.mark.timeout(1800)
 def test_real_logits_are_as_close_to_float32_as_transformers_own_bfloat16(name, bands, tmp_path):
     """Compares bands of prompt lengths: on a single prompt, either side's rounding may be lucky."""

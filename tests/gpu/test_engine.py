@@ -111,6 +111,7 @@ def note_steps(engine):
     return steps
 
 
+@slow
 @on_a_loop
 async def test_streams_run_ahead_and_one_that_ends_changes_no_bit_of_the_other(llama):
     asked = [([1, 2], {"max_tokens": 2}), ([3], {"max_tokens": 4, "repetition_penalty": 1.5})]

@@ -49,6 +49,7 @@ def test_chunks_company_pages_and_graphs_change_no_bit(model, family, int8):  # 
     assert not same_bits(last_logits(alone, [TOKENS[0] ^ 1, *TOKENS[1:]], pages=own_pages), last)
 
 
+@slow
 def test_padding_of_a_graph_stores_nothing_and_goes_to_no_expert(model):  # noqa: F811
     decoder, replayed = graph_decoder(model("mixtral")[0]), []
     graph = decoder.graphs[4]
