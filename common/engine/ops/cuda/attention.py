@@ -93,6 +93,8 @@ def _shape(layout: KvLayout, is_low: bool, shared_bytes: int) -> dict[str, Any]:
     if padded > max(dim, 256):  # padding a head this wide would overflow shared memory
         front, back = padded // 2, max(next_power_of_2(dim - padded // 2), _LEAST_SIDE)
     keys, tall = (64, 128) if padded <= 128 else (32, 64) if padded == 256 else (16, 32)
+    if dim < padded <= 128:  # the masks of a padded head need registers too
+        keys = 32
     rows, values = _LEAST_SIDE if is_low else tall, min(padded, 128)
     room = shared_bytes - 2 * rows * (front + back) - 4096
     return {

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from common.engine.ops.cuda.device import Device
 
+_ALIGNMENT = 16
+
 
 class Tile(NamedTuple):
     rows: int
@@ -14,12 +16,14 @@ class Tile(NamedTuple):
     stages: int  # of loads under way, if shared memory has room for so many
 
     def constants(self, inputs: int, device: Device) -> dict[str, Any]:
-        stage_bytes = 2 * self.depth * (self.rows + self.columns)
+        # Triton loads rows that are not aligned value by value, each with a register of its own.
+        depth = self.depth if inputs % _ALIGNMENT == 0 else _ALIGNMENT
+        stage_bytes = 2 * depth * (self.rows + self.columns)
         return {
             "ROWS": self.rows,
             "COLUMNS": self.columns,
-            "DEPTH": self.depth,
-            "EVEN": inputs % self.depth == 0,
+            "DEPTH": depth,
+            "EVEN": inputs % depth == 0,
             "num_warps": self.warps,
             "num_stages": min(self.stages, device.shared_bytes // stage_bytes),
         }
