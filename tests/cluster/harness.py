@@ -133,8 +133,8 @@ class Cluster:
         with suppress(OSError):
             return self.http("/ready").status
 
-    def wait_until_ready(self, processes=0):
-        wait_for(lambda: self.readiness() == 200, "/ready", 180)
+    def wait_until_ready(self, processes=0, seconds=180):
+        wait_for(lambda: self.readiness() == 200, "/ready", seconds)
         wait_for(lambda: len(self.workers(state="ready")) >= processes, f"{processes} processes")
         return self
 

@@ -12,7 +12,8 @@ from tests.engine.decoders import load_decoder, logits_after
 from tests.gpu.devices import ON_CARD, slow
 from tests.tiny_families import save_tiny
 
-pytestmark = slow
+# In the interpreter, each worker's self-test and warm-up take minutes.
+pytestmark = [slow, pytest.mark.timeout(2400)]
 PROMPTS = [
     tokens(length, seed=length) for length in ((17, 256, 257, 1000) if ON_CARD else (17, 257))
 ]
@@ -22,7 +23,8 @@ SETTINGS |= {} if ON_CARD else {"max_num_batched_tokens": 64, "queue_timeout": 1
 
 def serve(launch, *flags, **settings):
     switches = {f"KVRELAY_{name}": "1" for name in (*flags, *["CUDA_ON_CPU"] * (not ON_CARD))}
-    return launch.serve(env=switches, kv_cache_memory="16MiB", **SETTINGS, **settings)
+    cluster = launch.serve(env=switches, wait=False, kv_cache_memory="16MiB", **SETTINGS | settings)
+    return cluster.wait_until_ready(seconds=900)
 
 
 def check_hand_off(cluster, folder, *, reproducible):
@@ -60,7 +62,6 @@ def test_prefill_feeds_decode(llama, tmp_path, prefill, decode):
                 assert ("libtorch" in mapped) == (backend == "cuda")
 
 
-@pytest.mark.timeout(900)
 def test_pipeline_of_two_feeds_a_tensor_parallel_pair_and_no_bit_changes(tmp_path):
     if ON_CARD and torch.cuda.device_count() < 2:
         pytest.skip("a sharded worker needs two GPUs")
