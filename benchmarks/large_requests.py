@@ -118,8 +118,10 @@ def _long_model(folder: Path) -> None:
 def _send(route: str, data: bytes, port: int, grpc_port: int) -> str:
     if route == _GRPC:
         with grpc.insecure_channel(f"{_HOST}:{grpc_port}") as channel:
+            generate: grpc.UnaryStreamMultiCallable[bytes, bytes]
+            generate = channel.unary_stream("/kvrelay.v1.Inference/Generate")
             try:
-                list(channel.unary_stream("/kvrelay.v1.Inference/Generate")(data, timeout=300))
+                list(generate(data, timeout=300))
             except grpc.RpcError as error:
                 return error.code().name
             return "OK"
