@@ -17,6 +17,10 @@ from common.kv.blocks import blocks_covering
 from common.kv.layout import KvLayout
 from common.model.spec import Routing
 
+# MKL picks its kernels in the first call of any function like this one. If several threads make
+# that call together, one may get a kernel with half the precision (pytorch/pytorch#188792).
+torch.ones(1).exp()
+
 
 @dataclass(frozen=True)
 class TorchWeight:
