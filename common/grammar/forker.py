@@ -97,7 +97,7 @@ class _Host:
 
     def _match(self, link: socket.socket) -> Iterator[bool]:
         """Yields after each step, with whether the next must wait for its owner."""
-        wire.send(link, b"")
+        wire.send(link, wire.NUMBER.pack(os.getpid()))
         yield True
         opening = json.loads(wire.receive(link))
         if isinstance(self._tokenizer, str):

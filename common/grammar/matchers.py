@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from common.grammar import wire
+from common.grammar.watchdog import wait_for_answer
 from common.model.files import ModelFiles
 from common.model.generation import configured_end_tokens
 from kvrelay import InvalidRequestError, OverloadedError, UnavailableError
@@ -153,6 +154,7 @@ class Matcher:
         self._allowance = _USUAL
         self._siblings = siblings
         self._link: socket.socket | None = None
+        self._pid = 0  # of the process at the link's other end
         self._host: _Host | None = None
         self._closed = False
         self._updating = threading.Lock()
@@ -206,6 +208,7 @@ class Matcher:
             allowance = self._allowance._replace(memory=self._allowance.memory * seats)
             opening = self._opening | {"allowance": allowance, "is_shared": seats > 1}
             wire.send(link := self._start(seats), json.dumps(opening).encode())
+        wait_for_answer(link, self._pid)
         return wire.receive(link)
 
     def _start(self, seats: int) -> socket.socket:
@@ -215,7 +218,7 @@ class Matcher:
             with theirs:
                 if not self._closed:
                     self._host = self._matchers.seat(theirs, key, seats)
-            wire.receive(self._link)
+            (self._pid,) = wire.NUMBER.unpack(wire.receive(self._link))
         except OSError as error:
             if self._siblings and isinstance(error, ConnectionError):
                 raise
@@ -237,10 +240,10 @@ class Matcher:
     def close(self) -> None:
         self._closed = True
         if link := self._link:
-            # This wakes the thread that waits for an answer. A large one waits on instead, since
-            # its process keeps its place until it has answered or run out of time.
+            # A thread that waits for an answer waits on. The process keeps its place until it has
+            # answered or run out of time, and only that thread would see it get stuck.
             with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR if self._allowance is _USUAL else socket.SHUT_WR)
+                link.shutdown(socket.SHUT_WR)
         self._matchers.threads.submit(self._let_go)
 
     def _let_go(self) -> None:

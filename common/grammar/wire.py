@@ -1,8 +1,8 @@
 """What a matcher's process and its owner say to each other.
 
-The process says that it has taken a socket, with an empty message. The owner sends a JSON opening,
-then each token in turn. The process answers each with a byte for its state, then a mask or a
-reason.
+The process says that it has taken a socket by sending its process id. The owner sends a JSON
+opening, then each token in turn. The process answers each with a byte for its state, then a mask or
+a reason.
 """
 
 import socket

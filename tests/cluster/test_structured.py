@@ -32,6 +32,9 @@ CHAINED = {
     "$ref": "#/$defs/d0",
 }
 SLOW = "a?" * 100_000
+# llguidance panics on these, as it cuts a character in two for its error message. Its report of the
+# panic then runs out of memory, and deadlocks.
+PANICS = [{"required": [[pad + "犬" * 50]]} for pad in ("", "aa")]
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +103,7 @@ def test_grammar_that_max_tokens_cuts_short_ends_with_length(cluster):
         ("structured_outputs", "integre", {"structured_outputs": {"json": {"type": "integre"}}}),
         ("structured_outputs", "/no. does not", {"structured_outputs": {"json": {"$ref": "#/no"}}}),
         ("structured_outputs", "too complex", {"structured_outputs": {"json": CHAINED}}),
+        *(("structured_outputs", "犬犬", {"structured_outputs": {"json": s}}) for s in PANICS),
         ("ignore_eos", "to end", {"structured_outputs": {"regex": "a"}, "ignore_eos": True}),
         (
             "tools",

@@ -7,12 +7,14 @@ import re
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from functools import cache
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 
 from common.grammar.matchers import Matcher, Matchers, Siblings
+from common.grammar.watchdog import wait_for_answer
 from common.model.files import ModelFiles
 from kvrelay import InvalidRequestError, OverloadedError
 from kvrelay._messages import join_tool_calls
@@ -300,6 +302,30 @@ def test_matcher_whose_processes_are_killed_goes_on_from_its_tokens(tmp_path):
         with model.matcher(request, [a, b]) as fresh:
             fresh.ready.result()
             assert matcher.mask == fresh.mask != before
+
+
+@pytest.mark.parametrize("is_abandoned", [False, True])
+def test_process_that_stops_running_is_ended(tmp_path, monkeypatch, is_abandoned):
+    byte_tokenizer().save_pretrained(tmp_path)
+    model, others = Model(tmp_path), set(psutil.Process().children(recursive=True))
+    request = model.resolve("a", structured_outputs={"regex": "ab"})
+    a, b = asyncio.run(model.vocabulary.encode("ab", from_template=True))
+    waiting = Mock(wraps=wait_for_answer)
+
+    with closing(model.matchers), model.matcher(request) as matcher:
+        matcher.ready.result()
+        (forker,) = set(psutil.Process().children()) - others
+        (stopped,) = forker.children()
+        stopped.suspend()
+        monkeypatch.setattr("common.grammar.matchers.wait_for_answer", waiting)
+        answered = matcher.advance(a)
+        if is_abandoned:
+            wait_for(lambda: waiting.called, "it to be asked")
+            matcher.close()
+        else:
+            answered.result(timeout=60)
+            assert int.from_bytes(matcher.mask, "little") == 1 << b
+        wait_for(lambda: is_gone(stopped), "it to end")
 
 
 def test_only_a_few_large_grammars_run_at_once_and_others_do_not_wait(models, monkeypatch):
