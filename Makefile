@@ -9,7 +9,7 @@ INSTALL := .venv/bin/python -m pip install --quiet -c constraints.txt -e
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common/engine/ops/csrc/*)
 
 .PHONY: demo test test-slow test-other-arch test-deploy test-gpu check-gpu-kernels chaos bench bench-gpu
-.PHONY: lint stubs programs clean
+.PHONY: fuzz lint stubs programs clean
 .NOTPARALLEL:
 
 demo: .venv/installed
@@ -22,6 +22,9 @@ test: lint
 test-slow: .venv/installed-dev programs
 	@$(RUN) scripts/fetch-programs valkey-server || true
 	$(RUN) pytest -m slow
+
+fuzz: .venv/installed-dev programs
+	$(RUN) pytest -n 2 --dist loadfile --hypothesis-profile fuzz $$(grep -rl --include='test_*.py' '^from hypothesis' tests)
 
 # All but the Dockerfile's install runs in a network namespace of its own, so this needs Linux.
 test-deploy: .venv/installed-dev

@@ -5,6 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 # gRPC reads these when it is imported. Tests start processes while channels are open.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -26,6 +28,28 @@ if os.environ.get("TEST_DEVICE") != "cuda":
 pytest.register_assert_rewrite(
     "tests.cluster.harness", "tests.cluster.corpus_checks", "tests.cluster.one_process"
 )
+
+# The same examples on every run, however slow the machine is. `make fuzz` draws new ones.
+settings.register_profile(
+    "repeatable",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    stateful_step_count=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("fuzz", settings.get_profile("repeatable"), derandomize=False)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _examples_ignore_imports():
+    """Hypothesis also draws the literals of whichever modules earlier tests happened to import."""
+    with pytest.MonkeyPatch.context() as patch:
+        if settings().derandomize:
+            patch.setattr(providers, "_get_local_constants", providers.Constants)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import grpc
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvrelay
@@ -14,7 +14,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from router_svc.counting import JsonCount
 from tests.cluster.harness import TINY_CONTEXT
 from tests.cluster.test_clients import answer
-from tests.cluster.test_malformed import JSON, code_of, seeded
+from tests.cluster.test_malformed import JSON, code_of
 
 LOGS = "12:00:01 INFO GET /items/3f status=200\n" * 12_000  # 3.6 contexts
 
@@ -78,7 +78,7 @@ def test_values_in_the_arguments_of_earlier_calls_are_counted_together(cluster):
         cluster.client.generate([{"role": "assistant", "tool_calls": calls}])
 
 
-@seeded(60)
+@settings(max_examples=60)
 @given(JSON | st.lists(st.text('\\"[,u', max_size=6)), st.integers(1, 5))
 def test_count_does_not_depend_on_how_a_body_arrives(value, size):
     data, whole, chunked = json.dumps(value).encode(), JsonCount(), JsonCount()

@@ -6,7 +6,7 @@ from functools import cache
 import grpc
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -58,12 +58,6 @@ JSON = st.recursive(
 )
 
 
-def seeded(count):
-    return settings(
-        max_examples=count, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
-    )
-
-
 def paths(value, path=()):
     inner = (
         value.items()
@@ -95,7 +89,7 @@ def changed_bodies(draw):
     return route, body | ({"max_tokens": 2} if body.get("max_tokens") is None else {})
 
 
-@seeded(800)
+@settings(max_examples=800)
 @given(changed_bodies())
 def test_no_body_gives_a_500(cluster, changed):
     response = cluster.http(*changed)
@@ -151,7 +145,7 @@ def code_of(channel, method, data):
     return "OK", ""
 
 
-@seeded(800)
+@settings(max_examples=800)
 @given(changed_messages())
 def test_no_message_gives_an_unknown_or_internal_error(cluster, channel, changed):
     code, details = code_of(channel, *changed)

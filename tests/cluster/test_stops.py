@@ -1,10 +1,9 @@
 """Stop strings, held to a simple model of a reply."""
 
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.cluster.test_clients import answer
-from tests.cluster.test_malformed import seeded
 from tests.tiny_models import BOS, EOS
 
 A, B, OPENING = 64, 65, 27
@@ -39,7 +38,7 @@ def modelled(tokens, stops, min_tokens):
     return len(tokens), text_of(tokens), "length"
 
 
-@seeded(60)
+@settings(max_examples=60)
 @given(
     st.lists(STOPS, min_size=1, max_size=3), st.integers(0, 3), st.booleans(), st.integers(0, 99)
 )

@@ -19,7 +19,6 @@ from common.kv.frames import (
 )
 from common.kv.layout import KvLayout
 from kvrelay.v1.store_pb2 import Frame
-from tests.units.repeatable import repeatable
 
 ROOT = chain_root("fingerprint", b"")
 TOKENS = list(range(70))
@@ -85,7 +84,6 @@ def test_checksum_notices_any_flipped_bit_and_a_wrong_address():
         assert checksum(damaged, HASHES[0], 3) != good
 
 
-@repeatable
 @given(count=st.integers(0, 300), piece_bytes=st.integers(1, 3 * MAX_FRAME_BYTES))
 def test_frames_keep_every_piece_in_order_and_are_as_full_as_allowed(count, piece_bytes):
     frames = list(in_frames(range(count), piece_bytes))

@@ -10,7 +10,6 @@ from router_svc.chat.formats import HERMES, LLAMA, MISTRAL, MISTRAL_BY_NAME, Thi
 from router_svc.chat.parsing import ReplyParser
 from router_svc.chat.prompt import Dialect
 from router_svc.chat.tools import Tool, ToolUse
-from tests.units.repeatable import repeatable
 
 TOOLS = [Tool(name, "", None, False) for name in ("f", "g.h")]
 MAY_THINK, THINKING = Thinking("<think>", "</think>"), Thinking("<think>", "</think>", True)
@@ -130,7 +129,6 @@ FRAGMENTS = [
 ]
 
 
-@repeatable
 @given(
     fragments=st.lists(st.sampled_from(FRAGMENTS), min_size=1, max_size=25),
     form=st.sampled_from([HERMES, LLAMA, MISTRAL, MISTRAL_BY_NAME]),

@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from router_svc.reply_text import ReplyText
-from tests.units.repeatable import repeatable
 
 
 def stream(tokens, stops=()):
@@ -62,13 +61,11 @@ sizes = st.lists(st.integers(0, 4), max_size=40)
 letters = "ab 😀你"
 
 
-@repeatable
 @given(text=st.text(), sizes=sizes)
 def test_pieces_join_to_the_text_however_it_is_cut(text, sizes):
     assert "".join(stream(cut(text, sizes))[0]) == text
 
 
-@repeatable
 @given(
     text=st.text(letters, min_size=8, max_size=30),
     stops=st.lists(st.text(letters, min_size=1, max_size=3), min_size=1, max_size=3),

@@ -16,7 +16,6 @@ from hypothesis.stateful import (
 from common.engine.page_pool import PagePool
 from common.engine.scheduler import Limits, Scheduler, Sequence, State
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
-from tests.units.repeatable import repeatable
 
 
 def cached_pool(size, names):
@@ -302,7 +301,7 @@ class SchedulerMachine(RuleBasedStateMachine):
 
 
 def test_any_history_keeps_kv_right_leaks_nothing_and_finishes():
-    run_state_machine_as_test(SchedulerMachine, settings=repeatable)
+    run_state_machine_as_test(SchedulerMachine)
 
 
 def test_that_check_notices_a_pool_that_forgets_to_evict():

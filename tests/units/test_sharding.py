@@ -15,7 +15,6 @@ from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.plans import choose_grid, cut_layers
 from common.model.shards import Grid
-from tests.units.repeatable import repeatable
 
 SPEC = read_spec(
     {
@@ -42,7 +41,6 @@ def test_layers_go_in_proportion_to_memory():
     assert cut_layers([10] * 28, [2400, 2400, 800]) == (0, 12, 24, 28)
 
 
-@repeatable
 @given(st.lists(st.integers(1, 50), min_size=4, max_size=10), st.data())
 def test_cut_covers_the_layers_in_order_and_fits_whenever_any_cut_does(layers, data):
     rooms = data.draw(st.lists(st.integers(-20, 200), min_size=1, max_size=4))
@@ -52,7 +50,6 @@ def test_cut_covers_the_layers_in_order_and_fits_whenever_any_cut_does(layers, d
     assert excess(layers, rooms, cuts) == min(excess(layers, rooms, other) for other in every)
 
 
-@repeatable
 @given(st.integers(1, 4), st.sampled_from([1, 2, 4]))
 def test_ranks_share_out_each_layer_once_and_rank_0_has_the_head(stages, columns):
     grid = choose_grid(SPEC, stages, columns, None)
@@ -121,7 +118,6 @@ def rows(spans):
     return found
 
 
-@repeatable
 @given(steps(), st.integers(0, 60))
 def test_halves_are_the_step_nearly_equal_and_cut_no_image(step, least):
     before = rows(copy.deepcopy(step))

@@ -16,7 +16,6 @@ from hypothesis.stateful import (
 from common.kv.frames import checksum
 from store_svc.blocks import Block, BlockCache, StoreFullError
 from store_svc.holds import Hold, Pull, Push
-from tests.units.repeatable import repeatable
 
 SHAPE = LAYERS, PIECE_BYTES = 2, 4
 BLOCK_BYTES = LAYERS * PIECE_BYTES
@@ -274,7 +273,7 @@ class StoreMachine(RuleBasedStateMachine):
 
 
 def test_any_history_keeps_held_blocks_hides_partial_ones_and_leaks_nothing():
-    run_state_machine_as_test(StoreMachine, settings=repeatable)
+    run_state_machine_as_test(StoreMachine)
 
 
 def test_that_check_notices_a_hold_that_is_never_released():

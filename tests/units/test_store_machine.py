@@ -12,7 +12,6 @@ from hypothesis.stateful import initialize, invariant, precondition, rule, run_s
 from common.kv.blocks import BLOCK_TOKENS
 from store_svc.blocks import StoreFullError
 from store_svc.holds import Hold, Push
-from tests.units.repeatable import repeatable
 from tests.units.test_scheduler import SchedulerMachine
 from tests.units.test_store_cache import (
     BLOCK_BYTES,
@@ -197,7 +196,7 @@ class HandoffMachine(TieredMachine, SchedulerMachine):
 
 @pytest.mark.parametrize("machine", [TieredMachine, HandoffMachine])
 def test_any_history_keeps_held_blocks_hides_partial_ones_and_leaks_nothing(machine):
-    run_state_machine_as_test(machine, settings=settings(repeatable, max_examples=200))
+    run_state_machine_as_test(machine, settings=settings(max_examples=200))
 
 
 def test_that_check_notices_memory_that_the_disk_never_gives_back():

@@ -81,7 +81,7 @@ def pair(request):
     return (backend := request.param()), Segmenter(backend)
 
 
-@settings(max_examples=50, deadline=None, derandomize=True)
+@settings(max_examples=50)
 @given(TEXTS, st.integers(16, 40), st.integers(1, 200), st.booleans())
 def test_segments_join_to_the_tokens_of_the_whole(pair, runs, segment, kept, special):
     (backend, segmenter), text = pair, "".join(bit * times for bit, times in runs)
