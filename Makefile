@@ -24,7 +24,8 @@ test-slow: .venv/installed-dev programs
 	$(RUN) pytest -m slow
 
 fuzz: .venv/installed-dev programs
-	$(RUN) pytest -n 2 --dist loadfile --hypothesis-profile fuzz $$(grep -rl --include='test_*.py' '^from hypothesis' tests)
+	$(RUN) pytest -n 2 --dist loadfile --hypothesis-profile fuzz \
+		$$(grep -rl --include='test_*.py' '^from hypothesis' tests)
 
 # All but the Dockerfile's install runs in a network namespace of its own, so this needs Linux.
 test-deploy: .venv/installed-dev

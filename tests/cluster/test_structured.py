@@ -33,8 +33,8 @@ CHAINED = {
 }
 SLOW = "a?" * 100_000
 # llguidance panics on these, as it cuts a character in two for its error message. Its report of the
-# panic then runs out of memory, and deadlocks.
-PANICS = [{"required": [[pad + "犬" * 50]]} for pad in ("", "aa")]
+# panic may then run out of memory, and deadlock.
+PANICS = [{"required": [[pad + "犬" * 50]]} for pad in ("", "a")]
 
 
 @pytest.fixture(scope="module")
