@@ -69,8 +69,8 @@ def site(shared_site):
 def wait_until_well(site):
     wait_for(lambda: site.store.address in addresses(site.router), "the store")
     wait_for(lambda: listed_blocks(site.url, site.store, chain(0)) == CHAIN, "its blocks")
-    wait_for(lambda: site.router.status()["index"] == "redis", "a healthy index")
-    assert site.router.status()["index_problem"] == ""
+    status = wait_for(lambda: (own := site.router.status())["index"] == "redis" and own, "health")
+    assert status["index_problem"] == ""
 
 
 def wait_until_degraded(router, reason):
@@ -112,8 +112,10 @@ def test_after_a_demotion_everyone_moves_to_the_new_primary(site):
     wait_until_degraded(site.router, "read only replica")
     (moved := site.link.with_name("moved")).symlink_to("b")
     moved.replace(site.link)
+    # Each process learns of the demotion at its own next write, so either may move first.
+    everyone = {site.router.worker("router")["id"].encode(), site.store.status().id.encode()}
+    wait_for(lambda: site.b.smembers("kvrelay:v1:workers") == everyone, "everyone to move")
     wait_until_well(site)
-    assert site.b.sismember("kvrelay:v1:workers", site.router.worker("router")["id"])
 
 
 @pytest.mark.parametrize(
