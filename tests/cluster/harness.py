@@ -25,8 +25,12 @@ TINY_BLOCK_BYTES = 6144
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 SAMPLED = {"max_tokens": 24, "temperature": 0.9, "seed": 7, "logprobs": 3, "ignore_eos": True}
 
-# Below the ports that the system hands out, so none is taken between our look and its use.
-_ports = count(random.SystemRandom().randrange(12_000, 30_000))
+# Nobody may take a port between our look and its use. So ours lie below those that the system
+# hands out, and each of pytest's N workers draws every Nth.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+_FIRST_PORT = random.SystemRandom().randrange(12_000, 28_000) // _WORKERS * _WORKERS + _WORKER
+_ports = count(_FIRST_PORT, _WORKERS)
 
 
 def free_port():
