@@ -4,24 +4,43 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 
 # Set for each command, since the make that macOS ships ignores an exported PATH.
 RUN := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.tools/bin:/usr/sbin"
-INSTALL := .venv/bin/python -m pip install --quiet -c constraints.txt -e
+# Without MAKEFLAGS, or the kernels' build would be held to this make's number of jobs.
+INSTALL := MAKEFLAGS= .venv/bin/python -m pip install --quiet -c constraints.txt
 # Python sources are used in place; a change to any of these needs a new install.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common/engine/ops/csrc/*)
 
 .PHONY: demo test test-slow test-other-arch test-deploy test-gpu check-gpu-kernels chaos bench bench-gpu
-.PHONY: fuzz lint stubs programs clean
+.PHONY: test-mixed fuzz lint stubs programs clean
+# Targets compete for cores and ports, so only `test` runs some of its steps side by side.
+ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
+endif
 
 demo: .venv/installed
 	@$(RUN) scripts/fetch-programs redis-server || echo "Going on without Redis."
 	@$(RUN) python scripts/demo.py
 
-test: lint
-	$(RUN) pytest -n 4 --dist loadfile
+# tests/scheduling.py has the groups and their order.
+test:
+	@$(MAKE) --no-print-directory --jobs 3 SIDE_BY_SIDE=1 lint .venv/compiled
+	$(RUN) pytest -n 4 --dist loadgroup --no-loadscope-reorder
 
 test-slow: .venv/installed-dev programs
 	@$(RUN) scripts/fetch-programs valkey-server || true
 	$(RUN) pytest -m slow
+
+# The last release's commit, and its command. Set RELEASED_KVRELAY to use an existing install.
+RELEASE := 8a90ce4
+RELEASED_KVRELAY ?= .releases/$(RELEASE)/.venv/bin/kvrelay
+
+test-mixed: .venv/installed-dev programs $(RELEASED_KVRELAY)
+	$(RUN) RELEASED_KVRELAY="$(abspath $(RELEASED_KVRELAY))" pytest tests/mixed
+
+.releases/%/.venv/bin/kvrelay:
+	mkdir -p .releases/$*
+	git archive --output .releases/$*/source.tar $*
+	tar -xf .releases/$*/source.tar -C .releases/$*
+	$(MAKE) -C .releases/$* .venv/installed
 
 fuzz: .venv/installed-dev programs
 	$(RUN) pytest -n 2 --dist loadfile --hypothesis-profile fuzz \
@@ -76,7 +95,8 @@ programs:
 	@$(RUN) scripts/fetch-programs redis-server grpcurl buf helm || true
 
 clean:
-	rm -rf .venv .tools build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -rf .venv .tools .releases build dist
+	rm -rf .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
 	find . -name __pycache__ -type d -prune -exec rm -rf {} +
 
 .venv/bin/pip:
@@ -85,10 +105,26 @@ clean:
 
 .venv/installed: $(BUILD_INPUTS) | .venv/bin/pip
 	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
-	$(INSTALL) .
+	$(INSTALL) -e .
 	@touch $@
 
-.venv/installed-dev: $(BUILD_INPUTS) | .venv/bin/pip
-	@echo "Installing into .venv and compiling the kernels; the first time takes a few minutes."
-	$(INSTALL) '.[dev]' --no-compile
+# `pip install -e '.[dev]'` in two halves, so that `test` compiles kernels while pip fetches the rest.
+.venv/installed-dev: .venv/dependencies .venv/built
 	@touch $@ .venv/installed
+
+.venv/dependencies: pyproject.toml constraints.txt | .venv/bin/pip
+	@echo "Installing into .venv; the first time takes a few minutes."
+	@.venv/bin/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
+		<pyproject.toml >$@.txt
+	$(INSTALL) --no-compile -r $@.txt
+	@touch $@
+
+.venv/built: $(BUILD_INPUTS) | .venv/bin/pip
+	$(INSTALL) --no-deps -e .
+	@touch $@
+
+# Compiles what the tests import, which each of pytest's workers would otherwise do for itself.
+# Any error is left for the real run to report.
+.venv/compiled: .venv/installed-dev
+	@$(RUN) pytest --collect-only >/dev/null 2>&1 || true
+	@touch $@

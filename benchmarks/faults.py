@@ -38,7 +38,7 @@ _OVERLOAD_SECONDS, _OVERLOAD_SETTLING = 120, 30
 
 
 async def _workers(client: kvrelay.AsyncClient, how_many: int) -> list[dict[str, Any]]:
-    """Once they are all ready and idle."""
+    """Waits until `how_many` processes are ready and idle, and returns their statuses."""
     async with asyncio.timeout(300):
         while True:
             with suppress(kvrelay.UnavailableError):
@@ -70,7 +70,10 @@ async def _cluster(folder: str, decode_workers: int = 1) -> AsyncIterator[kvrela
 async def _stream(
     client: kvrelay.AsyncClient, prompt: list[int], fault: int | None, after: int
 ) -> tuple[kvrelay.Reply, list[float]]:
-    """A reply from cold caches, and the gaps between its tokens."""
+    """Returns a reply from cold caches, and the gaps between its tokens.
+
+    The signal `fault`, if any, is sent to the reply's decode worker once `after` tokens have come.
+    """
     await _workers(client, 5)
     times: list[float] = []
     options: kvrelay.GenerateOptions = {
@@ -157,7 +160,7 @@ class _Traffic:
             await self.send()
 
     async def send_at(self, rate: float) -> None:
-        """Poisson arrivals that wait for nothing."""
+        """Sends Poisson arrivals, `rate` a second, without waiting for earlier replies."""
         due = 0.0
         async with asyncio.TaskGroup() as group:
             while True:

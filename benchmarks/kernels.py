@@ -19,17 +19,18 @@ from typing import cast
 import numpy as np
 
 from common.cluster.settings import DEFAULT_MODEL
-from common.engine.decoder import Capacity, Decoder
-from common.engine.matrices import model_matrices
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import SamplingParams
+from common.engine.layers.parameters import matrices_of
 from common.engine.ops._native import Pages, runnable_kernels
-from common.engine.ops.interface import Draw, Span
 from common.engine.ops.native import NativeOps
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.folders import cache_folder
 from common.machine.limits import usable_cores
 from common.model.families import read_spec
 from common.model.files import find_model
+from common.model.weights import Checkpoint
 
 _HERE = Path(__file__).parent
 _AVX512 = ["-DKVRELAY_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
@@ -107,21 +108,21 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     blocks = _CONTEXT // BLOCK_TOKENS
     decoder = Decoder(spec, checkpoint, ops, Capacity(512, _STREAMS, _CONTEXT, _STREAMS * blocks))
     tables = [list(range(stream * blocks, (stream + 1) * blocks)) for stream in range(_STREAMS)]
-    for layer in range(spec.layers):
+    for layer in range(len(spec.layers)):
         pages = list(range(_STREAMS * blocks))
         piece = np.full(decoder.layout.piece_bytes // 2, 0x3F00, np.uint16).tobytes()
         decoder.pages.write([layer] * len(pages), pages, piece * len(pages))
     limits = Limits(kernels, usable_cores())
 
-    shapes = model_matrices(spec)
+    shapes = matrices_of(Decoder.tensors(spec))
     layer_matrices = list(zip(shapes, ops.matrices(checkpoint, shapes), strict=True))
-    del layer_matrices[4 * spec.layers :]
+    del layer_matrices[4 * len(spec.layers) :]
     layer_weights = sum(shape.inputs * shape.outputs for shape, _ in layer_matrices)
     all_weights = layer_weights + spec.vocab_size * spec.hidden_size
     inputs = {shape.inputs: ops.operand(512, shape.inputs) for shape in shapes}
     outputs = {shape.outputs: ops.rows(512, shape.outputs) for shape, _ in layer_matrices}
-    gated = ops.operand(512, spec.mlp_size)
-    width = spec.heads * spec.head_dim
+    gated = ops.operand(512, spec.feed_forwards[0].size)
+    width = spec.mixers[0].heads * spec.mixers[0].head_dim
     qkv, attended = outputs[shapes[0].outputs], ops.operand(512, width)
     token_bytes = decoder.layout.block_bytes // BLOCK_TOKENS
     noise = np.random.default_rng(0)
@@ -138,27 +139,30 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
                 ops.linear(inputs[shape.inputs], weight, outputs[shape.outputs], rows)
         ops.run()
 
-    def attention(spans: list[Span]) -> None:
-        batch, own_pages = ops.batch(spans), cast(Pages, decoder.pages)
-        for layer in range(spec.layers):
-            ops.attend(qkv, own_pages, layer, batch, 0.125, 0, attended)
+    def attention(chunks: list[ScheduledChunk]) -> None:
+        batch, native_pages = ops.batch(chunks), cast(Pages, decoder.pages)
+        for layer in range(len(spec.layers)):
+            ops.attend(qkv, native_pages, layer, batch, 0.125, 0, attended)
         ops.run()
 
-    def steps(*each: list[Span]) -> None:
-        for spans in each:
-            decoder.queue(spans)
-            ops.sample(decoder.logits, [Draw() for span in spans if span.logits])
+    def steps(*all_steps: list[ScheduledChunk]) -> None:
+        for chunks in all_steps:
+            decoder.queue(chunks)
+            ops.sample(decoder.logits, [SamplingParams() for chunk in chunks if chunk.logits])
 
-    chunks = [[Span([*range(512)], at, tables[0], False)] for at in range(0, _CONTEXT, 512)]
-    streams = [Span([1], _CONTEXT - 1, table, True) for table in tables]
-    pair_flops = 4 * width * spec.layers
+    prompt_steps = [
+        [ScheduledChunk([*range(512)], at, tables[0], False)] for at in range(0, _CONTEXT, 512)
+    ]
+    streams = [ScheduledChunk([1], _CONTEXT - 1, table, True) for table in tables]
+    pair_flops = 4 * width * len(spec.layers)
     # The last layer of a prompt stops at its keys and values.
-    kept = 1 - 1 / spec.layers
+    kept = 1 - 1 / len(spec.layers)
     prompt_flops = _CONTEXT * (2 * layer_weights + pair_flops * _CONTEXT / 2) * kept
     print(f"{model}, {kernels}, {usable_cores()} threads\n")
     print("| kernel | time | rate | limit | share |\n| --- | --- | --- | --- | --- |")
 
     def weight_bytes(rows: int) -> float:
+        # A compressed square of 256 weights is 384 bytes of codes and a 4-byte header.
         return 388 / 256 if rows <= ops.compressed_rows() else 2
 
     _report("matmuls, 1 row", lambda: matmuls(1), weight_bytes(1) * layer_weights, limits.bytes)
@@ -168,13 +172,15 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     work: float = _STREAMS * _CONTEXT * token_bytes
     _report("attention, 16 streams at 2,048", lambda: attention(streams), work, limits.bytes)
     work = pair_flops * 512 * (_CONTEXT - 256)
-    _report("attention, a prompt's last 512", lambda: attention(chunks[-1]), work, limits.flops)
+    _report(
+        "attention, a prompt's last 512", lambda: attention(prompt_steps[-1]), work, limits.flops
+    )
     alone, work = (
-        [Span([1], 191, tables[0], True)],
+        [ScheduledChunk([1], 191, tables[0], True)],
         weight_bytes(1) * all_weights + 192 * token_bytes,
     )
     _report("whole step, one user", lambda: steps(alone), work, limits.bytes)
-    _report("whole prompt of 2,048", lambda: steps(*chunks), prompt_flops, limits.flops)
+    _report("whole prompt of 2,048", lambda: steps(*prompt_steps), prompt_flops, limits.flops)
 
 
 if __name__ == "__main__":

@@ -39,10 +39,10 @@ _COMPLETIONS, _CHAT, _GRPC = "/v1/completions", "/v1/chat/completions", "gRPC"
 
 @cache
 def _log_lines() -> str:
-    draw = random.Random(0).randrange
+    number = random.Random(0).randrange
     lines = (
-        f"2025-03-{draw(1, 29):02} {draw(24):02}:{draw(60):02}:{draw(60):02} INFO "
-        f"worker-{draw(64)} GET /api/items/{draw(1 << 32):x} status=200 took {draw(900)} ms\n"
+        f"2025-03-{number(1, 29):02} {number(24):02}:{number(60):02}:{number(60):02} INFO "
+        f"worker-{number(64)} GET /api/items/{number(1 << 32):x} status=200 took {number(900)} ms\n"
         for _ in range(140_000)
     )
     return "".join(lines)[:10_000_000]

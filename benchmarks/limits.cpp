@@ -1,4 +1,4 @@
-// The most that one thread can multiply, and read, with the kernels' own vector type.
+// Measures one thread's peak multiply rate and read bandwidth, with the kernels' own vector type.
 #include "vec.h"
 
 using namespace kvrelay;

@@ -19,7 +19,7 @@ MODELS = (
     "ibm-granite/granite-3.1-1b-a400m-instruct",
     "HuggingFaceTB/SmolVLM-256M-Instruct",
 )
-# From the language reference that comes with Python.
+# Texts for perplexity, from the language reference that comes with Python.
 _TEXTS = [" ".join(topics[name].split()) for name in ("objects", "naming", "try", "sequence-types")]
 
 

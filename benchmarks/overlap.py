@@ -87,13 +87,16 @@ def _cluster(model: str, far: str, port: int, overlap: int) -> Iterator[kvrelay.
 
 def _measure(model: str, far: str) -> None:
     print("| link, Mbit/s |", " | ".join(f"{length:,} tokens" for length in _LENGTHS), "|")
-    with _cluster(model, far, 9000, 0) as whole, _cluster(model, far, 9010, 2) as halved:
+    with _cluster(model, far, 9000, 0) as whole, _cluster(model, far, 9010, 2) as overlapped:
         for rate in _MEGABITS:
             _run(f"tc -n {far} qdisc replace dev slow root tbf rate {rate}mbit burst 16k limit 16m")
             cells = []
             for length in _LENGTHS:
                 prompts = [random_prompt(length + 1) for _ in range(3)]
-                runs = [[first_token_seconds(own, p) for own in (whole, halved)] for p in prompts]
+                runs = [
+                    [first_token_seconds(client, p) for client in (whole, overlapped)]
+                    for p in prompts
+                ]
                 off, on = map(median, zip(*runs, strict=True))
                 cells.append(f"{off:.2f} to {on:.2f} s, {off / on:.2f}")
             print(f"| {rate:,} |", " | ".join(cells), "|", flush=True)

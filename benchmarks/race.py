@@ -58,15 +58,17 @@ class Racer:
     async def mixed(self) -> Figures:
         seen: list[list[float]] = [[] for _ in range(4)]
         async with asyncio.TaskGroup() as group:
-            users = [group.create_task(self._stream(random_prompt(32), 3000, own)) for own in seen]
+            users = [
+                group.create_task(self._stream(random_prompt(32), 3000, times)) for times in seen
+            ]
             await asyncio.sleep(1.5)
             began = time.perf_counter()
             waits = [await self.first_token_ms(random_prompt(_LONG)) for _ in range(3)]
             ended = time.perf_counter()
             for user in users:
                 user.cancel()
-        during = [[at for at in own[1:] if began < at < ended] for own in seen]
-        gaps = np.concatenate([np.diff(own, prepend=began, append=ended) for own in during])
+        during = [[at for at in times[1:] if began < at < ended] for times in seen]
+        gaps = np.concatenate([np.diff(times, prepend=began, append=ended) for times in during])
         return {
             "p99 gap, ms": 1000 * float(np.percentile(gaps, 99)),
             "streams' tokens a second": sum(map(len, during)) / (ended - began),

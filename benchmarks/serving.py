@@ -38,7 +38,7 @@ def wait_for_processes(client: kvrelay.Client, count: int) -> None:
     deadline = time.monotonic() + 300
     while time.monotonic() < deadline:
         with suppress(kvrelay.UnavailableError):
-            if [own["state"] for own in client.status()["workers"]] == ["ready"] * count:
+            if [worker["state"] for worker in client.status()["workers"]] == ["ready"] * count:
                 return
         time.sleep(0.1)
     raise TimeoutError(f"{count} processes did not become ready")
@@ -48,7 +48,10 @@ def wait_for_processes(client: kvrelay.Client, count: int) -> None:
 def serving(
     *arguments: object, processes: int = 4, log: IO[str] | None = None
 ) -> Iterator[kvrelay.Client]:
-    """`kvrelay serve`, with so many processes in all, and no disk tier unless one is asked for."""
+    """Runs `kvrelay serve`, and yields a client once all its `processes` are ready.
+
+    The store has no disk tier unless `arguments` ask for one.
+    """
     ports = ("--port", free_port(), "--grpc-port", port := free_port())
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -62,7 +65,7 @@ def serving(
 
 
 def status_of(client: kvrelay.Client, role: str) -> dict[str, Any]:
-    (found,) = [own for own in client.status()["workers"] if own["role"] == role]
+    (found,) = [worker for worker in client.status()["workers"] if worker["role"] == role]
     return dict(found)
 
 

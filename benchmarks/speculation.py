@@ -1,4 +1,4 @@
-"""What guessing gains: python -m benchmarks.speculation [MODEL] [HEAD]
+"""What speculative decoding gains: python -m benchmarks.speculation [MODEL] [HEAD]
 
 The clusters run side by side and take turns at each prompt, so that a slow moment hits them all.
 """
@@ -17,7 +17,10 @@ from benchmarks.serving import serving, status_of
 from common.cluster.settings import DEFAULT_MODEL
 
 _PROSE = [" ".join(topics[name].split()[:170]) for name in ("objects", "naming")]
-_CODE = [f"```python\n{inspect.getsource(own)}```" for own in (textwrap.indent, statistics.median)]
+_CODE = [
+    f"```python\n{inspect.getsource(function)}```"
+    for function in (textwrap.indent, statistics.median)
+]
 _EDITS = [
     f"Repeat this text, with each 'Python' changed to 'Ruby':\n\n{_PROSE[0]}",
     f"Correct the spelling in this text:\n\n{_PROSE[1].replace(' the ', ' teh ', 3)}",
@@ -39,17 +42,21 @@ def _counters(client: kvrelay.Client) -> Counter[str]:
     return Counter({name: int(count) for name, count in counters.items()})
 
 
-def _compare(name: str, clients: dict[str, kvrelay.Client], texts: list[str], heat: float) -> None:
+def _compare(
+    name: str, clients: dict[str, kvrelay.Client], texts: list[str], temperature: float
+) -> None:
     before = {mode: _counters(client) for mode, client in clients.items()}
     tokens, milliseconds = 0, dict.fromkeys(clients, 0.0)
     for text in texts * _ROUNDS:
         chat, salt, replies = [{"role": "user", "content": text}], secrets.token_hex(8), []
         for mode, client in clients.items():
-            reply = client.generate(chat, max_tokens=200, temperature=heat, seed=1, cache_salt=salt)
+            reply = client.generate(
+                chat, max_tokens=200, temperature=temperature, seed=1, cache_salt=salt
+            )
             assert not reply.trace.fallbacks, reply.trace
             milliseconds[mode] += reply.trace.decode_ms
             replies.append(reply.token_ids)
-        assert all(own == replies[0] for own in replies)
+        assert all(token_ids == replies[0] for token_ids in replies)
         tokens += len(replies[0]) - 1
     for mode, client in clients.items():
         counts = _counters(client) - before[mode]
@@ -69,8 +76,8 @@ def main(model: str = DEFAULT_MODEL, *heads: str) -> None:
             mode: stack.enter_context(serving(model, *sizes, "--speculate", mode))
             for mode in ("off", "ngram", *heads)
         }
-        for name, texts, heat in _LOADS:
-            _compare(name, clients, texts, heat)
+        for name, texts, temperature in _LOADS:
+            _compare(name, clients, texts, temperature)
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import nullcontext
 
-from common.engine.job import EngineError, Job
+from common.engine.client import Job
+from common.engine.core.events import EngineError
 from common.kv.client import StoreError
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
 
-# Fewer blocks at a time cost more calls; more leave more to recompute after a failover.
+# Smaller pushes cost more calls. Larger ones leave more to recompute after a failover.
 _BLOCKS_AT_A_TIME = 4
 _PUSH_SECONDS = 30.0
 
@@ -41,7 +42,7 @@ class Publisher:
                 async with asyncio.timeout(_PUSH_SECONDS):
                     self._stored = await self._push(self._stored, self._offered)
             except (StoreError, EngineError, TimeoutError) as error:
-                # Blocks are of no use without those before, and a store that comes back is empty.
+                # A store that comes back is empty, and a block is useless without those before it.
                 if isinstance(error, StoreError) and error.cause == "store_lost":
                     self._stored = 0
             if self._stored < self._offered:  # the rest is sent with the next blocks

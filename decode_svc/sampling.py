@@ -7,8 +7,8 @@ from concurrent.futures import Future
 import numpy as np
 from numpy.typing import NDArray
 
-from common.engine.job import MOST_DRAFTS
-from common.engine.ops.interface import Draw, Shaping
+from common.engine.core.sampling import LogitAdjustments, SamplingParams
+from common.engine.goals import MOST_DRAFTS
 from common.grammar.matchers import Matcher
 from kvrelay.v1.inference_pb2 import Sampling
 
@@ -31,7 +31,7 @@ class SamplingPolicy:
         choice: int = 0,
         matcher: Matcher | None = None,
     ) -> None:
-        """`matcher` has been given the reply so far, and is ready by the first draw."""
+        """`matcher` has been given the reply so far, and is ready by the first token."""
         self.end = prompt_tokens + sampling.max_tokens
         self._earliest_stop = prompt_tokens + sampling.min_tokens
         self._seed, self._choice, self._matcher = sampling.seed, choice, matcher
@@ -39,33 +39,37 @@ class SamplingPolicy:
         repetition = min(max(sampling.repetition_penalty or 1.0, _LEAST_SCALE), _MOST_SCALE)
         penalties = (repetition, sampling.frequency_penalty, sampling.presence_penalty)
         self._history = _History() if penalties != (1, 0, 0) else None
-        shaping = Shaping(list(sampling.logit_bias.items()), None, prompt_tokens, *penalties)
+        adjustments = LogitAdjustments(
+            list(sampling.logit_bias.items()), None, prompt_tokens, *penalties
+        )
         greedy = not (sampling.temperature >= _LEAST_SCALE and sampling.top_p > 0)
-        self._draw = Draw(
+        self._params = SamplingParams(
             temperature=0.0 if greedy else min(sampling.temperature, _MOST_SCALE),
             top_k=max(sampling.top_k, 0),
             top_p=sampling.top_p,
             top_logprobs=sampling.logprobs if sampling.HasField("logprobs") else -1,
             suppress=list(sampling.suppress_tokens),
             min_p=sampling.min_p,
-            shaping=shaping if shaping.bias or self._history or matcher else None,
+            adjustments=adjustments if adjustments.bias or self._history or matcher else None,
         )
 
     def prepare(self, tokens: list[int]) -> Future[None] | None:
         return self._matcher.advance(tokens[-1]) if self._matcher else None
 
-    def draw(self, tokens: list[int]) -> Draw:
-        draw, matcher = self._draw, self._matcher
-        if draw.shaping:
+    def sampling_params(self, tokens: list[int]) -> SamplingParams:
+        params, matcher = self._params, self._matcher
+        if params.adjustments:
             history = self._history.of(tokens) if self._history else None
             allowed = matcher.mask if matcher else b""
-            draw = draw._replace(shaping=draw.shaping._replace(history=history, allowed=allowed))
+            params = params._replace(
+                adjustments=params.adjustments._replace(history=history, allowed=allowed)
+            )
         # A grammar that has nothing more to say outranks min_tokens.
         if len(tokens) < self._earliest_stop and not (matcher and matcher.must_end):
-            draw = draw._replace(suppress=[*draw.suppress, *self._stops])
-        if draw.temperature == 0:
-            return draw
-        return draw._replace(uniform=uniform(self._seed, self._choice, len(tokens)))
+            params = params._replace(suppress=[*params.suppress, *self._stops])
+        if params.temperature == 0:
+            return params
+        return params._replace(uniform=uniform(self._seed, self._choice, len(tokens)))
 
     def most_drafts(self, tokens: list[int]) -> int:
         # A grammar's next mask is not known until the token before it is certain.
@@ -78,7 +82,7 @@ class SamplingPolicy:
 
 
 class _History:
-    """A growing list of tokens as an array, without converting all of it for each draw."""
+    """A growing list of tokens as an array, without converting all of it for each token."""
 
     def __init__(self) -> None:
         self._array, self._count = np.empty(0, np.int32), 0

@@ -6,9 +6,11 @@ from functools import cached_property
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, WorkerSettings
-from common.engine.job import Job, NothingAllowedError, Reservation, Sampled
+from common.corpora.worker_side import serve_corpora
+from common.engine.client import Job
+from common.engine.core.events import NothingAllowedError, Reservation, Sampled
+from common.engine.goals import Generation
 from common.grammar.matchers import Matcher, Matchers, Siblings
-from common.worker.encoder import Encoder
 from common.worker.scorer import Scorer, describe_sample
 from common.worker.worker import Worker
 from decode_svc.publishing import Publisher
@@ -62,7 +64,7 @@ class Decode:
             await context.write(Response(reserved=reserved))
 
         with worker.admit(
-            request.token_ids, new_tokens, handoff, policy, tiles=request.tiles
+            request.token_ids, new_tokens, handoff, Generation(policy), tiles=request.tiles
         ) as job:
             if matcher:  # it compiles while the prompt is filled and pulled
                 worker.engine.pause_until(job, matcher.ready)
@@ -103,5 +105,5 @@ async def run(service: ServiceSettings, settings: WorkerSettings) -> None:
     worker = Worker(Service("decode", service), settings)
     worker.service.add(add_DecodeServicer_to_server, Decode(worker), pb.DESCRIPTOR, "Decode")
     Scorer(worker).register()
-    Encoder(worker).register()
+    serve_corpora(worker)
     await worker.run()

@@ -24,9 +24,9 @@ from common.cluster.settings import (
     ShardSettings,
     StoreSettings,
 )
+from common.engine.core.cache_groups import block_layout
 from common.engine.ops import has_native_ops
 from common.kv.blocks import BLOCK_TOKENS
-from common.kv.layout import KvLayout
 from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
@@ -68,60 +68,63 @@ class ClusterSettings:
     store: StoreSettings
 
 
-def plan_children(settings: ClusterSettings, folder: Path, held: ExitStack) -> list[Child]:
-    """The ports that it picks, and the table of cores, last until `held` is closed."""
+def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack) -> list[Child]:
+    """The processes to start. Their ports and shared table of cores last as long as `resources`."""
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, spec, weight_bytes, weights = _fetch(settings.model, settings.engine)
+    model, spec, weight_bytes, weights = _fetch_model(settings.model, settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
     ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
-    devices = assign_devices(settings.engine, backends, [(role, own.rank) for role, own in ranks])
-    on_cpu = [(own.engine, rank.rank) for own, (_, rank) in zip(devices, ranks, strict=True)]
-    on_cpu = [(own, rank) for own, rank in on_cpu if own.backend != "cuda"]
+    devices = assign_devices(settings.engine, backends, [(role, s.rank) for role, s in ranks])
+    on_cpu = [
+        (device.engine, shards.rank)
+        for device, (_, shards) in zip(devices, ranks, strict=True)
+        if device.engine.backend != "cuda"
+    ]
     kv_memory, store = _share_memory(settings, weight_bytes, on_cpu)
     if topology.store_nodes:  # a store does not know the model, so it cannot say this itself
         dtype = settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
-        layout = KvLayout(spec.layers, spec.kv_heads, spec.head_dim, dtype, bool(spec.latent))
+        layout = block_layout(spec, dtype)
         tokens = int(store.store_memory) // layout.block_bytes * BLOCK_TOKENS
         log.info("each store's memory holds %s tokens", f"{tokens:,}")
     # With keys set, the machine's other users must not get in through the inner ports either.
     secret = secrets.token_urlsafe(32) if settings.router.has_keys else None
-    redis_url, children = _redis(settings.service.redis_url, secret, held)
-    outer = replace(settings.service, redis_url=redis_url)
-    if outer.cluster_token is None and outer.cluster_certfile is None:
-        outer = replace(outer, cluster_token=secret)
+    redis_url, children = _redis(settings.service.redis_url, secret, resources)
+    public = replace(settings.service, redis_url=redis_url)
+    if public.cluster_token is None and public.cluster_certfile is None:
+        public = replace(public, cluster_token=secret)
 
-    cores = held.enter_context(_shared_memory(8 * len(ranks)))
-    inner = replace(outer, host=_LOOPBACK, advertise_host=None)
+    cores = resources.enter_context(_shared_memory(8 * len(ranks)))
+    loopback = replace(public, host=_LOOPBACK, advertise_host=None)
     addresses = []
     for slot, (role, shards) in enumerate(ranks):
-        own = replace(inner, grpc_port=_reserve_port(held))
+        service = replace(loopback, grpc_port=_reserve_port(resources))
         if shards.rank == 0:
-            addresses.append(join_address(own.host, own.grpc_port))
+            addresses.append(join_address(service.host, service.grpc_port))
         engine, environment = devices[slot]
         engine = replace(engine, cluster_weights=weights)
         if engine.backend != "cuda":
             core_share = f"{slot}:/dev/fd/{cores}"
             engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
-        child = _service(role, model, own, engine, replace(shards, group_address=addresses[-1]))
+        child = _service(role, model, service, engine, replace(shards, group_address=addresses[-1]))
         child.environment.update(environment)
         children.append(replace(child, descriptors=(cores,)))
     for number in range(topology.store_nodes):
-        own = replace(inner, grpc_port=_reserve_port(held))
-        addresses.append(join_address(own.host, own.grpc_port))
-        own_folder = str(folder.absolute() / f"store-{number}")
-        children.append(_service("store", own, replace(store, data_dir=own_folder)))
+        service = replace(loopback, grpc_port=_reserve_port(resources))
+        addresses.append(join_address(service.host, service.grpc_port))
+        store_folder = str(folder.absolute() / f"store-{number}")
+        children.append(_service("store", service, replace(store, data_dir=store_folder)))
     router = replace(settings.router, peers=",".join(addresses), wait_for_peers=True)
     if router.drain_delay is None:
         router = replace(router, drain_delay=LATE_REQUEST_SECONDS)
-    # First, since it is the slowest to start.
-    return [_service("router", model, outer, router), *children]
+    # The router comes first, since it is the slowest to start.
+    return [_service("router", model, public, router), *children]
 
 
 def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardSettings]:
-    """For each process of one worker."""
+    """The settings of each process of one worker in this role."""
     shards, topology = settings.shards, settings.topology
     if stages := getattr(topology, f"{role}_pipeline_parallel_size"):
         shards = replace(shards, pipeline_parallel_size=stages, plan=None)
@@ -133,11 +136,14 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
     return [replace(shards, rank=rank) for rank in range(grid.size)]
 
 
-def _fetch(
+def _fetch_model(
     model: ModelSettings, engine: EngineSettings
 ) -> tuple[ModelSettings, ModelSpec, int, str]:
-    """Settles the model's folder and its weights' digest, for every child, restarted or not."""
-    from common.engine.stored_model import open_model  # which brings in numpy
+    """Downloads the model. Returns its local settings, its spec, and its weights' size and digest.
+
+    Children are given the folder and the digest, so a restarted one serves the same weights.
+    """
+    from common.engine.runner.stored_model import open_model  # which brings in numpy
 
     spec = read_spec(find_model(model.model, model.revision, weights=False).json("config.json"))
     spec.context_within(model.max_model_len)
@@ -154,11 +160,14 @@ def _fetch(
 def _share_memory(
     settings: ClusterSettings, weight_bytes: int, on_cpu: list[tuple[EngineSettings, int]]
 ) -> tuple[str, StoreSettings]:
-    """`on_cpu` has each worker process whose KV is in this memory, and its rank."""
+    """Divides this machine's memory. Returns each worker's share for KV, and the stores' settings.
+
+    `on_cpu` has the settings and the rank of each worker process that has no GPU.
+    """
     processes, stores = len(on_cpu), settings.topology.store_nodes
     if not on_cpu:  # the weights are on GPUs, but a larger model still wants a larger store
         weight_bytes = min(weight_bytes, available_memory() // 4)
-    elif any(own.backend == "torch" for own, _ in on_cpu) or not has_native_ops():
+    elif any(engine.backend == "torch" for engine, _ in on_cpu) or not has_native_ops():
         weight_bytes *= 2 * sum(rank == 0 for _, rank in on_cpu)  # a float32 copy for each worker
     sizes = (settings.engine.kv_cache_memory if on_cpu else "0", settings.store.store_memory)
     kv, stored = (
@@ -181,9 +190,9 @@ def _redis(url: str | None, password: str | None, ports: ExitStack) -> tuple[str
         return "none", []
     port = _reserve_port(ports)
     log.info("starting %s for the index on port %d", Path(program).name, port)
-    # It saves nothing, and must not load a dump.rdb from where the user stands.
+    # It saves nothing, and must not load a dump.rdb from the current folder.
     options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": "/", "dbfilename": "unsaved"}
-    # On its standard input, since `ps` shows arguments to everyone.
+    # The options go to its standard input, since `ps` would show a password among arguments.
     options["requirepass"] = password or ""
     configuration = "".join(f'{key} "{value}"\n' for key, value in options.items())
     child = Child("redis", [program, "-"], dict(os.environ), configuration=configuration)
@@ -212,6 +221,6 @@ def _reserve_port(ports: ExitStack) -> int:
 
 def _service(role: str, *settings: object) -> Child:
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("KVRELAY_")}
-    # -P, or a folder called `common` where the user stands would be imported in place of ours.
+    # -P, or a folder called `common` in the current folder would be imported in place of ours.
     command = [sys.executable, "-P", "-m", "kvrelay_cli", role]
     return Child(role, command, inherited | to_environment(*settings))

@@ -14,8 +14,9 @@ from rich.progress import Progress
 
 import kvrelay
 from common.cluster.settings import Flag
+from kvrelay_cli.connection import Connection
 from kvrelay_cli.flags import from_settings
-from kvrelay_cli.talking import Choices, Connection, print_reply
+from kvrelay_cli.talking import ReplyFlags, print_reply
 
 _REPORT_SECONDS = 10
 _SAME_IDS = (
@@ -26,7 +27,7 @@ _NAME = Flag("The corpus.", positional=True)
 
 
 @dataclass(frozen=True)
-class Files:
+class AddSettings:
     name: Annotated[str, _NAME]
     paths: Annotated[
         list[str], Flag('Text files, folders, or JSON Lines of "id" and "text".', positional=True)
@@ -35,17 +36,17 @@ class Files:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListSettings:
     name: Annotated[str | None, Flag("List this corpus's documents.", positional=True)] = None
 
 
 @dataclass(frozen=True)
-class Named:
+class CorpusName:
     name: Annotated[str, _NAME]
 
 
 @dataclass(frozen=True)
-class Removed:
+class RemoveSettings:
     name: Annotated[str, _NAME]
     ids: Annotated[
         list[str] | None, Flag("Documents. With none, the whole corpus goes.", positional=True)
@@ -56,7 +57,7 @@ class Removed:
 
 
 @dataclass(frozen=True)
-class Question:
+class AskSettings:
     name: Annotated[str, _NAME]
     question: Annotated[str, Flag("It is sent as a user's message.", positional=True)]
     top: Annotated[int | None, Flag("The most passages to draw on. Default: 16.")] = None
@@ -72,7 +73,7 @@ class Question:
     ] = None
 
 
-def _require_text(*words: str | None) -> None:
+def _require_utf8(*words: str | None) -> None:
     if any(word and word.encode(errors="ignore").decode() != word for word in words):
         raise kvrelay.InvalidRequestError("an argument is not valid UTF-8")
 
@@ -84,9 +85,9 @@ def _report(result: kvrelay.AddResult) -> None:
         print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
 
 
-def add(files: Files, connection: Connection) -> None:
+def add(settings: AddSettings, connection: Connection) -> None:
     """Add documents, replacing those with the same ids. A file's id is its path."""
-    _require_text(files.name)
+    _require_utf8(settings.name)
     console, reported = Console(stderr=True), time.monotonic()
     with (
         connection.client() as client,
@@ -104,32 +105,32 @@ def add(files: Files, connection: Connection) -> None:
                 print(f"{done:.0%} done", file=sys.stderr)
 
         results = client.corpus.add(
-            files.name, files.paths, encoding=files.encoding, on_progress=show
+            settings.name, settings.paths, encoding=settings.encoding, on_progress=show
         )
     outcomes = Counter(result.outcome for result in results)
     if not outcomes.keys() - {"skipped"}:
-        raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(files.paths)}")
+        raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(settings.paths)}")
     if outcomes["replaced"]:
         print(_SAME_IDS, file=sys.stderr)
-    _conclude(files.name, outcomes)
+    _print_outcomes(settings.name, outcomes)
 
 
-def _conclude(name: str, outcomes: Counter[str]) -> None:
+def _print_outcomes(name: str, outcomes: Counter[str]) -> None:
     counts = (f"{count:,} {kind}" for kind, count in sorted(outcomes.items()))
     print(f"{name}: {', '.join(counts)}")
     if outcomes["failed"]:
         raise typer.Exit(1)
 
 
-def merge(named: Named, connection: Connection) -> None:
+def merge(named: CorpusName, connection: Connection) -> None:
     """Join the copies of a corpus that two stores have. The newer copy's documents win."""
-    _require_text(named.name)
+    _require_utf8(named.name)
     with connection.client() as client:
         results = client.corpus.merge(named.name)
     for result in results:
         _report(result)
     if results:
-        _conclude(named.name, Counter(result.outcome for result in results))
+        _print_outcomes(named.name, Counter(result.outcome for result in results))
     else:
         print(f"{named.name}: there is one copy")
 
@@ -141,37 +142,37 @@ def _print_table(head: Sequence[str], rows: Iterable[tuple[str, int, int, str | 
         print(f"{name:<{widths[0]}}  {first:>{widths[1]}}  {second:>{widths[2]}}  {note}".rstrip())
 
 
-def show_list(listed: Listed, connection: Connection) -> None:
+def show_list(settings: ListSettings, connection: Connection) -> None:
     """List the corpora, or one's documents."""
-    _require_text(listed.name)
+    _require_utf8(settings.name)
     with connection.client() as client:
-        if listed.name is None:
+        if settings.name is None:
             rows = [(c.name, c.documents, c.tokens, c.problem) for c in client.corpus.list()]
             _print_table(("NAME", "DOCUMENTS", "TOKENS"), rows)
         else:
             rows = [
-                (d.id, d.passages, d.tokens, None) for d in client.corpus.documents(listed.name)
+                (d.id, d.passages, d.tokens, None) for d in client.corpus.documents(settings.name)
             ]
             _print_table(("ID", "PASSAGES", "TOKENS"), rows)
 
 
-def remove(removed: Removed, connection: Connection) -> None:
+def remove(settings: RemoveSettings, connection: Connection) -> None:
     """Remove documents, or a whole corpus."""
-    _require_text(removed.name, *removed.ids or ())
+    _require_utf8(settings.name, *settings.ids or ())
     with connection.client() as client:
-        client.corpus.remove(removed.name, removed.ids or None, force=removed.force)
-    print(f"{removed.name}: {f'{len(set(removed.ids)):,} ' if removed.ids else ''}removed")
+        client.corpus.remove(settings.name, settings.ids or None, force=settings.force)
+    print(f"{settings.name}: {f'{len(set(settings.ids)):,} ' if settings.ids else ''}removed")
 
 
-def export(named: Named, connection: Connection) -> None:
+def export(named: CorpusName, connection: Connection) -> None:
     """Write the documents to standard output, as JSON Lines that `add` reads."""
-    _require_text(named.name)
+    _require_utf8(named.name)
     with connection.client() as client:
         for document in client.corpus.export(named.name):
             sys.stdout.buffer.write(f"{json.dumps(vars(document), ensure_ascii=False)}\n".encode())
 
 
-def ask(question: Question, choices: Choices, connection: Connection) -> None:
+def ask(question: AskSettings, reply_flags: ReplyFlags, connection: Connection) -> None:
     """Stream the answer to a question, and then list its sources."""
     corpus = {
         "name": question.name,
@@ -182,7 +183,7 @@ def ask(question: Question, choices: Choices, connection: Connection) -> None:
     }
     with connection.client() as client:
         messages = [{"role": "user", "content": question.question}]
-        reply = print_reply(client, messages, choices, [], corpus=corpus)
+        reply = print_reply(client, messages, reply_flags, [], corpus=corpus)
     if not reply.sources:
         print("\nNo sources: nothing in the corpus matches the question.")
         return

@@ -26,15 +26,17 @@ def assign_devices(
     processes: Sequence[tuple[str, int]],
     find: Callable[[str], Sequence[str]] = gpus_for,
 ) -> list[Assignment]:
-    """`backends` is by role, and a process is its role and its rank."""
+    """An assignment for each (role, rank) of `processes`. `backends` has each role's override."""
     asked = {role: backends[role] or engine.backend for role, _ in processes}
-    found = {own: () if engine.cuda_on_cpu else find(own) for own in set(asked.values())}
-    chosen = {role: "cuda" if found[own] else own for role, own in asked.items()}
+    found = {
+        backend: () if engine.cuda_on_cpu else find(backend) for backend in set(asked.values())
+    }
+    chosen = {role: "cuda" if found[backend] else backend for role, backend in asked.items()}
     on_cpu = "native" if has_native_ops() else "torch"
-    named = {role: own.replace("auto", on_cpu) for role, own in chosen.items()}
-    if len(set(named.values())) > 1 and not engine.mixed_numerics:
+    ops = {role: backend.replace("auto", on_cpu) for role, backend in chosen.items()}
+    if len(set(ops.values())) > 1 and not engine.mixed_numerics:
         raise StartupError(
-            f"prefill on {named['prefill']} ops cannot feed decode on {named['decode']} ops, since "
+            f"prefill on {ops['prefill']} ops cannot feed decode on {ops['decode']} ops, since "
             "their bits differ; pass --mixed-numerics, whose replies are not reproducible"
         )
     gpus = max(found.values(), key=len)
@@ -43,15 +45,15 @@ def assign_devices(
         raise StartupError(
             f"a worker of {ranks} processes needs a GPU for each, and there are {len(gpus)}"
         )
-    turns = cycle(gpus)
-    given = [next(turns) if found[asked[role]] else None for role, _ in processes]
-    sharers, assignments = Counter(given), []
-    for (role, _), gpu in zip(processes, given, strict=True):
+    next_gpus = cycle(gpus)
+    assigned = [next(next_gpus) if found[asked[role]] else None for role, _ in processes]
+    sharers, assignments = Counter(assigned), []
+    for (role, _), gpu in zip(processes, assigned, strict=True):
         if gpu is None:
             assignments.append(Assignment(replace(engine, backend=asked[role]), {}))
             continue
         share = engine.gpu_memory_utilization / sharers[gpu]
-        own = replace(engine, backend="cuda", gpu_memory_utilization=share)
-        assignments.append(Assignment(own, {VISIBLE_VARIABLE: gpu}))
+        on_gpu = replace(engine, backend="cuda", gpu_memory_utilization=share)
+        assignments.append(Assignment(on_gpu, {VISIBLE_VARIABLE: gpu}))
         log.info("%s gets %.0f%% of GPU %s", role, 100 * share, gpu)
     return assignments

@@ -37,12 +37,12 @@ def from_settings(
     command: Callable[..., None], *, without: Collection[str] = ()
 ) -> Callable[..., None]:
     """`command` takes settings objects; the result takes their fields, for typer to fill in."""
-    classes = [each.annotation for each in inspect.signature(command).parameters.values()]
+    classes = [parameter.annotation for parameter in inspect.signature(command).parameters.values()]
     groups = [[field for field in fields(kind) if field.name not in without] for kind in classes]
 
     def run(**values: object) -> None:
-        given = ({field.name: values[field.name] for field in group} for group in groups)
-        command(*(kind(**own) for kind, own in zip(classes, given, strict=True)))
+        by_group = ({field.name: values[field.name] for field in group} for group in groups)
+        command(*(kind(**arguments) for kind, arguments in zip(classes, by_group, strict=True)))
 
     parameters = [_parameter(f.name, f.type, f.default) for group in groups for f in group]
     run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -52,7 +52,10 @@ def from_settings(
 
 
 def join_model_names(arguments: list[str]) -> list[str]:
-    """Aliases may also be given by repeating the flag or, after MODEL, as vLLM has it: A B C."""
+    """Joins several --served-model-name values into one, with commas.
+
+    The flag may be repeated. After MODEL it may also take several words, as in vLLM: A B C.
+    """
     flag, kept, names = _flag("served_model_name"), [], []
     has_model = len(arguments) > 1 and not arguments[1].startswith("-")
     taking = False

@@ -1,13 +1,13 @@
 """The pipe on which a child of `serve` shows that it is alive, and leaves its one-line error.
 
-It is no file, so that a disk that fills or goes away cannot make a child look frozen.
+It is a pipe and not a file, so that a disk that fills or goes away cannot make a child look frozen.
 """
 
 import os
 from contextlib import suppress
 
 DESCRIPTOR_VARIABLE = "KVRELAY_LIFELINE_FD"
-PULSE = "\0"
+HEARTBEAT = "\0"
 
 _KEPT_BYTES = 8192
 
@@ -22,28 +22,28 @@ def tell_supervisor(text: str) -> bool:
 
 
 class Lifeline:
-    """The supervisor's end. It closes `far_end` once the child has that."""
+    """The supervisor's end. The supervisor closes `child_end` once the child has inherited it."""
 
     def __init__(self) -> None:
-        self._descriptor, self.far_end = os.pipe()
-        for end in (self._descriptor, self.far_end):
+        self._descriptor, self.child_end = os.pipe()
+        for end in (self._descriptor, self.child_end):
             os.set_blocking(end, False)
-        self._words = b""
-        self.has_pulsed = False
+        self._text = b""
+        self.has_heartbeat = False
 
     def listen(self) -> bool:
-        """Whether anything has come since the last call."""
+        """Reads the pipe. True if anything has come since the last call."""
         heard = b""
         with suppress(BlockingIOError):
             while part := os.read(self._descriptor, _KEPT_BYTES):
                 heard += part
-        self.has_pulsed |= PULSE.encode() in heard
-        self._words = (self._words + heard.replace(PULSE.encode(), b""))[-_KEPT_BYTES:]
+        self.has_heartbeat |= HEARTBEAT.encode() in heard
+        self._text = (self._text + heard.replace(HEARTBEAT.encode(), b""))[-_KEPT_BYTES:]
         return bool(heard)
 
     def last_line(self) -> str:
         self.listen()
-        return self._words.decode(errors="replace").strip().rpartition("\n")[2]
+        return self._text.decode(errors="replace").strip().rpartition("\n")[2]
 
     def close(self) -> None:
         os.close(self._descriptor)

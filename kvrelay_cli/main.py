@@ -2,7 +2,9 @@
 
 import os
 import sys
-from typing import Annotated
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Annotated, NamedTuple
 
 import typer
 
@@ -12,34 +14,36 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import kvrelay
+from common.machine.collector import collect_as_usual, collect_rarely
 from common.machine.errors import StartupError
-from kvrelay_cli import services, talking
-from kvrelay_cli.batch.command import batch
-from kvrelay_cli.bench.command import bench
-from kvrelay_cli.corpus import corpus
-from kvrelay_cli.download import download
-from kvrelay_cli.drain import drain
 from kvrelay_cli.flags import from_settings, join_model_names
 from kvrelay_cli.lifeline import tell_supervisor
-from kvrelay_cli.plan import plan
-from kvrelay_cli.serve import serve
-from kvrelay_cli.status import status
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-_NOT_FOR_SERVE = [
+
+class _Command(NamedTuple):
+    module: str  # in kvrelay_cli; it defines a function, or a group, of the command's name
+    without: tuple[str, ...] = ()  # fields of its settings that get no flag
+    takes_settings: bool = True  # otherwise the function declares its flags itself
+
+
+_NOT_FOR_SERVE = (
     *("peers", "wait_for_peers", "core_share", "cluster_weights"),
     *("rank", "group_address", "metrics_port"),
-]
-app.command()(from_settings(serve, without=_NOT_FOR_SERVE))
-for _command in (talking.generate, talking.chat, status, drain):
-    app.command()(from_settings(_command))
-app.command()(from_settings(download, without=["served_model_name", "max_model_len"]))
-app.command()(from_settings(batch, without=["verbose"]))
-app.command()(from_settings(plan, without=["served_model_name"]))
-app.command()(bench)
-app.add_typer(corpus, name="corpus")
-for _service in (services.router, services.prefill, services.decode, services.store):
-    app.command(rich_help_panel="One service")(from_settings(_service))
+)
+_SERVICES = ("router", "prefill", "decode", "store")
+_COMMANDS = {
+    "serve": _Command("serve", _NOT_FOR_SERVE),
+    "generate": _Command("talking"),
+    "chat": _Command("talking"),
+    "status": _Command("status"),
+    "drain": _Command("drain"),
+    "download": _Command("download", ("served_model_name", "max_model_len")),
+    "batch": _Command("batch.command", ("verbose",)),
+    "plan": _Command("plan", ("served_model_name",)),
+    "bench": _Command("bench.command", takes_settings=False),
+    "corpus": _Command("corpus"),
+    **dict.fromkeys(_SERVICES, _Command("services")),
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,13 +52,27 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _about(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
     ] = False,
 ) -> None:
     """LLM serving with separate prefill and decode. Every flag is also KVRELAY_<FLAG>."""
+
+
+def make_app(names: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Imports only the named commands, since all of them would slow every process's start."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_about)
+    for name in names:
+        module, without, takes_settings = _COMMANDS[name]
+        command = getattr(import_module(f"kvrelay_cli.{module}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            add = app.command(rich_help_panel="One service") if name in _SERVICES else app.command()
+            add(from_settings(command, without=without) if takes_settings else command)
+    return app
 
 
 def _drop_service_links() -> None:
@@ -66,6 +84,11 @@ def _drop_service_links() -> None:
 
 def main() -> None:
     _drop_service_links()
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    collect_rarely()
+    app = make_app([name] if name in _COMMANDS else _COMMANDS)
+    if name not in _SERVICES:  # a service has more to import, and does this once it is ready
+        collect_as_usual()
     try:
         app(join_model_names(sys.argv[1:]), prog_name="kvrelay")
     except (StartupError, kvrelay.Error) as error:

@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 from common.cluster.settings import Flag, ModelSettings
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.families import read_spec
@@ -18,6 +19,7 @@ from common.model.files import ModelFiles, find_model, remote_tensor_shapes
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec
+from common.model.weight_names import STORED_CONSTANTS
 
 _BYTES_PER_WEIGHT = 2  # whatever the checkpoint's type, the native ops keep bfloat16
 
@@ -48,29 +50,31 @@ def _read_memory(settings: PlanSettings) -> list[int]:
 
 
 def make_plan(spec: ModelSpec, context: int, settings: PlanSettings) -> dict[str, Any]:
-    from common.engine.decoder import kv_layout
-    from common.engine.footprint import weight_values
+    from common.engine.core.cache_groups import block_layout
+    from common.engine.runner.footprint import weight_values
+    from common.engine.runner.memory import page_bytes
 
     def weight_bytes(layers: range, model: ModelSpec = spec) -> int:
         return _BYTES_PER_WEIGHT * weight_values(model, Shard(layers))
 
-    layout = kv_layout(spec, settings.kv_cache_dtype.replace("auto", "bfloat16"))
-    kv_bytes = math.ceil(context / 16) * layout.piece_bytes * (2 if layout.latent else 1)
-    # With one more layer after them, none has the head. Nor has the second the embedding.
-    open_ended = replace(spec, layers=spec.layers + 1)
+    layout = block_layout(spec, settings.kv_cache_dtype.replace("auto", "bfloat16"))
+    layer_count, mixer = len(spec.layers), spec.layers[0].mixer
+    kv_bytes = blocks_covering(context) * page_bytes(layout) // layer_count
+    # Each layer is sized in a model with one more layer, so that none of them has the head.
+    open_ended = replace(spec, layers=(*spec.layers, spec.layers[-1]))
     first_table = weight_bytes(range(0), open_ended)
-    layers = [weight_bytes(range(at, at + 1), open_ended) for at in range(spec.layers)]
+    layers = [weight_bytes(range(at, at + 1), open_ended) for at in range(layer_count)]
     layers[0] -= first_table
     memory = _read_memory(settings)
-    if len(memory) > spec.layers:
+    if len(memory) > layer_count:
         raise StartupError(
-            f"--memory has {len(memory)} sizes for this model's {spec.layers} layers"
+            f"--memory has {len(memory)} sizes for this model's {layer_count} layers"
         )
     rooms = [int(size * (1 - settings.reserve)) for size in memory]
     cuts = even_cuts(spec, settings.pipeline_parallel_size or 1)
     if rooms:
         left = [rooms[0] - first_table, *rooms[1:]]
-        left[-1] -= weight_bytes(range(spec.layers, spec.layers))
+        left[-1] -= weight_bytes(range(layer_count, layer_count))
         cuts = cut_layers([size + kv_bytes for size in layers], left)
     grid = Grid(cuts)
     shards = [
@@ -86,11 +90,11 @@ def make_plan(spec: ModelSpec, context: int, settings: PlanSettings) -> dict[str
     ]
     return {
         "version": PLAN_VERSION,
-        "layers": spec.layers,
-        "heads": spec.heads,
-        "kv_heads": spec.kv_heads,
+        "layers": layer_count,
+        "heads": mixer.heads,
+        "kv_heads": mixer.kv_heads,
         "layer_bytes": layers,
-        "kv_bytes_per_token": layout.block_bytes // 16,
+        "kv_bytes_per_token": layout.block_bytes // BLOCK_TOKENS,
         "context": context,
         "shards": shards,
     }
@@ -131,7 +135,7 @@ def _print(plan: dict[str, Any]) -> None:
 
 
 def _tensor_shapes(model: str, files: ModelFiles) -> Mapping[str, Sequence[int]]:
-    from common.engine.weight_files import open_weight_file
+    from common.model.weight_files import open_weight_file
 
     if not files.has_weights() and not Path(model).expanduser().is_dir():
         return remote_tensor_shapes(model, files.revision)
@@ -147,7 +151,7 @@ def plan(model: ModelSettings, settings: PlanSettings) -> None:
     if settings.memory:
         _refuse_overfull(made, settings)
     shapes = _tensor_shapes(model.model, files).items()
-    # GPT-2's checkpoints keep their attention masks among the weights.
-    parameters = sum(math.prod(shape) for name, shape in shapes if not name.endswith(".attn.bias"))
+    learned = (shape for name, shape in shapes if not name.endswith(STORED_CONSTANTS))
+    parameters = sum(map(math.prod, learned))
     made = {"model": model.model, "parameters": parameters} | made
     print(json.dumps(made, indent=2)) if settings.json else _print(made)

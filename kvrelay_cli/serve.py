@@ -18,7 +18,7 @@ from common.cluster.settings import (
     StoreSettings,
 )
 from common.machine.errors import StartupError
-from common.machine.folders import UnwritableFolderError, data_folder, own_folder
+from common.machine.folders import UnwritableFolderError, data_folder, lock_data_folder
 from common.telemetry.logs import start_logging
 from kvrelay_cli.cluster_plan import ClusterSettings, Topology, plan_children
 from kvrelay_cli.services import refuse_empty_secrets
@@ -27,7 +27,7 @@ from kvrelay_cli.supervisor import Supervisor, describe_exit
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 10
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 def serve(
@@ -50,11 +50,11 @@ def serve(
         bind(service.host, port, flag).close()
     settings = ClusterSettings(model, topology, service, router, engine, shards, store)
     folder = data_folder(store.data_dir)
-    with ExitStack() as held:
-        # It writes nothing there itself, and each store says what it has to do without.
+    with ExitStack() as resources:
+        # `serve` writes nothing there itself. If the folder is unwritable, each store reports it.
         with suppress(UnwritableFolderError):
-            held.enter_context(own_folder(folder))
-        children = plan_children(settings, folder, held)
+            resources.enter_context(lock_data_folder(folder))
+        children = plan_children(settings, folder, resources)
         stop = _stop_on_signals()
         with Supervisor(children) as supervisor:
             for child in children:
@@ -66,10 +66,11 @@ def serve(
                     *(time.monotonic() - began, model.name, router.scheme),
                     *(join_address(host, router.port), join_address(host, service.grpc_port)),
                 )
-            while not stop.wait(_LOOK_SECONDS):
-                supervisor.kill_frozen(round(3 * engine.watchdog_timeout / _LOOK_SECONDS) + 25)
+            while not stop.wait(_POLL_SECONDS):
+                # Well after a worker's own watchdog, which can say what went wrong.
+                supervisor.kill_frozen(round(3 * engine.watchdog_timeout / _POLL_SECONDS) + 25)
                 supervisor.restart_dead()
-            # Also while starting: the router takes requests before every process is ready.
+            # Drain even if stopped while starting: the router takes requests before all are ready.
             log.info("stopping once replies are done; signal again to stop now")
             supervisor.stop(["router"], (router.drain_delay or 0) + service.drain_seconds + 5)
             supervisor.stop(["prefill", "decode", "store"], service.drain_seconds + 5)
@@ -110,10 +111,10 @@ def _wait_until_ready(
 def _is_ready(host: str, router: RouterSettings) -> bool:
     connection = HTTPConnection(host, router.port, timeout=1)
     if router.ssl_certfile:
-        # It is our own child, and its certificate is for the name that clients use.
-        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        connection = HTTPSConnection(host, router.port, timeout=1, context=trusting)
+        # No need to verify our own child, whose certificate is for the name that clients use.
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+        connection = HTTPSConnection(host, router.port, timeout=1, context=unverified)
     try:
         connection.request("GET", "/ready")
         return connection.getresponse().status == 200

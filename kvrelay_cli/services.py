@@ -21,23 +21,23 @@ from common.cluster.settings import (
 )
 from common.machine.errors import StartupError
 from common.telemetry.logs import start_logging
-from kvrelay_cli.lifeline import PULSE, tell_supervisor
+from kvrelay_cli.lifeline import HEARTBEAT, tell_supervisor
 
 
-def _pulse() -> None:
-    tell_supervisor(PULSE)
-    asyncio.get_running_loop().call_later(1, _pulse)
+def _heartbeat() -> None:
+    tell_supervisor(HEARTBEAT)
+    asyncio.get_running_loop().call_later(1, _heartbeat)
 
 
-async def _with_pulse(service: Coroutine[Any, Any, None]) -> None:
-    asyncio.get_running_loop().call_soon(_pulse)
+async def _with_heartbeat(service: Coroutine[Any, Any, None]) -> None:
+    asyncio.get_running_loop().call_soon(_heartbeat)
     with closing(service):
         refuse_empty_secrets()
         await service
 
 
 def refuse_empty_secrets() -> None:
-    """The flags' parser takes an empty variable for an unset one."""
+    """typer takes an empty variable for an unset one, which would turn authentication off."""
     for name in ("KVRELAY_API_KEY", "KVRELAY_API_KEYS_FILE", "KVRELAY_CLUSTER_TOKEN"):
         if os.environ.get(name) == "":
             raise StartupError(f"{name} is empty; give it a value, or unset it")
@@ -45,7 +45,7 @@ def refuse_empty_secrets() -> None:
 
 def _run(role: str, settings: ServiceSettings, service: Coroutine[Any, Any, None]) -> None:
     start_logging(role, settings.log_format)
-    uvloop.run(_with_pulse(service))
+    uvloop.run(_with_heartbeat(service))
 
 
 def router(model: ModelSettings, service: ServiceSettings, settings: RouterSettings) -> None:

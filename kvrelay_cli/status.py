@@ -14,13 +14,13 @@ from rich.table import Table
 import kvrelay
 from common.cluster.settings import Flag
 from common.machine.sizes import format_size
-from kvrelay_cli.talking import Connection
+from kvrelay_cli.connection import Connection
 
 Status = dict[str, Any]
 
 _WATCH_SECONDS = 1.0
 _COLUMNS = ("id", "address", "pid", "state", "ops", "active", "queued", "blocks", "KV memory")
-_TROUBLES = ("refusals.", "fallbacks.", "resumes", "preemptions", "disk_errors.")
+_TROUBLE_COUNTERS = ("refusals.", "fallbacks.", "resumes", "preemptions", "disk_errors.")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Output:
 
 
 @dataclass(frozen=True)
-class _Look:
+class _Snapshot:
     cluster: Status
     moment: float
 
@@ -45,7 +45,7 @@ def _row(worker: Status) -> list[str]:
     ]
 
 
-def _flow(worker: Status, earlier: _Look, seconds: float) -> str:
+def _rates(worker: Status, earlier: _Snapshot, seconds: float) -> str:
     before = next((w for w in earlier.cluster["workers"] if w["id"] == worker["id"]), None)
     if before is None:
         return ""
@@ -64,40 +64,42 @@ def _notes(worker: Status) -> Iterator[str]:
     name, counters = worker["id"] or worker["address"], sorted(worker["counters"].items())
     if worker["problem"]:
         yield f"{name}: {worker['problem']}"
-    if troubles := [f"{key} {n:,}" for key, n in counters if n and key.startswith(_TROUBLES)]:
+    if troubles := [
+        f"{key} {n:,}" for key, n in counters if n and key.startswith(_TROUBLE_COUNTERS)
+    ]:
         yield f"{name} since it started: {', '.join(troubles)}"
 
 
-def _render(look: _Look, earlier: _Look | None = None) -> RenderableType:
-    workers = look.cluster["workers"]
+def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> RenderableType:
+    workers = snapshot.cluster["workers"]
     table = Table(*_COLUMNS, *(["per second"] if earlier else []), box=None, pad_edge=False)
     for worker in workers:
-        flow = [_flow(worker, earlier, look.moment - earlier.moment)] if earlier else []
-        table.add_row(*_row(worker), *flow)
+        rates = [_rates(worker, earlier, snapshot.moment - earlier.moment)] if earlier else []
+        table.add_row(*_row(worker), *rates)
     notes = (note for worker in workers for note in _notes(worker))
-    index = ": ".join(filter(None, (look.cluster["index"], look.cluster["index_problem"])))
+    index = ": ".join(filter(None, (snapshot.cluster["index"], snapshot.cluster["index_problem"])))
     return Group(f"index: {index}", table, *notes)
 
 
-def _looks(client: kvrelay.Client) -> Iterator[_Look | kvrelay.Error]:
-    """Only the first must succeed: a router that restarts is something to watch."""
-    yield _Look(client.status(timeout=10), time.monotonic())
+def _snapshots(client: kvrelay.Client) -> Iterator[_Snapshot | kvrelay.Error]:
+    """A status every second. Only the first must succeed, so a watch outlasts a restart."""
+    yield _Snapshot(client.status(timeout=10), time.monotonic())
     while True:
         time.sleep(_WATCH_SECONDS)
         try:
-            yield _Look(client.status(timeout=3), time.monotonic())
+            yield _Snapshot(client.status(timeout=3), time.monotonic())
         except (kvrelay.UnavailableError, kvrelay.DeadlineExceededError) as error:
             yield error
 
 
 def _screens(client: kvrelay.Client) -> Iterator[RenderableType]:
     earlier = None
-    for look in _looks(client):
-        if isinstance(look, _Look):
-            yield _render(look, earlier)
-            earlier = look
+    for snapshot in _snapshots(client):
+        if isinstance(snapshot, _Snapshot):
+            yield _render(snapshot, earlier)
+            earlier = snapshot
         else:
-            yield f"{time.strftime('%X')} no answer: {look}"
+            yield f"{time.strftime('%X')} no answer: {snapshot}"
 
 
 def _watch(client: kvrelay.Client, console: Console) -> None:
@@ -110,8 +112,8 @@ def _watch(client: kvrelay.Client, console: Console) -> None:
 
 
 def _watch_as_json(client: kvrelay.Client) -> None:
-    for look in _looks(client):
-        line = look.cluster if isinstance(look, _Look) else {"error": str(look)}
+    for snapshot in _snapshots(client):
+        line = snapshot.cluster if isinstance(snapshot, _Snapshot) else {"error": str(snapshot)}
         print(json.dumps(line), flush=True)
 
 
@@ -128,4 +130,4 @@ def status(output: Output, connection: Connection) -> None:
         elif output.json:
             print(json.dumps(client.status(timeout=10), indent=2))
         else:
-            console.print(_render(_Look(client.status(timeout=10), time.monotonic())))
+            console.print(_render(_Snapshot(client.status(timeout=10), time.monotonic())))

@@ -14,7 +14,7 @@ from kvrelay_cli.lifeline import DESCRIPTOR_VARIABLE, Lifeline
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE_SECONDS = 30.0
+_MAX_BACKOFF_SECONDS = 30.0
 _STEADY_SECONDS = 10.0
 
 
@@ -23,20 +23,22 @@ class Child:
     role: str
     command: list[str]
     environment: dict[str, str]
-    descriptors: tuple[int, ...] = ()  # which it inherits
-    # For a program that is not ours: its standard input. Its output then goes to its lifeline.
+    descriptors: tuple[int, ...] = ()  # file descriptors that it inherits
+    # Set for a program that is not ours, such as Redis: the text for its standard input. Its
+    # standard output then goes to its lifeline, where `error` finds why it failed.
     configuration: str | None = None
     process: subprocess.Popen[bytes] | None = None
     lifeline: Lifeline | None = None
     started: float = 0.0
-    pause: float = 0.0  # before its next start; it grows while the child keeps dying young
-    due: float = 0.0
-    looks_without_pulse: int = 0
+    backoff: float = 0.0  # before its next start; it grows while the child keeps dying young
+    restart_at: float = 0.0
+    silent_polls: int = 0
 
     def error(self) -> str:
         """What it gave as its reason for exiting, if anything.
 
-        Children tend to fail together, for one reason, and the operator should read it once.
+        Children send it here and do not print it: they tend to fail together, for one reason, and
+        the operator should read that once.
         """
         has_failed = self.process and self.process.returncode > 0
         return self.lifeline.last_line() if has_failed and self.lifeline else ""
@@ -67,17 +69,17 @@ class Supervisor:
         if child.lifeline:
             child.lifeline.close()
         child.lifeline = lifeline = Lifeline()
-        child.started, child.looks_without_pulse = time.monotonic(), 0
+        child.started, child.silent_polls = time.monotonic(), 0
         is_ours = child.configuration is None
         child.process = subprocess.Popen(
             child.command,
-            env=child.environment | {DESCRIPTOR_VARIABLE: str(lifeline.far_end)},
+            env=child.environment | {DESCRIPTOR_VARIABLE: str(lifeline.child_end)},
             stdin=subprocess.PIPE,
-            stdout=None if is_ours else lifeline.far_end,
-            pass_fds=(lifeline.far_end, *child.descriptors),
+            stdout=None if is_ours else lifeline.child_end,
+            pass_fds=(lifeline.child_end, *child.descriptors),
             process_group=self._reaper.pid,
         )
-        os.close(lifeline.far_end)
+        os.close(lifeline.child_end)
         assert child.process.stdin
         with suppress(BrokenPipeError), child.process.stdin as stdin:
             stdin.write((child.configuration or "").encode())
@@ -86,15 +88,15 @@ class Supervisor:
         children = self.children
         return [child for child in children if child.process and child.process.poll() is not None]
 
-    def kill_frozen(self, most_looks: int) -> None:
-        """Looks are counted, not time, which also passes while the whole machine is suspended."""
+    def kill_frozen(self, max_silent_polls: int) -> None:
+        """Counts polls and not time, since time also passes while the machine is suspended."""
         for child in self.children:
             if not (child.process and child.lifeline):
                 continue
-            # With no pulse so far it has not begun, or it is Redis.
-            is_silent = not child.lifeline.listen() and child.lifeline.has_pulsed
-            child.looks_without_pulse = child.looks_without_pulse + 1 if is_silent else 0
-            if child.looks_without_pulse == most_looks:
+            # A child that has never sent a heartbeat is still starting, or is Redis.
+            is_silent = not child.lifeline.listen() and child.lifeline.has_heartbeat
+            child.silent_polls = child.silent_polls + 1 if is_silent else 0
+            if child.silent_polls == max_silent_polls:
                 log.warning("%s is frozen; killing it", child.role)
                 child.process.kill()
 
@@ -103,13 +105,13 @@ class Supervisor:
         for child in self.dead():
             assert child.process
             young = now - child.started < _STEADY_SECONDS
-            child.pause = min(2 * child.pause + 0.1, _LONGEST_PAUSE_SECONDS) if young else 0.0
+            child.backoff = min(2 * child.backoff + 0.1, _MAX_BACKOFF_SECONDS) if young else 0.0
             error = child.error()
             ending = f"failed ({error})" if error else describe_exit(child.process)
             log.warning("%s %s; restarting it", child.role, ending)
-            child.process, child.due = None, now + child.pause
+            child.process, child.restart_at = None, now + child.backoff
         for child in self.children:
-            if child.process is None and now >= child.due:
+            if child.process is None and now >= child.restart_at:
                 self.start(child)
 
     def stop(self, roles: Iterable[str], seconds: float) -> None:

@@ -8,31 +8,11 @@ from typing import Annotated
 
 import kvrelay
 from common.cluster.settings import Flag
-from common.machine.errors import StartupError
+from kvrelay_cli.connection import Connection
 
 
 @dataclass(frozen=True)
-class Connection:
-    target: Annotated[str, Flag("A router's HOST:GRPC_PORT, or several with commas.")] = (
-        "localhost:50051"
-    )
-    api_key: Annotated[str | None, Flag("The API key, if the router has any set.")] = None
-    tls: Annotated[bool, Flag("Connect over TLS.")] = False
-    ssl_ca_certs: Annotated[str | None, Flag("Connect over TLS, trusting this PEM file.")] = None
-
-    def client(self) -> kvrelay.Client:
-        targets = [address.strip() for address in self.target.split(",")]
-        key = self.api_key and self.api_key.strip()
-        try:
-            return kvrelay.Client(targets, api_key=key, tls=self.ssl_ca_certs or self.tls)
-        except OSError as error:
-            raise StartupError(f"cannot read {self.ssl_ca_certs}: {error.strerror}") from None
-        except ValueError as error:
-            raise StartupError(str(error)) from None
-
-
-@dataclass(frozen=True)
-class Choices:
+class ReplyFlags:
     max_tokens: Annotated[int | None, Flag("The most tokens in a reply.")] = None
     temperature: Annotated[float | None, Flag("0 always takes the likeliest token.")] = None
     top_k: Annotated[int | None, Flag("Keep this many of the likeliest tokens.")] = None
@@ -52,7 +32,7 @@ class Conversation:
     system: Annotated[str | None, Flag("A system message to begin with.")] = None
 
 
-def describe_way(reply: kvrelay.Reply) -> str:
+def describe_trace(reply: kvrelay.Reply) -> str:
     trace, usage = reply.trace, reply.usage
     lines = [f"prompt    {usage.prompt_tokens} tokens, {usage.cached_tokens} of them cached"]
     if trace.prefill_worker:
@@ -81,18 +61,18 @@ def describe_way(reply: kvrelay.Reply) -> str:
 def print_reply(
     client: kvrelay.Client,
     prompt: kvrelay.Prompt,
-    choices: Choices,
+    reply_flags: ReplyFlags,
     pieces: list[str],
     corpus: Mapping[str, object] | None = None,
 ) -> kvrelay.Reply:
-    """Gathers the text in `pieces`, which outlast an interruption."""
+    """Streams a reply to the terminal. Its text is also added to `pieces`, even if interrupted."""
     chunks = client.stream(
         prompt,
-        max_tokens=choices.max_tokens,
-        temperature=choices.temperature,
-        top_k=choices.top_k,
-        top_p=choices.top_p,
-        seed=choices.seed,
+        max_tokens=reply_flags.max_tokens,
+        temperature=reply_flags.temperature,
+        top_k=reply_flags.top_k,
+        top_p=reply_flags.top_p,
+        seed=reply_flags.seed,
         corpus=corpus,
     )
     is_reasoning = False
@@ -105,8 +85,8 @@ def print_reply(
                     chunk.reasoning, end="" if is_reasoning else "\n\n", file=sys.stderr, flush=True
                 )
             print(chunk.text, end="\n" if chunk.reply else "", flush=True)
-            if chunk.reply and choices.verbose:
-                print(f"\n{describe_way(chunk.reply)}", file=sys.stderr)
+            if chunk.reply and reply_flags.verbose:
+                print(f"\n{describe_trace(chunk.reply)}", file=sys.stderr)
     assert chunk.reply
     return chunk.reply
 
@@ -118,15 +98,15 @@ def _read_standard_input() -> str:
         raise kvrelay.InvalidRequestError(f"standard input is not UTF-8: {error}") from None
 
 
-def generate(text: Text, choices: Choices, connection: Connection) -> None:
+def generate(text: Text, reply_flags: ReplyFlags, connection: Connection) -> None:
     """Stream the continuation of a text."""
     content = _read_standard_input() if text.text == "-" else text.text
     with connection.client() as client:
         prompt = [{"role": "user", "content": content}] if text.chat else content
-        print_reply(client, prompt, choices, [])
+        print_reply(client, prompt, reply_flags, [])
 
 
-def chat(conversation: Conversation, choices: Choices, connection: Connection) -> None:
+def chat(conversation: Conversation, reply_flags: ReplyFlags, connection: Connection) -> None:
     """Talk to the model. Ctrl-C stops a reply, /clear starts afresh, and Ctrl-D ends."""
     with suppress(ImportError):
         import readline  # noqa: F401 (gives input() line editing)
@@ -141,7 +121,7 @@ def chat(conversation: Conversation, choices: Choices, connection: Connection) -
                 continue
             question, pieces = {"role": "user", "content": line}, list[str]()
             try:
-                print_reply(client, [*messages, question], choices, pieces)
+                print_reply(client, [*messages, question], reply_flags, pieces)
             except KeyboardInterrupt:
                 print()
             except kvrelay.Error as error:

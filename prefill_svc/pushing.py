@@ -4,7 +4,8 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from common.engine.job import Job, Progress
+from common.engine.client import Job
+from common.engine.core.events import Progress
 from common.kv.client import Piece
 from common.kv.frames import MIN_FRAME_BYTES
 from common.worker.worker import Worker
@@ -35,9 +36,9 @@ class _Backlog:
 
 
 async def push_as_computed(
-    job: Job, lease: int, worker: Worker, handoff: Handoff, blocks: range
+    job: Job, page_generation: int, worker: Worker, handoff: Handoff, blocks: range
 ) -> None:
-    layout, held = worker.engine.decoder.layout, partial(job.leased_pages, lease)
+    layout, held = worker.engine.decoder.layout, partial(job.locked_pages, page_generation)
     backlog = _Backlog(blocks, layout.pieces)
 
     async def gather(count: int) -> None:

@@ -3,8 +3,9 @@
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, WorkerSettings
+from common.corpora.worker_side import serve_corpora
+from common.engine.goals import Fill
 from common.kv.client import StoreError
-from common.worker.encoder import Encoder
 from common.worker.scorer import Scorer
 from common.worker.worker import Worker
 from kvrelay import InvalidRequestError
@@ -22,12 +23,14 @@ class Prefill:
         handoff = request.handoff
         if not handoff.store_address or handoff.stored_blocks < 0:
             raise InvalidRequestError("a fill needs a store", "handoff")
-        with self._worker.admit(request.token_ids, 0, handoff, None, tiles=request.tiles) as job:
+        with self._worker.admit(request.token_ids, 0, handoff, Fill(), tiles=request.tiles) as job:
             reservation, pulled = await self._worker.load(job, handoff, handoff.stored_blocks)
             fallbacks = [pulled.shortfall] if pulled.shortfall else []
             lacking = range(min(handoff.stored_blocks, pulled.end), len(job.hashes))
             try:
-                await push_as_computed(job, reservation.lease, self._worker, handoff, lacking)
+                await push_as_computed(
+                    job, reservation.page_generation, self._worker, handoff, lacking
+                )
             except StoreError as error:
                 fallbacks.append(error.cause)
             return pb.FillResponse(
@@ -41,5 +44,5 @@ async def run(service: ServiceSettings, settings: WorkerSettings) -> None:
     worker = Worker(Service("prefill", service), settings)
     worker.service.add(add_PrefillServicer_to_server, Prefill(worker), pb.DESCRIPTOR, "Prefill")
     Scorer(worker).register()
-    Encoder(worker).register()
+    serve_corpora(worker)
     await worker.run()

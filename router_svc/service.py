@@ -1,77 +1,120 @@
-"""A router process."""
+"""A router process: builds the stages, joins them, and serves gRPC and HTTP on one event loop."""
 
-import asyncio
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import partial
 
-import uvicorn
+from prometheus_client.core import GaugeMetricFamily, Metric
 
 from common.cluster.addresses import bind, join_address
 from common.cluster.credentials import Certificate
 from common.cluster.service import PublicPort, Service
 from common.cluster.settings import ModelSettings, RouterSettings, ServiceSettings
-from router_svc.corpora.service import CorpusApi
-from router_svc.grpc_api import GrpcApi, check_call
-from router_svc.http.app import make_app
-from router_svc.http.connections import impatient_protocol
+from kvrelay.v1.cluster_pb2 import WorkerStatus
+from router_svc.api.gate import RequestGate
+from router_svc.api.grpc.inference import ClusterApi, InferenceApi
+from router_svc.api.grpc.public_service import check_call
+from router_svc.api.http.app import make_app
+from router_svc.api.http.server import serving_http
+from router_svc.api.tenants import Tenants
+from router_svc.cluster.membership import Membership
+from router_svc.corpora.api import CorpusApi
+from router_svc.corpora.corpora import Corpora
+from router_svc.corpora.expansion import expand_prompt
+from router_svc.dispatch.dispatcher import Dispatcher
+from router_svc.dispatch.encoding import PassageEncoder
+from router_svc.observe import latencies
+from router_svc.observe.records import Recorder
+from router_svc.preprocess.preprocessor import Preprocessor
+from router_svc.preprocess.served_model import ServedModel, load_served_model
 from router_svc.router import Router
-from router_svc.served_model import load_served_model
-from router_svc.tenants import Tenants
 
 log = logging.getLogger(__name__)
 
 _DRAIN_DELAY_SECONDS = 2.0
 
 
-class _HttpServer(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """The service decides when to stop."""
-        yield
+async def run(
+    model_settings: ModelSettings, service_settings: ServiceSettings, settings: RouterSettings
+) -> None:
+    settings.check_exposure(service_settings)
+    host, tenants = service_settings.host, Tenants(settings)
+    service = Service("router", service_settings, _public_port(settings, tenants))
+    # The port is taken first, so that a clash is reported before the slow loading of the model.
+    with bind(host, settings.port, "--port", listen=True) as http_socket:
+        model = load_served_model(model_settings, settings)
+        peers = [address.strip() for address in settings.peers.split(",") if address.strip()]
+        members = Membership(service, model.status, peers)
+        dispatcher = Dispatcher(members, settings, service.counters)
+
+        # Corpora reach the stages through two hooks: one encodes passages, one expands a prompt.
+        encoder = PassageEncoder(dispatcher, settings, model.layers)
+        corpora = Corpora(model, members, encoder, settings.queue_timeout, service.counters)
+        preprocessor = Preprocessor(model, partial(expand_prompt, corpora))
+
+        router = Router(model, preprocessor, dispatcher, Recorder(service.counters))
+        gate = RequestGate(service, tenants, dispatcher.admission)
+        InferenceApi(router, gate, settings.client_timeout).register(service)
+        ClusterApi(members).register(service)
+        CorpusApi(corpora, gate, settings.client_timeout).register(service)
+        app = make_app(service, router, gate, members)
+
+        role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)
+        service.is_ready, service.extra_metrics = role.is_ready, role.metrics
+        async with service:
+            service.spawn(members.follow())
+            service.spawn(corpora.owners.follow())
+            service.spawn(tenants.follow())
+            async with serving_http(app, http_socket, settings, service.stop_requested.set):
+                log.info("HTTP on %s://%s", settings.scheme, join_address(host, settings.port))
+                await service.serve(role)
+                await gate.close()
 
 
-async def run(model: ModelSettings, own: ServiceSettings, settings: RouterSettings) -> None:
-    settings.check_exposure(own)
-    tenants = Tenants(settings)
+def _public_port(settings: RouterSettings, tenants: Tenants) -> PublicPort:
     certificate = Certificate.read("ssl", settings.ssl_certfile, settings.ssl_keyfile)
-    public = PublicPort(
+    return PublicPort(
         partial(check_call, tenants),
         certificate.for_server() if certificate else None,
         _DRAIN_DELAY_SECONDS if settings.drain_delay is None else settings.drain_delay,
         settings.max_connection_age,
     )
-    service = Service("router", own, public)
-    with bind(own.host, settings.port, "--port", listen=True) as http_socket:
-        router = Router(service, load_served_model(model, settings), settings, tenants)
-        GrpcApi(router).register()
-        CorpusApi(router).register()
-        service.is_ready, service.own_metrics = router.is_ready, router.metrics
-        config = uvicorn.Config(
-            make_app(router),
-            http=impatient_protocol(settings.client_timeout),
-            limit_connection_max_age=settings.max_connection_age,
-            ssl_certfile=settings.ssl_certfile,
-            ssl_keyfile=settings.ssl_keyfile,
-            log_config=None,
-            access_log=False,
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=75,  # longer than load balancers keep theirs
-            timeout_graceful_shutdown=1,
-        )
-        http = _HttpServer(config)
-        async with service:
-            service.spawn(router.members.follow())
-            service.spawn(router.corpora.owners.follow())
-            service.spawn(tenants.follow())
-            http_serving = asyncio.create_task(http.serve([http_socket]))
-            http_serving.add_done_callback(lambda _: service.stop_requested.set())
-            log.info("HTTP on %s://%s", settings.scheme, join_address(own.host, settings.port))
-            try:
-                await service.serve(router)
-                await router.entrance.close()
-            finally:
-                http.should_exit = True
-                await http_serving
+
+
+class _RouterRole:
+    """What a router tells probes, Prometheus and the rest of the cluster about itself."""
+
+    def __init__(
+        self,
+        service: Service,
+        model: ServedModel,
+        dispatcher: Dispatcher,
+        gate: RequestGate,
+        waits_for_peers: bool,
+    ) -> None:
+        self._service, self._model, self._gate = service, model, gate
+        self._members, self._admission = dispatcher.members, dispatcher.admission
+        self._waits_for_peers = waits_for_peers
+
+    def is_ready(self) -> bool:
+        # --wait-for-peers delays only the first readiness, and not that after a peer is lost.
+        self._waits_for_peers = self._waits_for_peers and not self._members.all_peers_are_ready()
+        has_decode = bool(self._members.ready("decode"))
+        return self._service.state == "ready" and has_decode and not self._waits_for_peers
+
+    def describe(self, status: WorkerStatus) -> None:
+        status.MergeFrom(self._model.status)
+        status.active_requests = self._gate.open_calls
+        status.queued_requests = self._admission.queued
+        status.queued_tokens = self._admission.queued_tokens
+        problems = (self._gate.tenants.problem, self._members.model_mismatch())
+        status.problem = "; ".join(filter(None, problems))
+
+    def metrics(self) -> list[Metric]:
+        """The metrics that do not follow from the router's status."""
+        meaning, is_degraded = "1 while Redis is unusable.", self._members.index == "degraded"
+        degraded = GaugeMetricFamily("kvrelay_index_degraded", meaning, is_degraded)
+        return [*latencies.collect(), degraded]
+
+    def cached_blocks(self) -> Collection[bytes]:
+        return ()

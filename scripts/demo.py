@@ -15,7 +15,7 @@ from redis import Redis
 
 HOST = "127.0.0.1"
 KVRELAY = [sys.executable, "-P", "-m", "kvrelay_cli"]
-# Long enough to be worth a prefill worker's while.
+# The question is long enough for the router to send it to a prefill worker.
 QUESTION = (
     "The coast north of the harbour is all cliffs and reefs, and in winter the fog can lie on it "
     "for days. Most families in the village live by fishing. Their boats are small, and few of "
@@ -43,7 +43,7 @@ def free_ports(count: int) -> list[int]:
 
 @contextmanager
 def running(log: Path, *command: str) -> Iterator[subprocess.Popen[bytes]]:
-    """Its output goes to a file, or it would land in the middle of the answer."""
+    """Runs a command with its output in `log`, where it cannot interrupt the streamed answer."""
     with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
             yield process
@@ -70,7 +70,7 @@ def show_start(serve: subprocess.Popen[bytes], log: Path, port: int) -> None:
             time.sleep(0.2)
             print(lines.read(), end="", flush=True)
     if ended:
-        sys.exit(1)  # it has said why
+        sys.exit(1)  # the log printed above says why `serve` ended
 
 
 def show_index(port: int) -> None:

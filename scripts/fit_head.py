@@ -35,7 +35,7 @@ class Head(nn.Module):
 
 
 def _opening(name: str) -> list[int]:
-    """A chat up to the user's first word, so that the model writes both sides."""
+    """The tokens of a chat up to the user's first word, so that the model writes both sides."""
     tokenizer: Any = AutoTokenizer.from_pretrained(name)
     if not tokenizer.chat_template:
         return [tokenizer.bos_token_id]
@@ -49,9 +49,9 @@ def _final_norm(model: Any) -> Any:
 
 @torch.no_grad()
 def _write(model: Any, opening: list[int], texts: int) -> tuple[Tensor, Tensor]:
-    """Sampled tokens, and the last layer's output at each."""
+    """Samples texts from the model. Returns their tokens, and the last layer's output at each."""
     states: list[Tensor] = []
-    hook = _final_norm(model).register_forward_pre_hook(lambda _, given: states.append(given[0]))
+    hook = _final_norm(model).register_forward_pre_hook(lambda _, inputs: states.append(inputs[0]))
     sampling = {"do_sample": True, "temperature": 0.8, "top_k": 20, "top_p": 1.0}
     prompts = torch.tensor([opening] * texts)
     tokens = model.generate(
@@ -64,7 +64,9 @@ def _write(model: Any, opening: list[int], texts: int) -> tuple[Tensor, Tensor]:
 def _fit(head: Head, model: Any, tokens: Tensor, states: Tensor, epochs: int) -> None:
     orders = (torch.split(torch.randperm(len(tokens)), _FITTING_BATCH) for _ in range(epochs))
     batches = [batch for order in orders for batch in order]
-    optimizer = torch.optim.AdamW([each for each in head.parameters() if each.requires_grad])
+    optimizer = torch.optim.AdamW(
+        [parameter for parameter in head.parameters() if parameter.requires_grad]
+    )
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, len(batches), pct_start=0.1)
     for batch in track(batches, "fitting"):
         with torch.no_grad():
@@ -72,11 +74,12 @@ def _fit(head: Head, model: Any, tokens: Tensor, states: Tensor, epochs: int) ->
             before = nn.functional.pad(states[batch, :-1], (0, 0, 1, 0)).float()
             wanted = _final_norm(model)(states[batch]).float()
         with torch.autocast("cpu", torch.bfloat16, enabled=model.dtype == torch.bfloat16):
-            guessed = head(embeddings, before)
-            logits, target = (head.lm_head(each).flatten(0, 1) for each in (guessed, wanted))
-        # The state counts too, since a second guess starts from the first one's.
+            predicted = head(embeddings, before)
+            logits, target = (head.lm_head(hidden).flatten(0, 1) for hidden in (predicted, wanted))
+        # The loss covers the hidden state too, since each draft token starts from the previous
+        # draft's state.
         loss = nn.functional.cross_entropy(logits.float(), target.float().softmax(-1))
-        loss += nn.functional.smooth_l1_loss(guessed.float(), wanted)
+        loss += nn.functional.smooth_l1_loss(predicted.float(), wanted)
         optimizer.zero_grad()
         loss.backward()  # type: ignore[no-untyped-call]
         nn.utils.clip_grad_norm_(head.parameters(), 1.0)
@@ -89,22 +92,22 @@ def fit_head(
 ) -> None:
     torch.manual_seed(0)
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    model.generation_config.eos_token_id = None  # so that the next turn follows
-    own, opening, texts = model.config, _opening(name), max(1, tokens // _LENGTH)
+    model.generation_config.eos_token_id = None  # so that the model writes on into the next turn
+    model_config, opening, texts = model.config, _opening(name), max(1, tokens // _LENGTH)
     sizes = [min(_WRITING_BATCH, texts - done) for done in range(0, texts, _WRITING_BATCH)]
     written = [_write(model, opening, size) for size in track(sizes, "writing")]
     shape = {
-        "vocab_size": min(vocabulary, own.vocab_size),
-        "hidden_size": own.hidden_size,
-        "intermediate_size": 2 * own.hidden_size,
+        "vocab_size": min(vocabulary, model_config.vocab_size),
+        "hidden_size": model_config.hidden_size,
+        "intermediate_size": 2 * model_config.hidden_size,
         "num_hidden_layers": 1,
-        "num_attention_heads": own.num_attention_heads,
+        "num_attention_heads": model_config.num_attention_heads,
         "num_key_value_heads": 1,
     }
     head = Head(config := LlamaConfig.from_dict(shape))
     head.lm_head.weight.data[:] = model.get_output_embeddings().weight.data[: config.vocab_size]
     head.model.norm.weight.data[:] = _final_norm(model).weight.data
-    ids, states = (torch.cat(each) for each in zip(*written, strict=True))
+    ids, states = (torch.cat(parts) for parts in zip(*written, strict=True))
     _fit(head, model, ids, states, epochs)
     tensors = {key: values.bfloat16() for key, values in head.state_dict().items()}
     save_file(tensors, path, {"kvrelay_head": HEAD_VERSION, "config": config.to_json_string()})

@@ -9,7 +9,7 @@ from store_svc.arena import Arena
 
 
 class StoreFullError(Exception):
-    pass
+    """The blocks do not fit beside those that are pinned."""
 
 
 class Block:
@@ -28,9 +28,9 @@ class Block:
 
     def __init__(self, block_hash: bytes, layers: int, piece_bytes: int, arena: Arena) -> None:
         self.hash, self.layers, self.piece_bytes = block_hash, layers, piece_bytes
-        arena.lend(self, layers * piece_bytes)
+        arena.allocate(self, layers * piece_bytes)
         self.checksums = array("Q", bytes(8 * layers))
-        self.layers_in = 0  # a bit for each
+        self.layers_in = 0  # a bit for each layer that has arrived
         self.pins = 1
         self.from_disk = False
 
@@ -43,12 +43,12 @@ class Block:
         return self.layers_in == (1 << self.layers) - 1
 
     def piece(self, layer: int) -> memoryview:
-        """Valid while the block is pinned, and until another is created, which may move it."""
+        """A view that lasts while the block is pinned, until a new block makes the arena move."""
         return self.memory[layer * self.piece_bytes : (layer + 1) * self.piece_bytes]
 
 
 class LowerTier(Protocol):
-    """Where evicted blocks go. It announces the loss of those that only it had."""
+    """Where evicted blocks go. When it drops a block's last copy, it calls `announce`."""
 
     @property
     def sizes(self) -> Mapping[bytes, int]: ...
@@ -57,8 +57,10 @@ class LowerTier(Protocol):
 
 
 class BlockCache:
-    """A block counts against the budget from when it is created. Only complete ones are visible,
-    and only unpinned ones are evicted, least recently used first.
+    """The blocks in memory.
+
+    A block counts against the budget from when it is created. Only complete blocks are visible to
+    other requests, and only unpinned blocks are evicted, least recently used first.
     """
 
     def __init__(self, budget: int, on_change: Callable[[dict[bytes, bool]], None]) -> None:
@@ -75,18 +77,18 @@ class BlockCache:
         return block_hash in self.visible or bool(self.lower and block_hash in self.lower.sizes)
 
     def announce(self, changes: dict[bytes, bool]) -> None:
-        """Of blocks that were in neither tier and are now in one, or the reverse."""
+        """Reports blocks that the store has gained (True), or has lost from both tiers (False)."""
         self.known_blocks += 2 * sum(changes.values()) - len(changes)
         self._on_change(changes)
 
     def find(self, block_hash: bytes) -> Block | None:
-        """Pins it if it is there."""
+        """The visible block with this hash, pinned for the caller."""
         if block := self.visible.get(block_hash):
             self.pin(block)
         return block
 
     def create(self, hashes: list[bytes], layers: int, piece_bytes: int) -> list[Block]:
-        """Empty, pinned blocks: all of them or none."""
+        """An empty, pinned block for each hash. Raises StoreFullError unless all of them fit."""
         size = len(hashes) * layers * piece_bytes
         if self.pinned_bytes + size > self.budget:
             raise StoreFullError
@@ -98,6 +100,7 @@ class BlockCache:
         return [Block(name, layers, piece_bytes, self.arena) for name in hashes]
 
     def make_room(self, size: int) -> None:
+        """Evicts until `size` more bytes fit the budget."""
         while self.used_bytes + size > self.budget:
             name, block = self._unpinned.popitem(last=False)
             self.used_bytes -= block.size
@@ -105,7 +108,7 @@ class BlockCache:
             if self.lower:
                 self.lower.keep(block)
             else:
-                self.arena.give_back(block.memory)
+                self.arena.free(block.memory)
             del self.visible[name]
             if name not in self:
                 self.announce({name: False})
@@ -115,10 +118,10 @@ class BlockCache:
         (block,) = self.create([name], len(checksums), len(data) // len(checksums))
         block.memory[:], block.checksums = data, array("Q", checksums)
         block.layers_in, block.from_disk = (1 << block.layers) - 1, True
-        self._show(block)
+        self._make_visible(block)
         return block
 
-    def _show(self, block: Block) -> None:
+    def _make_visible(self, block: Block) -> None:
         if block.hash not in self:
             self.announce({block.hash: True})
         self.visible.setdefault(block.hash, block)
@@ -130,7 +133,7 @@ class BlockCache:
         block.piece(layer)[:], block.checksums[layer] = piece, checksum
         block.layers_in |= 1 << layer
         if block.complete:
-            self._show(block)
+            self._make_visible(block)
 
     def pin(self, block: Block) -> None:
         block.pins += 1
@@ -140,7 +143,7 @@ class BlockCache:
             self.pinned_blocks += 1
 
     def unpin(self, blocks: Iterable[Block | None]) -> None:
-        # Last block first, so that a prefix outlives what follows it.
+        # Unpin the last block first, so that a prefix is evicted after what follows it.
         for block in reversed([block for block in blocks if block]):
             block.pins -= 1
             if block.pins:
@@ -163,4 +166,4 @@ class BlockCache:
 
     def _free(self, block: Block) -> None:
         self.used_bytes -= block.size
-        self.arena.give_back(block.memory)
+        self.arena.free(block.memory)

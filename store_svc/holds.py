@@ -16,25 +16,25 @@ class Hold:
         self._cache, self.hashes = cache, hashes
         self.stored_blocks = prefix_length(hashes, cache.visible.__contains__)
         self.blocks = [cache.find(block_hash) for block_hash in hashes]
-        self.restored_blocks = 0  # those of them that came from disk
+        self.restored_blocks = 0  # how many of the stored blocks came from disk
         self.sealed = self.released = False
         self.listeners: list[Callable[[Iterable[int]], None]] = []
-        # Each block's `layers_in`, and how many have each value, so that a frame need not look at
-        # any block but its own.
-        self._layers_in = [block.layers_in if block else 0 for block in self.blocks]
-        self._tally = Counter(self._layers_in)
+        # Each block's `layers_in`, and how many blocks have each value. With these, updating
+        # `layers_committed` after a frame looks only at that frame's blocks.
+        self._layer_masks = [block.layers_in if block else 0 for block in self.blocks]
+        self._mask_counts = Counter(self._layer_masks)
 
     def layers_committed(self) -> int:
-        """Those that all its blocks have."""
-        return reduce(and_, self._tally).bit_count() if self._tally else 0
+        """How many layers have arrived in every one of the request's blocks."""
+        return reduce(and_, self._mask_counts).bit_count() if self._mask_counts else 0
 
     def _recount(self, index: int) -> None:
-        block, before = self.blocks[index], self._layers_in[index]
-        now = self._layers_in[index] = block.layers_in if block else 0
-        self._tally[now] += 1
-        self._tally[before] -= 1
-        if not self._tally[before]:
-            del self._tally[before]
+        block, before = self.blocks[index], self._layer_masks[index]
+        now = self._layer_masks[index] = block.layers_in if block else 0
+        self._mask_counts[now] += 1
+        self._mask_counts[before] -= 1
+        if not self._mask_counts[before]:
+            del self._mask_counts[before]
 
     def attach(self, index: int, block: Block) -> None:
         self._cache.pin(block)
@@ -43,7 +43,7 @@ class Hold:
         self._recount(index)
 
     def extend_prefix(self) -> None:
-        """Takes in the blocks after `stored_blocks` that have become visible."""
+        """Grows `stored_blocks` over any following blocks that have become visible."""
         while self.stored_blocks < len(self.hashes):
             if (block := self._cache.visible.get(self.hashes[self.stored_blocks])) is None:
                 return
@@ -51,12 +51,14 @@ class Hold:
             self.stored_blocks += 1
 
     def notify(self, indices: Sequence[int]) -> None:
+        """Tells the hold's pulls that these blocks have new pieces."""
         for index in set(indices):
             self._recount(index)
         for listener in self.listeners:
             listener(indices)
 
     def seal(self) -> None:
+        """Nothing more will be pushed, so pulls stop waiting."""
         self.sealed = True
         self.notify(())
 
@@ -68,7 +70,7 @@ class Hold:
 
 
 class Push:
-    """Pins the blocks that it writes, so it does not need its request's hold to last."""
+    """Writes pieces into blocks. It pins them itself, so it may outlive its request's hold."""
 
     def __init__(
         self,
@@ -101,7 +103,7 @@ class Push:
         return all(block.complete for block in self._blocks)
 
     def _existing(self, index: int, block_hash: bytes) -> Block | None:
-        """A complete copy, or what an earlier push for this request left unfinished."""
+        """Pins a complete copy of the block, or one that this request's earlier push began."""
         if block := self._cache.find(block_hash):
             return block
         if self.hold and (block := self.hold.blocks[index]) and not block.complete:
@@ -125,7 +127,7 @@ class Pull:
     def __init__(self, hold: Hold, blocks: range, layers: range, wake: Callable[[], None]) -> None:
         self._hold, self._layers, self._wake = hold, layers, wake
         wanted_layers = (1 << layers.stop) - (1 << layers.start)
-        self.unsent = dict.fromkeys(blocks, wanted_layers)  # block to a bit for each layer
+        self.unsent = dict.fromkeys(blocks, wanted_layers)  # by block, a bit for each layer
         self._changed = set(blocks)
         hold.listeners.append(self._on_change)
 
@@ -133,20 +135,20 @@ class Pull:
         self._changed.update(indices)
         self._wake()
 
-    def take(self, most_bytes: int) -> list[tuple[int, int, Block]]:
-        """Layer, index and block of pieces that are ready: about `most_bytes` of them."""
+    def take(self, max_bytes: int) -> list[tuple[int, int, Block]]:
+        """About `max_bytes` of unsent pieces that have arrived, as (layer, index, block)."""
         pieces = []
-        while self._changed and most_bytes > 0:
+        while self._changed and max_bytes > 0:
             index = self._changed.pop()
             if index not in self.unsent or (block := self._hold.blocks[index]) is None:
                 continue
             ready = block.layers_in & self.unsent[index]
-            while ready and most_bytes > 0:
+            while ready and max_bytes > 0:
                 bit = ready & -ready
                 pieces.append((bit.bit_length() - 1, index, block))
                 ready ^= bit
                 self.unsent[index] ^= bit
-                most_bytes -= block.piece_bytes
+                max_bytes -= block.piece_bytes
             if ready:
                 self._changed.add(index)
             elif not self.unsent[index]:

@@ -1,4 +1,4 @@
-"""When each recent request's layers came in and went out. Only a store sees both on one clock."""
+"""When each recent request's layers were pushed and pulled, on the store's one clock."""
 
 import time
 from collections import OrderedDict
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kvrelay.v1.cluster_pb2 import FrameBurst
 
 _REQUESTS_KEPT = 512
-# Frames closer than this share of a request's age are merged, which bounds a long one's list.
+# Frames within this share of a request's age make one burst, so a long request has few bursts.
 _RESOLUTION = 1 / 40
 
 
@@ -17,7 +17,7 @@ class _Burst:
     began: float
     ended: float
     size: int = 0
-    layers: int = 0  # a bit for each
+    layers: int = 0  # a bit for each layer
 
 
 class _Timeline:
@@ -46,7 +46,7 @@ class TransferLog:
         for layer in set(layers):
             burst.layers |= 1 << layer
 
-    def of(self, request_key: str) -> Iterator[FrameBurst]:
+    def bursts(self, request_key: str) -> Iterator[FrameBurst]:
         timeline = self._timelines.get(request_key)
         for direction, bursts in timeline.bursts.items() if timeline else ():
             for burst in bursts:

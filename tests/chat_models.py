@@ -49,13 +49,13 @@ CLOCK = {"type": "function", "function": {"name": "get_time", "description": "Th
 
 
 def check_call(name, arguments):
-    """Of WEATHER or CLOCK."""
-    given = json.loads(arguments)
+    """The call must be one of WEATHER or CLOCK."""
+    parsed = json.loads(arguments)
     if name == "get_time":
-        assert given == {}
+        assert parsed == {}
     else:
-        assert (name, list(given)) == ("get_weather", ["city", "unit"])
-        assert len(given["city"]) <= 12 and given["unit"] in ("C", "F")
+        assert (name, list(parsed)) == ("get_weather", ["city", "unit"])
+        assert len(parsed["city"]) <= 12 and parsed["unit"] in ("C", "F")
 
 
 def save_chat_tokenizer(folder, family, markers="special"):

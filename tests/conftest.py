@@ -8,11 +8,14 @@ import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
-# gRPC reads these when it is imported. Tests start processes while channels are open.
+from common.machine.collector import collect_as_usual, collect_rarely
+
+# gRPC reads these when it is imported. Its fork handlers are off because tests start processes
+# while channels are open.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 os.environ["PATH"] += os.pathsep + str(Path(__file__).parents[1] / ".tools" / "bin")
-# Hundreds of processes would each compile every module again.
+# Without cached bytecode, hundreds of processes would each compile every module again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 # A developer's own settings must not reach the commands under test.
@@ -20,11 +23,12 @@ for _name in [name for name in os.environ if name.startswith("KVRELAY_")]:
     del os.environ[_name]
 # A shell's background job ignores Ctrl-C, and so would every command under test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
-# `auto` would choose a GPU where there is one, and most tests are of the native ops.
+# `--backend auto` would choose a GPU where there is one, and most tests are of the native ops.
 if os.environ.get("TEST_DEVICE") != "cuda":
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["TRITON_INTERPRET"] = "1"
 
+pytest_plugins = ["tests.scheduling"]
 pytest.register_assert_rewrite(
     "tests.cluster.harness", "tests.cluster.corpus_checks", "tests.cluster.one_process"
 )
@@ -41,6 +45,16 @@ settings.register_profile(
 )
 settings.register_profile("fuzz", settings.get_profile("repeatable"), derandomize=False)
 settings.load_profile("repeatable")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector off torch, transformers and all else that the tests import."""
+    collect_rarely()
+    try:
+        return (yield)
+    finally:
+        collect_as_usual()
 
 
 @pytest.fixture(scope="session", autouse=True)

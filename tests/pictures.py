@@ -10,7 +10,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 
 def noise(width=64, height=48, seed=None):
-    """Without a seed, one that no cache has seen."""
+    """A random picture; without a seed, one that no cache has seen."""
     return Image.frombytes(
         "RGB", (width, height), random.Random(seed).randbytes(3 * width * height)
     )
@@ -59,7 +59,7 @@ class Oracle:
 
     @torch.inference_mode()
     def logprobs(self, messages, reply):
-        """Of each of the reply's tokens, after the chat and those before it."""
+        """The logprob of each of the reply's tokens, given the chat and the tokens before it."""
         inputs, wanted = self.inputs(messages), torch.tensor([reply])
         tokens = torch.cat([inputs["input_ids"], wanted[:, :-1]], 1)
         output = self.model(tokens, pixel_values=inputs["pixel_values"], logits_to_keep=len(reply))

@@ -37,7 +37,7 @@ _DEEPSEEK = {
     "routed_scaling_factor": 1.5,
 }
 TILE_TOKENS = 25  # so that tiles begin and end inside blocks
-_TOWER = {
+_ENCODER = {
     "hidden_size": 48,
     "intermediate_size": 80,
     "num_hidden_layers": 2,
@@ -56,6 +56,7 @@ FAMILIES = {
     "qwen3": {"head_dim": 24},
     "granite": _GRANITE,
     "gpt2": {"n_embd": 64, "n_inner": 112, "n_layer": 3, "n_head": 4, "n_positions": 1024},
+    "gpt_neox": {"rope_parameters": {"rope_theta": 500.0, "partial_rotary_factor": 0.25}},
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 300},
     "qwen3_moe": {
         "num_experts": 6,
@@ -71,7 +72,7 @@ FAMILIES = {
         "q_lora_rank": 40,
         "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 0.6, "mscale_all_dim": 1.0},
     },
-    "idefics3": {"vision_config": _TOWER, "scale_factor": 2, "image_token_id": 258},
+    "idefics3": {"vision_config": _ENCODER, "scale_factor": 2, "image_token_id": 258},
 }
 
 
@@ -79,7 +80,7 @@ def auto_class(config):
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
-def _config(family):
+def tiny_config(family):
     text = {"vocab_size": 258, "bos_token_id": BOS, "eos_token_id": EOS}
     text |= _SMALL if family != "gpt2" else {}
     if "vision_config" in FAMILIES[family]:
@@ -101,7 +102,7 @@ def _save_tokenizer(config, folder):
 
 def save_tiny(family, folder, *, dtype=torch.bfloat16, spread=0.12):
     """Weights are large enough that attention is peaked, and no norm or bias is neutral."""
-    config = _config(family)
+    config = tiny_config(family)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():

@@ -6,7 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-# For its first call to MKL, which transformers needs as much as the torch ops do.
+# Importing this makes MKL pick its kernels on one thread, which transformers needs too.
 import common.engine.ops.reference  # noqa: F401
 
 BOS, EOS = 256, 257

@@ -42,7 +42,7 @@ def _records(path: str) -> list[dict[str, Any]]:
 
 
 def _f1(reply: str, answer: str) -> float:
-    """Over words, as SQuAD defines it."""
+    """The F1 score of a reply's words against an answer's, as SQuAD defines it."""
 
     def words(text: str) -> Counter[str]:
         bare = text.lower().translate(str.maketrans("", "", string.punctuation))
@@ -56,30 +56,33 @@ def _compare_layers(
     selecting: Selecting, documents: Sequence[kvrelay.Document], questions: Sequence[Question]
 ) -> None:
     def keys(text: str, chunk_tokens: int) -> NDArray[np.float32]:
-        """[layer][chunk][head and dimension]"""
+        """The text's pooled keys, as [layer][chunk][head and dimension]."""
         pooled = selecting.encode(text, range(_LAYERS), chunk_tokens)
         values = np.frombuffer(pooled.data, np.int8).reshape(pooled.chunks, _LAYERS, -1)
         return values.swapaxes(0, 1).astype(np.float32)
 
-    each = [keys(document.text + "\n\n", CHUNK_TOKENS) for document in documents]
-    chunks, firsts = np.concatenate(each, 1), np.cumsum([0, *(own.shape[1] for own in each[:-1])])
+    by_document = [keys(document.text + "\n\n", CHUNK_TOKENS) for document in documents]
+    chunks, firsts = (
+        np.concatenate(by_document, 1),
+        np.cumsum([0, *(part.shape[1] for part in by_document[:-1])]),
+    )
     places = {document.id: at for at, document in enumerate(documents)}
     for name, chunk_tokens in (("pooled", CHUNK_TOKENS), ("by token", 1)):
         found = []
-        for own in questions:
-            best = (keys(own.question, chunk_tokens) @ chunks.swapaxes(1, 2)).max(1)
+        for question in questions:
+            best = (keys(question.question, chunk_tokens) @ chunks.swapaxes(1, 2)).max(1)
             scores = np.maximum.reduceat(best, firsts, 1)
-            found.append((scores >= scores[:, [places[own.document]]]).sum(1) <= 4)
+            found.append((scores >= scores[:, [places[question.document]]]).sum(1) <= 4)
         print(f"recall at 4 by layer, the question {name}:", np.mean(found, 0).round(2), flush=True)
 
 
 def _compare_modes(client: kvrelay.Client, questions: Sequence[Question]) -> None:
     runs = defaultdict(list)
-    for own in questions:
+    for question in questions:
         for mode in ("no corpus", "recompute", "reuse"):
-            corpus = {"name": CORPUS, "mode": mode, "top": _TOP, "query": own.question}
+            corpus = {"name": CORPUS, "mode": mode, "top": _TOP, "query": question.question}
             reply = client.generate(
-                chat(_ASKING.format(own.question)),
+                chat(_ASKING.format(question.question)),
                 corpus=None if mode == "no corpus" else corpus,
                 max_tokens=20,
                 temperature=0,
@@ -88,9 +91,9 @@ def _compare_modes(client: kvrelay.Client, questions: Sequence[Question]) -> Non
             )
             wait = first_token_ms(reply.trace)
             computed = reply.trace.prefilled_tokens + reply.trace.decode_prompt_tokens
-            f1 = max(_f1(reply.text, answer) for answer in own.answers)
+            f1 = max(_f1(reply.text, answer) for answer in question.answers)
             runs[mode].append((f1, wait, reply.usage.prompt_tokens, computed))
-            print(mode, *runs[mode][-1], repr(reply.text), own.answers, file=sys.stderr)
+            print(mode, *runs[mode][-1], repr(reply.text), question.answers, file=sys.stderr)
     print("| mode | F1 | first token | prompt tokens | computed |")
     for mode, rows in runs.items():
         f1s, waits, tokens, computeds = zip(*rows, strict=True)

@@ -67,9 +67,11 @@ def _plant(count: int) -> tuple[list[kvrelay.Document], list[Question]]:
 
 def _answer(client: kvrelay.Client, questions: list[Question]) -> None:
     before, waits = status_of(client, "store")["counters"], []
-    for own in questions:
+    for question in questions:
         corpus, salt = {"name": CORPUS, "mode": "reuse", "top": 4}, secrets.token_hex(8)
-        reply = client.generate(chat(own.question), corpus=corpus, max_tokens=1, cache_salt=salt)
+        reply = client.generate(
+            chat(question.question), corpus=corpus, max_tokens=1, cache_salt=salt
+        )
         waits.append(first_token_ms(reply.trace))
     after = status_of(client, "store")["counters"]
     tiers = ("hit_blocks.disk", "hit_blocks.memory")

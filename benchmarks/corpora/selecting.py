@@ -1,4 +1,4 @@
-"""Selection without an answer, by the two inner calls that a router makes for it."""
+"""Measures passage selection alone, by making the two internal calls that a router makes for it."""
 
 import os
 import time
@@ -10,14 +10,14 @@ import grpc
 
 import kvrelay
 from benchmarks.serving import status_of
-from common.kv.grafts import passage_salt
+from common.corpora.passages import passage_salt
 from kvrelay.v1.encoder_pb2 import EncodeRequest, PassageTokens
 from kvrelay.v1.encoder_pb2_grpc import EncoderStub
 from kvrelay.v1.inference_pb2 import CorpusOptions
 from kvrelay.v1.shelf_pb2 import CorpusKey, PooledKeys, ShelfSelectRequest
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from kvrelay.v1.store_pb2 import Handoff
-from router_svc.corpora.encoders import key_layers, key_space
+from router_svc.dispatch.encoding import key_layers, key_space
 
 CORPUS = "bench"
 CHUNK_TOKENS = 64
@@ -59,7 +59,8 @@ class Selecting:
         self._fingerprint = prefill["system_fingerprint"]
 
     def encode(self, text: str, layers: Sequence[int], chunk_tokens: int) -> PooledKeys:
-        salt = passage_salt(os.urandom(16))  # or a second selector would find the question cached
+        # A fresh salt for each call, or the second selector would find the question cached.
+        salt = passage_salt(os.urandom(16))
         request = EncodeRequest(
             handoff=Handoff(system_fingerprint=self._fingerprint, salt=salt),
             head=self._head,
@@ -81,11 +82,11 @@ class Selecting:
         print("| selector |", *(f"recall at {top} |" for top in _TOPS), "median | slowest |")
         for selector in ("bm25", "keys", "fusion"):
             found, times = [], []
-            for own in questions:
+            for question in questions:
                 began = time.perf_counter()
-                ids = self._select(own.question, selector)
+                ids = self._select(question.question, selector)
                 times.append(1000 * (time.perf_counter() - began))
-                found.append([own.document in ids[:top] for top in _TOPS])
+                found.append([question.document in ids[:top] for top in _TOPS])
             recalls = (f"{mean(column):.3f} |" for column in zip(*found, strict=True))
             speed = f"{median(times):.0f} ms | {max(times):.0f} ms |"
             print(f"| {selector} |", *recalls, speed, flush=True)

@@ -35,7 +35,7 @@ def main() -> None:
             os.environ["TRITON_INTERPRET"] = "1"
         import_module(f"benchmarks.gpu.{options.part}").run(options.folder, SIZES[options.device])
         return
-    # A process for each, so that each has the whole card.
+    # Each part runs in its own process, so that it has the whole card.
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", "benchmarks.gpu", f"--device={options.device}"]
         command.append(f"--folder={options.folder or scratch}")

@@ -38,7 +38,10 @@ def _activate(x: Tensor, weight: DeviceWeight, out: Tensor, rows: int) -> None:
 
 @contextmanager
 def on_cublas(decoder: GraphDecoder) -> Iterator[None]:
-    """For a Llama. Only its activation takes a kernel more than kvrelay's own products do."""
+    """Runs a Llama's products on cuBLAS.
+
+    The comparison is close to even: the activation is the only kernel that this adds.
+    """
     products = patch.multiple(
         decoder.ops, linear=_linear, linear_add=_linear_add, activate=_activate
     )

@@ -1,4 +1,4 @@
-"""Saves the model, with what transformers makes of it."""
+"""Saves a model of random weights, and transformers' logits for one prompt as a reference."""
 
 import json
 import time
@@ -30,7 +30,7 @@ def _tokens_per_second(model: Any, prompt: torch.Tensor, reply: int) -> float:
         model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
         return time.perf_counter() - began
 
-    seconds(1 + reply)  # some of its kernels are planned anew for each length
+    seconds(1 + reply)  # a warm-up, since some kernels are planned anew for each length
     return reply / (seconds(1 + reply) - seconds(1))
 
 

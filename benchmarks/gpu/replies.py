@@ -19,7 +19,7 @@ _SAMPLED: dict[str, Any] = {"temperature": 0.9, "top_p": 0.95, "logprobs": 3, "i
 
 
 def _workers(client: kvrelay.Client, role: str) -> list[dict[str, Any]]:
-    return [own for own in client.status()["workers"] if own["role"] == role]
+    return [worker for worker in client.status()["workers"] if worker["role"] == role]
 
 
 @contextmanager
@@ -43,18 +43,20 @@ class Comparison:
         self._size, self.has_failed = size, False
 
     def _ask(self, client: kvrelay.Client, salt: str, *, company: int = 0) -> list[kvrelay.Reply]:
-        """One after another, or else all at once and among so many others."""
+        """Sends the prompts one by one, or with `company` all at once among that many others."""
         others = [self._size.prompt(self._size.question) for _ in range(company)]
         with ThreadPoolExecutor(len(self._prompts) + company if company else 1) as pool:
             asked = (
                 pool.submit(client.generate, prompt, cache_salt=salt, **self._options)
                 for prompt in others + self._prompts
             )
-            return [own.result() for own in list(asked)][company:]
+            return [future.result() for future in list(asked)][company:]
 
     def _compare(self, way: str, replies: list[kvrelay.Reply], was_that_way: bool) -> None:
         pairs = zip(reversed(replies), reversed(self._expected), strict=False)
-        same = sum(own.reproducible and own.logprobs == usual.logprobs for own, usual in pairs)
+        same = sum(
+            reply.reproducible and reply.logprobs == usual.logprobs for reply, usual in pairs
+        )
         problem = "" if was_that_way else f", but they were not {way}: {replies[-1].trace}"
         print(f"| {way} | {same} of {len(replies)}{problem} |")
         self.has_failed |= same < len(replies) or not was_that_way
@@ -66,9 +68,11 @@ class Comparison:
         assert other.logprobs != self._expected[-1].logprobs, "the comparison cannot fail"
         print("| replies | with the tokens and logprobs that they have alone |\n| --- | --- |")
         batched = self._ask(client, "batched", company=self._size.users)
-        self._compare("batched", batched, not any(own.usage.cached_tokens for own in batched))
+        self._compare("batched", batched, not any(reply.usage.cached_tokens for reply in batched))
         cached = self._ask(client, "alone")
-        self._compare("cached", cached, [own.usage.cached_tokens for own in cached] == self._reused)
+        self._compare(
+            "cached", cached, [reply.usage.cached_tokens for reply in cached] == self._reused
+        )
 
     @property
     def _reused(self) -> list[int]:
@@ -76,13 +80,13 @@ class Comparison:
 
     def split(self, client: kvrelay.Client) -> None:
         replies = self._ask(client, "split")
-        was_split = [own.trace.pulled_tokens for own in replies] == self._reused
+        was_split = [reply.trace.pulled_tokens for reply in replies] == self._reused
         self._compare("split", replies, was_split and not any(r.trace.fallbacks for r in replies))
 
     def after_a_kill(self, client: kvrelay.Client) -> None:
         chunks = client.stream(self._prompts[-1], cache_salt="killed", **self._options)
         next(chunks)
-        busiest = max(_workers(client, "decode"), key=lambda own: own["active_requests"])
+        busiest = max(_workers(client, "decode"), key=lambda worker: worker["active_requests"])
         os.kill(busiest["pid"], signal.SIGKILL)
         *_, last = chunks
         assert last.reply

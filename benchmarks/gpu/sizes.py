@@ -8,14 +8,14 @@ class Size(NamedTuple):
     device: str
     config: dict[str, int]
     long_prompt: int
-    question: int  # tokens before a stream
+    question: int  # the tokens in a short prompt
     reply: int
     users: int
     step_tokens: int
     square: int  # the side of the matrices that find the card's limits
 
     def prompt(self, tokens: int) -> list[int]:
-        """One that no cache has seen."""
+        """A random prompt, which no cache has seen."""
         return random.choices(range(self.config["vocab_size"]), k=tokens)
 
 

@@ -15,19 +15,21 @@ from benchmarks.gpu.cublas import on_cublas
 from benchmarks.gpu.model import REFERENCE
 from benchmarks.gpu.sizes import Size
 from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
-from common.engine.engine import Engine
+from common.engine.client import EngineClient, Job
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.events import Reservation
+from common.engine.core.scheduler import Limits
+from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.engine.goals import Generation
 from common.engine.gpu.graphs import GraphDecoder
-from common.engine.job import Job, Reservation
-from common.engine.matrices import model_matrices
+from common.engine.layers.parameters import matrices_of
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.interface import Span
-from common.engine.scheduler import Limits, Scheduler
-from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.engine.runner.decoder import Decoder
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.frames import in_frames
 from common.model.spec import ModelSpec
 from common.telemetry.logs import start_logging
-from common.worker.loading import load_model, new_pool, new_stepper
+from common.worker.loading import load_model, new_runner
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 
@@ -37,10 +39,10 @@ _TRIES = 3
 def best_seconds(device: Device, work: Callable[[], object]) -> float:
     times = []
     for _ in range(1 + _TRIES):
-        device.mark().synchronize()
+        device.record_event().synchronize()
         began = time.perf_counter()
         work()
-        device.mark().synchronize()
+        device.record_event().synchronize()
         times.append(time.perf_counter() - began)
     return min(times[1:])
 
@@ -57,14 +59,14 @@ def measure_limits(device: Device, side: int) -> tuple[float, float]:
     return tall.nbytes / reading, 2 * side**3 / ten_times(lambda: torch.mm(left, right))
 
 
-async def _token_times(engine: Engine, prompt: list[int], sampling: Sampling) -> list[float]:
-    """When it was sent, and when each token came."""
+async def _token_times(engine: EngineClient, prompt: list[int], sampling: Sampling) -> list[float]:
+    """The time at which the prompt was sent, followed by the time of each token."""
     times = [time.perf_counter()]
-    job = Job(list(prompt), b"", True, policy=SamplingPolicy(sampling, len(prompt)))
+    job = Job(list(prompt), b"", Generation(SamplingPolicy(sampling, len(prompt))))
     with engine.admit(job):
         reservation = await job.next_event()
         assert isinstance(reservation, Reservation) and not reservation.cached_blocks
-        await engine.start(job, reservation.lease, 0)
+        await engine.start(job, reservation.page_generation, 0)
         for _ in range(sampling.max_tokens):
             await job.next_event()
             times.append(time.perf_counter())
@@ -78,12 +80,13 @@ class Loads:
     async def _serve(self, users: int, prompt: int, sampling: Sampling) -> list[list[float]]:
         decoder, capacity = self._decoder, self._decoder.capacity
         limits = Limits(capacity.step_tokens, capacity.sequences)
-        scheduler = Scheduler[Job](new_pool(decoder, self._pages), limits)
-        stepper = new_stepper(decoder, scheduler, speculates=False)
-        engine = Engine(decoder, scheduler, lambda _: None, stepper=stepper)
+        runner = new_runner(decoder, self._pages, limits, speculates=False)
+        engine = EngineClient(runner, lambda _: None)
         try:
             prompts = [self._size.prompt(prompt) for _ in range(users)]
-            return await asyncio.gather(*(_token_times(engine, own, sampling) for own in prompts))
+            return await asyncio.gather(
+                *(_token_times(engine, tokens, sampling) for tokens in prompts)
+            )
         finally:
             await engine.stop()
             decoder.ops.rest()
@@ -104,7 +107,9 @@ class Loads:
 def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
     """Bytes a second out of the pages and into them, a frame at a time."""
     layout, pages, device = decoder.layout, decoder.pages, decoder.ops.device
-    pieces = [(own, page) for own in range(layout.layers) for page in range(tokens // BLOCK_TOKENS)]
+    pieces = [
+        (layer, page) for layer in range(layout.pieces) for page in range(tokens // BLOCK_TOKENS)
+    ]
     frames = [
         ([layer for layer, _ in frame], [page for _, page in frame])
         for frame in in_frames(pieces, layout.piece_bytes)
@@ -112,8 +117,8 @@ def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
     data = [pages.read(*frame) for frame in frames]
 
     def write() -> None:
-        for frame, own in zip(frames, data, strict=True):
-            pages.write(*frame, own)
+        for frame, frame_data in zip(frames, data, strict=True):
+            pages.write(*frame, frame_data)
 
     reading = best_seconds(device, lambda: [len(pages.read(*frame)) for frame in frames])
     total = sum(map(len, data))
@@ -121,17 +126,24 @@ def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
 
 
 def prefill_operations(spec: ModelSpec, tokens: int) -> float:
-    """Those that kvrelay does: for all tokens but the last, its last layer stops at their KV."""
-    *layers, head = (own.outputs * own.inputs for own in model_matrices(spec) if own.multiplied)
-    layer, qkv = sum(layers) / spec.layers, layers[0]
-    attention = 2 * tokens**2 * spec.heads * spec.head_dim
-    return (spec.layers - 1) * (2 * tokens * layer + attention) + 2 * (tokens * qkv + head)
+    """The floating-point operations that kvrelay does for a prompt.
+
+    For every token but the last, the last layer computes only keys and values.
+    """
+    *layers, head = (
+        matrix.outputs * matrix.inputs
+        for matrix in matrices_of(Decoder.tensors(spec))
+        if matrix.multiplied
+    )
+    layer, qkv = sum(layers) / len(spec.layers), layers[0]
+    attention = 2 * tokens**2 * spec.mixers[0].heads * spec.mixers[0].head_dim
+    return (len(spec.layers) - 1) * (2 * tokens * layer + attention) + 2 * (tokens * qkv + head)
 
 
 def check_logits(decoder: GraphDecoder, folder: Path) -> None:
     reference = json.loads((folder / REFERENCE).read_text())
     pages = list(range(-(-len(reference["prompt"]) // WIDE_TOKENS) * WIDE_PAGES))
-    decoder.queue([Span(reference["prompt"], 0, pages, 1)])
+    decoder.queue([ScheduledChunk(reference["prompt"], 0, pages, 1)])
     agreement = np.corrcoef(decoder.ops.to_numpy(decoder.logits, 1)[0], reference["logits"])[0, 1]
     print(f"correlation with transformers' logits: {agreement:.4f}")
     if not agreement > 0.95:
@@ -143,7 +155,11 @@ def report(decoder: GraphDecoder, pages: int, size: Size) -> None:
     bandwidth, peak = measure_limits(device, size.square)
     print(f"{device.name}: reads {bandwidth / 1e9:,.0f} GB/s, multiplies {peak / 1e12:.3g} TFLOP/s")
     print("\n| load | tokens a second | |\n| --- | --- | --- |")
-    weights = sum(2 * own.outputs * own.inputs for own in model_matrices(spec) if own.multiplied)
+    weights = sum(
+        2 * matrix.outputs * matrix.inputs
+        for matrix in matrices_of(Decoder.tensors(spec))
+        if matrix.multiplied
+    )
     for prompt in (size.question, size.long_prompt):
         rate = loads.streaming(1, prompt)
         share = rate * (weights + prompt * decoder.layout.block_bytes / BLOCK_TOKENS) / bandwidth
@@ -176,7 +192,7 @@ def run(folder: Path, size: Size) -> None:
     start_logging("worker", "text")
     engine = EngineSettings(
         "cuda",
-        gpu_memory_utilization=0.8,  # which leaves room to measure the limits
+        gpu_memory_utilization=0.8,  # leaves memory free for `measure_limits`
         cuda_on_cpu=size.device == "cpu",
         kv_cache_memory="1MiB" if size.device == "cpu" else "auto",
         max_num_seqs=size.users,

@@ -25,7 +25,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def _ipv4_first(addresses: list[Address]) -> list[Address]:
-    """IPv4 is what "localhost" means to most clients, and more peers can reach it."""
+    """Most clients take "localhost" to mean IPv4, and more peers can reach IPv4."""
     return sorted(addresses, key=lambda address: address.version)
 
 
@@ -52,9 +52,9 @@ def _interfaces() -> dict[Address, str]:
 
 
 def interface_of(host: str) -> str:
-    """Empty if no interface has that address, as behind NAT."""
-    own = _interfaces()
-    return next((own[address] for address in _look_up(host) if address in own), "")
+    """The name of the interface with this address, or "" if none has it, as behind NAT."""
+    interfaces = _interfaces()
+    return next((interfaces[address] for address in _look_up(host) if address in interfaces), "")
 
 
 def is_loopback(host: str) -> bool:
@@ -77,12 +77,14 @@ def reachable_host(host: str) -> str:
     candidates = _ipv4_first(list(_interfaces()))
     with suppress(OSError, UnicodeError):  # a machine's name need not resolve
         candidates = _look_up(socket.gethostname()) + candidates
-    outer = (each for each in candidates if not (each.is_loopback or each.is_link_local))
-    return str(next(outer, local_host(host)))
+    routable = (
+        address for address in candidates if not (address.is_loopback or address.is_link_local)
+    )
+    return str(next(routable, local_host(host)))
 
 
 def bind(host: str, port: int, flag: str, *, listen: bool = False) -> socket.socket:
-    """Until a socket listens, another may bind the same port."""
+    """A bound socket, or an error that names `flag`. Until it listens, another may bind too."""
     address = _resolve(host)
     if address.is_unspecified:
         address = ip_address("::" if socket.has_dualstack_ipv6() else "0.0.0.0")

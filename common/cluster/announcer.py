@@ -20,8 +20,8 @@ _HEARTBEAT_SECONDS = 2.0
 _PAUSE_SECONDS = 0.01  # between writes, so that a burst of changes makes few of them
 _RETRY_SECONDS = 0.5
 _BLOCKS_PER_WRITE = 10_000
-# For so long a Redis that is full is sent no blocks, which leaves room for processes' addresses.
-_FULL_SECONDS = 5.0
+# After Redis was full it is sent no blocks for this long, which leaves room for addresses.
+_FULL_BACKOFF_SECONDS = 5.0
 
 
 class Announcer:
@@ -32,29 +32,29 @@ class Announcer:
         all_blocks: Callable[[], Iterable[bytes]],
     ) -> None:
         self._index, self._describe, self._all_blocks = index, describe, all_blocks
-        self.problem = ""  # why Redis lacks some of its entries, until it has them all again
-        self._blocks: dict[bytes, bool] = {}
-        self._requests: dict[str, int | None] = {}
+        self.problem = ""  # why Redis lacks some of this process's entries, if it does
+        self._block_changes: dict[bytes, bool] = {}
+        self._request_changes: dict[str, int | None] = {}
         self._changed = asyncio.Event()
-        self._in_step = False  # Redis has everything but the changes above
-        self._listed_blocks = 0
+        self._in_sync = False  # Redis has everything but the changes above
+        self._listed_blocks = 0  # how many Redis should have, by which a loss is noticed
         self._lost_at = self._full_at = -math.inf
 
     def note_blocks(self, changes: dict[bytes, bool]) -> None:
-        self._blocks |= changes
+        self._block_changes |= changes
         self._changed.set()
 
     def note_request(self, request_key: str, layers: int | None) -> None:
-        """None when its hold has ended. Written with the next blocks or heartbeat."""
-        self._requests[request_key] = layers
+        """`layers` is None once the hold has ended. It goes out with the next write."""
+        self._request_changes[request_key] = layers
 
     async def run(self) -> None:
         try:
             while True:
                 self._changed.clear()
                 await self._write()
-                await asyncio.sleep(_PAUSE_SECONDS if self._in_step else _RETRY_SECONDS)
-                if self._in_step and not self._blocks:
+                await asyncio.sleep(_PAUSE_SECONDS if self._in_sync else _RETRY_SECONDS)
+                if self._in_sync and not self._block_changes:
                     with suppress(TimeoutError):
                         async with asyncio.timeout(_HEARTBEAT_SECONDS):
                             await self._changed.wait()
@@ -66,11 +66,11 @@ class Announcer:
     async def _write(self) -> None:
         try:
             index = await self._index.connect()
-            if self._in_step and not await self._write_changes(index):
+            if self._in_sync and not await self._write_changes(index):
                 self._note_loss()
-            if not self._in_step:
-                await self._start_afresh(index)
-            elif self.problem and len(self._blocks) < _BLOCKS_PER_WRITE:
+            if not self._in_sync:
+                await self._resync(index)
+            elif self.problem and len(self._block_changes) < _BLOCKS_PER_WRITE:
                 log.info("Redis is back")
                 self.problem = ""
         except OutOfMemoryError:
@@ -85,25 +85,26 @@ class Announcer:
     def _fail(self, problem: str) -> None:
         if not self.problem:
             log.warning("%s; serving goes on", problem)
-        self.problem, self._in_step = problem, False
-        self._blocks, self._requests = {}, {}
+        self.problem, self._in_sync = problem, False
+        self._block_changes, self._request_changes = {}, {}
 
     def _note_loss(self) -> None:
-        """Once may be a flush or a restart. Twice in a row, Redis has no room for the entries."""
-        now, self._in_step = time.monotonic(), False
-        if self.problem or now - self._lost_at < _FULL_SECONDS:
+        """One loss may be a flush or a restart. Two in a row mean that Redis is evicting them."""
+        now, self._in_sync = time.monotonic(), False
+        if self.problem or now - self._lost_at < _FULL_BACKOFF_SECONDS:
             self._full_at = now
             self._fail("Redis keeps evicting keys; raise its maxmemory")
         self._lost_at = now
 
-    async def _start_afresh(self, index: Connection) -> None:
+    async def _resync(self, index: Connection) -> None:
+        """Clears this process's entries, and queues all its blocks to be written again."""
         status, pipeline = self._describe(), index.redis.pipeline(transaction=False)
-        # By name, since a cluster pipeline's `unlink` does not queue the command.
+        # Not `pipeline.unlink`, which in a Redis Cluster does not queue the command.
         pipeline.execute_command("UNLINK", *_keys(index, status.id)[1:])
         await _send_with_heartbeat(index, pipeline, status)
-        self._blocks, self._listed_blocks = {}, 0
-        if time.monotonic() - self._full_at > _FULL_SECONDS:
-            self._blocks, self._in_step = dict.fromkeys(self._all_blocks(), True), True
+        self._block_changes, self._listed_blocks = {}, 0
+        if time.monotonic() - self._full_at > _FULL_BACKOFF_SECONDS:
+            self._block_changes, self._in_sync = dict.fromkeys(self._all_blocks(), True), True
             self._changed.set()
 
     async def _write_changes(self, index: Connection) -> bool:
@@ -111,9 +112,9 @@ class Announcer:
         status, pipeline = self._describe(), index.redis.pipeline(transaction=False)
         worker, blocks, requests = _keys(index, status.id)
         pipeline.exists(worker)
-        changes = list(islice(self._blocks.items(), _BLOCKS_PER_WRITE))
+        changes = list(islice(self._block_changes.items(), _BLOCKS_PER_WRITE))
         for block_hash, _ in changes:
-            del self._blocks[block_hash]
+            del self._block_changes[block_hash]
         signs = []
         if added := [block_hash for block_hash, present in changes if present]:
             pipeline.sadd(blocks, *added)
@@ -122,8 +123,8 @@ class Announcer:
             pipeline.srem(blocks, *removed)
             signs.append(-1)
         pipeline.scard(blocks)
-        held, self._requests = self._requests, {}
-        for request_key, layers in held.items():
+        request_changes, self._request_changes = self._request_changes, {}
+        for request_key, layers in request_changes.items():
             if layers is None:
                 pipeline.hdel(requests, request_key)
             else:
@@ -146,7 +147,7 @@ async def _send_with_heartbeat(index: Connection, pipeline: Any, status: WorkerS
     pipeline.sadd(index.workers, status.id)
     for name in _keys(index, status.id):
         pipeline.expire(name, EXPIRY_SECONDS)
-    # Raised by the pipeline, an error would quote the command, block hashes and all.
+    # If the pipeline raised the error itself, its text would quote every block hash.
     replies: list[Any] = await pipeline.execute(raise_on_error=False)
     for reply in replies:
         if isinstance(reply, Exception):

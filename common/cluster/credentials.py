@@ -12,7 +12,7 @@ import kvrelay
 from common.cluster.rpc import open_channel
 from common.cluster.settings import ServiceSettings
 from common.machine.errors import StartupError
-from kvrelay._channels import is_token, with_bearer
+from kvrelay.protocol.channels import is_token, with_bearer
 
 # Services dial each other by address, so their certificates all carry this one name instead.
 CERTIFICATE_NAME = "kvrelay"
@@ -37,7 +37,7 @@ class Certificate:
 
     @classmethod
     def read(cls, prefix: str, certfile: str | None, keyfile: str | None) -> "Certificate | None":
-        """Checked here, since gRPC would say only that it cannot listen."""
+        """Checks the files too: given bad ones, gRPC would say only that it cannot listen."""
         flags = f"--{prefix}-certfile and --{prefix}-keyfile"
         if not (certfile or keyfile):
             return None
@@ -75,7 +75,7 @@ def _mutual_tls(settings: ServiceSettings, *, server_side: bool) -> ssl.SSLConte
 
 
 class ClusterCredentials:
-    """A shared token, mutual TLS, both or neither."""
+    """What guards calls between services: a shared token, mutual TLS, both or neither."""
 
     def __init__(self, settings: ServiceSettings, role: str = "") -> None:
         self._role = role
@@ -83,8 +83,10 @@ class ClusterCredentials:
         self._token = settings.cluster_token and settings.cluster_token.strip()
         if self._token is not None and not is_token(self._token):
             raise StartupError("--cluster-token must be printable ASCII with no spaces")
-        own = Certificate.read("cluster", settings.cluster_certfile, settings.cluster_keyfile)
-        if bool(own) != bool(settings.cluster_ca_certs):
+        certificate = Certificate.read(
+            "cluster", settings.cluster_certfile, settings.cluster_keyfile
+        )
+        if bool(certificate) != bool(settings.cluster_ca_certs):
             raise StartupError(
                 "mutual TLS needs all of --cluster-certfile, --cluster-keyfile and "
                 "--cluster-ca-certs"
@@ -92,10 +94,12 @@ class ClusterCredentials:
         self.server_tls: grpc.ServerCredentials | None = None
         self._client_tls: grpc.ChannelCredentials | None = None
         self._socket_tls: dict[bool, ssl.SSLContext] = {}  # by whether it is the server's side
-        if own and settings.cluster_ca_certs:
+        if certificate and settings.cluster_ca_certs:
             authorities = _read_authorities(settings.cluster_ca_certs)
-            self.server_tls = own.for_server(authorities)
-            self._client_tls = grpc.ssl_channel_credentials(authorities, own.key, own.chain)
+            self.server_tls = certificate.for_server(authorities)
+            self._client_tls = grpc.ssl_channel_credentials(
+                authorities, certificate.key, certificate.chain
+            )
             self._socket_tls = {
                 side: _mutual_tls(settings, server_side=side) for side in (False, True)
             }
@@ -105,8 +109,8 @@ class ClusterCredentials:
         return bool(self._token or self.server_tls)
 
     def check(self, method: str, authorization: str) -> None:
-        given = bearer_of(authorization).encode(errors="replace")
-        if self._token and not hmac.compare_digest(given, self._token.encode()):
+        token = bearer_of(authorization).encode(errors="replace")
+        if self._token and not hmac.compare_digest(token, self._token.encode()):
             raise kvrelay.AuthenticationError("it needs the cluster's --cluster-token")
 
     def secure(self, connection: socket.socket, *, server_side: bool) -> socket.socket:

@@ -26,8 +26,8 @@ EXPIRY_SECONDS = 15
 _SILENT_SECONDS = 6
 REDIS_ERRORS = (RedisError, RedisClusterException, OSError)
 
-# Holders evict a chain from its end, so a binary search finds the prefix. It is only advice:
-# what a request uses is decided by the holder itself.
+# A process evicts a chain of blocks from its end, so a binary search finds the prefix that it has.
+# The answer only guides placement: the process itself decides what a request reuses.
 _PREFIX_LENGTHS = """
 local size, lengths = tonumber(ARGV[2]), {}
 for index, key in ipairs(KEYS) do
@@ -59,7 +59,7 @@ class Connection:
 
 
 def _client_options() -> dict[str, Any]:
-    """No call waits long or retries: whoever calls can do without the answer."""
+    """No call waits long or retries, since every caller can do without the answer."""
     retry = Retry(NoBackoff(), 0)
     return {"socket_timeout": 1, "socket_connect_timeout": 1, "retry": retry, "protocol": 2}
 
@@ -94,12 +94,15 @@ class Index:
     def _new_connection(self, is_cluster: bool) -> Connection:
         if not is_cluster:
             return Connection(self._server, self._prefix)
-        options = _client_options() | {"require_full_coverage": False}  # only one slot is used
+        options = _client_options() | {"require_full_coverage": False}  # we use only one slot
         try:
             cluster = RedisCluster.from_url(self._url, **options)
         except TypeError as error:
             raise RedisError(f"remove this option from --redis-url: {error}") from None
         return Connection(cluster, f"{{{self._prefix}}}")
+
+    def reader(self) -> "IndexReader":
+        return IndexReader(self)
 
     async def disconnect(self) -> None:
         """The next call dials the URL anew, and so reaches whichever server it now names."""
@@ -110,6 +113,8 @@ class Index:
 
 
 class IndexReader:
+    errors = REDIS_ERRORS  # so that a router without Redis need not import redis-py
+
     def __init__(self, index: Index) -> None:
         self._index = index
         # A burst of requests would otherwise use up the client's connections.

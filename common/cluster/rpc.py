@@ -1,4 +1,4 @@
-"""gRPC settings that both ends of every connection agree on."""
+"""Channels, servers and handlers, with the gRPC options that both ends must agree on."""
 
 import functools
 import logging
@@ -10,7 +10,7 @@ import grpc
 
 import kvrelay
 from common.telemetry import scope, tracing
-from kvrelay._errors import to_status
+from kvrelay.protocol.rpc_errors import to_status
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +20,15 @@ T = TypeVar("T")
 MAX_MESSAGE_BYTES = 32 << 20
 
 # A frozen peer is found within 2 + 4 seconds. gRPC answers pings without the GIL.
-_SHARED = (
-    ("grpc.max_receive_message_length", 5 * MAX_MESSAGE_BYTES),  # images have become pixels
+_SHARED_OPTIONS = (
+    ("grpc.max_receive_message_length", 5 * MAX_MESSAGE_BYTES),  # for decoded images
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 4000),
     ("grpc.http2.ping_timeout_ms", 4000),
     ("grpc.http2.max_pings_without_data", 0),
 )
-_CHANNEL = (
-    *_SHARED,
+_CHANNEL_OPTIONS = (
+    *_SHARED_OPTIONS,
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 250),
     ("grpc.min_reconnect_backoff_ms", 3000),  # how long a connection attempt may take
@@ -36,13 +36,13 @@ _CHANNEL = (
     ("grpc.enable_retries", 0),
     ("grpc.enable_http_proxy", 0),
 )
-_SERVER = (
+_SERVER_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.so_reuseport", 0),  # or two servers would silently share a port
 )
 # Applications' connections cross slower networks, and their gRPC may not ping without the GIL.
-_PUBLIC = (
+_PUBLIC_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.keepalive_timeout_ms", 30_000),
@@ -50,7 +50,7 @@ _PUBLIC = (
 )
 
 
-# Probes carry no key, and the contracts are no secret.
+# These need no credentials: health probes carry none, and the protos are no secret.
 _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
 
 # Given a call's method and its authorization header, raises if the call may not be made.
@@ -77,7 +77,7 @@ def _call_in_scope(method: Any, *args: Any, metadata: Any = (), **kwargs: Any) -
 def open_channel(
     address: str, tls: grpc.ChannelCredentials | None, certificate_name: str, role: str = ""
 ) -> grpc.aio.Channel:
-    options = (*_CHANNEL, ("grpc.primary_user_agent", f"kvrelay-{role}"))
+    options = (*_CHANNEL_OPTIONS, ("grpc.primary_user_agent", f"kvrelay-{role}"))
     if tls is None:
         channel = grpc.aio.insecure_channel(address, options)
     else:
@@ -87,7 +87,7 @@ def open_channel(
 
 
 def caller_role(context: Context) -> str:
-    """As the caller gave it to `open_channel`. It is for counting, and proves nothing."""
+    """The role that the caller gave `open_channel`. It is unverified, so only for counters."""
     metadata: Any = context.invocation_metadata()
     agent: str = dict(metadata).get("user-agent", "")
     return agent.partition(" ")[0].removeprefix("kvrelay-")
@@ -96,17 +96,17 @@ def caller_role(context: Context) -> str:
 def make_server(
     check: Check, *, public: bool, connection_seconds: int | None = None
 ) -> grpc.aio.Server:
-    options = [*_SERVER, *(_PUBLIC if public else _SHARED)]
+    options = [*_SERVER_OPTIONS, *(_PUBLIC_OPTIONS if public else _SHARED_OPTIONS)]
     if connection_seconds:  # calls that are under way go on for as long as they need
         options.append(("grpc.max_connection_age_ms", min(connection_seconds * 1000, 1 << 30)))
-    return grpc.aio.server(options=options, interceptors=[_Guard(check)])
+    return grpc.aio.server(options=options, interceptors=[_AuthInterceptor(check)])
 
 
 def authorization_in(metadata: Any) -> str:
     return next((str(value) for key, value in metadata or () if key == "authorization"), "")
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses a call before its message is read, whichever service it is for."""
 
     def __init__(self, check: Check) -> None:
@@ -131,7 +131,7 @@ class _Guard(grpc.aio.ServerInterceptor):
 def handler(
     method: Callable[[Any, Any, Context], Awaitable[T]],
 ) -> Callable[[Any, Any, Context], Awaitable[T]]:
-    """Ends a call that raises with the right status.
+    """Wraps a gRPC method, so that an exception ends its call with the right status.
 
     Streaming handlers call `context.write` rather than yield, so that a cancelled call leaves its
     `with` blocks at once and not when a generator is collected.
@@ -139,9 +139,11 @@ def handler(
 
     @functools.wraps(method)
     async def handle(self: Any, request: Any, context: Context) -> T:
-        own = scope.current()
+        request_scope = scope.current()
         try:
-            with tracing.span(own.method) if own.trace_headers else nullcontext():
+            with (
+                tracing.span(request_scope.method) if request_scope.trace_headers else nullcontext()
+            ):
                 return await method(self, request, context)
         except kvrelay.Error as error:
             status = to_status(error)

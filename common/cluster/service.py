@@ -23,6 +23,7 @@ from common.cluster.credentials import ClusterCredentials
 from common.cluster.rpc import Check, Context, handler, make_server
 from common.cluster.settings import LATE_REQUEST_SECONDS, ServiceSettings
 from common.kv.blocks import prefix_length
+from common.machine.collector import collect_as_usual
 from common.machine.errors import StartupError
 from common.telemetry import logs, tracing
 from common.telemetry.memory import memory_uses
@@ -37,10 +38,9 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 0.5
-_GC_THRESHOLDS = gc.get_threshold()
 _GRACE_SECONDS = 2.0
 _RECONNECT_SECONDS = 0.4
-_LOOKS_PER_HEARTBEAT = 4
+_POLLS_PER_HEARTBEAT = 4
 
 
 class Role(Protocol):
@@ -56,8 +56,9 @@ class PublicPort:
 
     check: Check
     tls: grpc.ServerCredentials | None
-    drain_delay: float  # a load balancer needs time to hear that it is not ready
-    connection_seconds: int | None  # it picks a router for each connection, not for each call
+    drain_delay: float  # time for a load balancer to learn that the router is not ready
+    # A load balancer picks a router for each connection, so ending old ones spreads the load.
+    connection_seconds: int | None
 
 
 class Service:
@@ -96,7 +97,7 @@ class Service:
         )
         self.is_ready: Callable[[], bool] = lambda: self.state == "ready"
         self.is_shard = False  # a rank above 0, whose load is counted by rank 0
-        self.own_metrics: Callable[[], Iterable[Metric]] = tuple
+        self.extra_metrics: Callable[[], Iterable[Metric]] = tuple
         self._telemetry = AsyncExitStack()
         self._health = health.aio.HealthServicer()
         self._names: list[str] = []
@@ -114,16 +115,16 @@ class Service:
     def add(
         self, register: Callable[[Any, Any], None], servicer: object, file: Any, name: str
     ) -> None:
+        """Serves the service `name` of a proto `file`, and lists it for health and reflection."""
         descriptor: FileDescriptor = file
         register(servicer, self._server)
         self._names.append(descriptor.services_by_name[name].full_name)
 
     async def __aenter__(self) -> Self:
-        gc.set_threshold(100_000)  # until it serves: imports make many objects and little garbage
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._server)
-        # gRPC says only that it failed, so find out why first.
+        # gRPC would not say why it cannot listen, so try the port first.
         host, port = self.settings.host, self.settings.grpc_port
         bind(host, port, "--grpc-port").close()
         try:
@@ -170,24 +171,22 @@ class Service:
         """Runs `work` in the background, until the service ends at the latest."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
-        task.add_done_callback(self._reap)
+        task.add_done_callback(self._on_task_done)
         return task
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
+    def _on_task_done(self, task: asyncio.Task[None]) -> None:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
 
     async def serve(self, role: Role) -> None:
-        """Is ready until asked to stop, then drains: returns when its requests are done."""
+        """Serves until asked to stop, then drains. Returns when its requests are done."""
         self._role = role
         self.note_blocks(dict.fromkeys(role.cached_blocks(), True))  # any that it started with
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
-        # Walking what the imports made would stop every stream for 100 ms at each full collection.
-        gc.collect()
-        gc.freeze()
-        gc.set_threshold(*_GC_THRESHOLDS)
+        gc.collect()  # what loading the model left behind would otherwise be kept for good
+        collect_as_usual()
         await self.set_state("ready")
         log.info("%s is ready on %s", self.id, self._identity.address)
         await self.stop_requested.wait()
@@ -201,7 +200,8 @@ class Service:
             # Tells clients to connect anew, which behind one address takes them to another router.
             self.spawn(self._server.stop(self.settings.drain_seconds + _GRACE_SECONDS))
         elif self._identity.role == "decode":
-            seconds = self.settings.drain_timeout  # no other worker may have its weights
+            # No limit by default: perhaps no other worker has the weights to finish its replies.
+            seconds = self.settings.drain_timeout
         try:
             async with asyncio.timeout(seconds):
                 while self._is_busy():  # noqa: ASYNC110
@@ -215,7 +215,8 @@ class Service:
         return bool(status.active_requests or status.pinned_blocks)
 
     def _on_signal(self, number: int) -> None:
-        # A second SIGTERM means nothing: systemd sends one to every process, and then `serve` does.
+        # Only Ctrl-C forces an exit. A second SIGTERM is normal: systemd sends one to every
+        # process, and then `kvrelay serve` sends another.
         if self._signalled and number == signal.SIGINT:
             os._exit(1)
         self._signalled = True
@@ -250,7 +251,7 @@ class Service:
         metrics, status = Metrics(), self.describe()
         if self.is_shard:
             status.role, status.active_requests = "shard", 0
-        metrics.add(status, memory_uses(), self.own_metrics())
+        metrics.add(status, memory_uses(), self.extra_metrics())
         return metrics
 
     def note_blocks(self, changes: dict[bytes, bool]) -> None:
@@ -271,13 +272,13 @@ class Service:
 
     @handler
     async def Watch(self, request: pb.WatchRequest, context: Context) -> None:
-        sent, quiet_looks = None, 0
+        sent, quiet_polls = None, 0
         while True:
             changed = self._state_changed
-            quiet_looks += 1
-            if (status := self.describe()) != sent or quiet_looks >= _LOOKS_PER_HEARTBEAT:
+            quiet_polls += 1
+            if (status := self.describe()) != sent or quiet_polls >= _POLLS_PER_HEARTBEAT:
                 await context.write(pb.WatchResponse(status=status))
-                sent, quiet_looks = status, 0
+                sent, quiet_polls = status, 0
             if status.state == "lost":
                 return
             with suppress(TimeoutError):

@@ -10,7 +10,7 @@ from common.machine.sizes import size_or_auto
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REDIS_PREFIX = "kvrelay"
-LATE_REQUEST_SECONDS = 0.25
+LATE_REQUEST_SECONDS = 0.25  # how long a draining process accepts requests that were on their way
 
 Backend = Literal["auto", "native", "torch", "cuda"]
 
@@ -26,7 +26,7 @@ class Flag:
 
 
 def _refuse_blank(settings: object, *names: str) -> None:
-    """An unset shell variable must not open what it was meant to guard."""
+    """An unset shell variable gives an empty flag, which must not turn authentication off."""
     for name in names:
         if (value := getattr(settings, name)) is not None and not value.strip():
             raise StartupError(f"--{name.replace('_', '-')} is empty; give it, or leave it out")
@@ -45,8 +45,8 @@ class ModelSettings:
 
     @property
     def names(self) -> tuple[str, ...]:
-        given = (name.strip() for name in (self.served_model_name or "").split(","))
-        return tuple(dict.fromkeys(filter(None, given))) or (self.model,)
+        listed = (name.strip() for name in (self.served_model_name or "").split(","))
+        return tuple(dict.fromkeys(filter(None, listed))) or (self.model,)
 
     @property
     def name(self) -> str:
@@ -194,12 +194,13 @@ class WorkerSettings:
     model: ModelSettings
     engine: EngineSettings
     shards: ShardSettings
-    samples: bool
+    samples: bool  # true for decode, false for prefill
 
     def step_tokens(self, stages: int, backend: str) -> int:
-        # Halves overlap only in long steps, which a decode worker's streams would wait for.
-        usual = 2048 if backend == "cuda" or (stages > 1 and not self.samples) else 256
-        return self.engine.max_num_batched_tokens or usual
+        # A pipeline overlaps the halves of a step only if it is long. A decode worker keeps its
+        # steps short all the same, since its streams wait for each.
+        default = 2048 if backend == "cuda" or (stages > 1 and not self.samples) else 256
+        return self.engine.max_num_batched_tokens or default
 
     def check_group(self, size: int) -> None:
         shards = self.shards

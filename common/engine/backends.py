@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from common.engine.numerics import numerics_digest
 from common.engine.ops import has_native_ops
 from common.engine.ops.interface import Ops
+from common.engine.selftest.numerics import numerics_digest
 from common.machine.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _NO_NATIVE = (
 
 
 def cuda_ops(threads: int, cache: Path, *, on_cpu: bool, int8: bool) -> Ops:
-    # Triton reads these as it is imported.
+    # Triton reads these variables when it is imported, so they are set first.
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
     if on_cpu:
         os.environ["TRITON_INTERPRET"] = "1"
@@ -44,7 +44,11 @@ def choose_ops(
     int8: bool = False,
     float32_inputs: bool = False,
 ) -> Ops:
-    """For the CPU. `core_share` is SLOT:FILE, a worker's place in the table that splits cores."""
+    """Chooses between the CPU back ends, native and torch. `cuda_ops` makes the GPU's.
+
+    `core_share` is SLOT:FILE. FILE is the shared table through which one machine's workers split
+    its cores, and SLOT is this worker's entry in it.
+    """
     has_native = has_native_ops()
     if backend == "native" and not has_native:
         raise StartupError(f"--backend native: {_NO_NATIVE}")

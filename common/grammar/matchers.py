@@ -20,22 +20,24 @@ from kvrelay import InvalidRequestError, OverloadedError, UnavailableError
 from kvrelay.v1.decode_pb2 import Grammar
 
 
-class _Allowance(NamedTuple):
-    seconds: float  # to compile, and for each token; of processor time, so load does not decide
+class _Limits(NamedTuple):
+    # To compile, and again for each token. It is processor time, so load cannot refuse a grammar.
+    seconds: float
     memory: int
     niceness: int
 
 
-# Every matcher starts with the first, which is ample for nearly all. One that exceeds it starts
-# again with the second, which only a few have at once, so that many together cannot fill a machine.
-_USUAL, _LARGE = _Allowance(0.2, 64 << 20, 5), _Allowance(5, 1 << 30, 19)
+# Every matcher starts with the usual limits, which are ample for nearly all grammars. One that
+# exceeds them starts again with the large limits. Only a few may have those at once, so that many
+# large grammars together cannot fill the machine.
+_USUAL, _LARGE = _Limits(0.2, 64 << 20, 5), _Limits(5, 1 << 30, 19)
 _LARGE_AT_ONCE = 4
 _LARGE_WAIT_SECONDS = 10.0
 _CHOICES_PER_PROCESS = 16
-_LOOK_SECONDS = 0.1
-# Threads only wait for a process, and are made as they are needed, so none queues behind another.
-_MOST_THREADS = 4096
-_PLACE_IN_LARK = re.compile(r"^at \d+\(\d+\): ")
+_POLL_SECONDS = 0.1
+# A thread only waits for a process, and is made on demand. With this many, no matcher queues.
+_MAX_THREADS = 4096
+_LARK_POSITION = re.compile(r"^at \d+\(\d+\): ")
 _TOO_COMPLEX = (
     f"it is too complex (one step may take {_LARGE.seconds} s, {_LARGE.memory >> 30} GiB and a "
     "bounded stack); simplify it"
@@ -43,7 +45,7 @@ _TOO_COMPLEX = (
 
 
 class TooComplexError(InvalidRequestError):
-    """Unlike llguidance's own refusals, this one depends on the machine."""
+    """The large limits were exceeded. Unlike llguidance's refusals, this depends on the machine."""
 
 
 class Siblings(NamedTuple):
@@ -54,87 +56,89 @@ class Siblings(NamedTuple):
 
 
 @dataclass
-class _Host:
+class _Process:
+    """A matcher process. It takes new matchers for as long as its control socket is open."""
+
     key: Hashable
-    door: socket.socket
-    seats_left: int
-    guests: int = 0
+    control: socket.socket
+    free_slots: int
+    matchers: int = 0
 
 
 class Matchers:
-    """Costs nothing until the first grammar comes."""
+    """The fork server and the matcher processes for one tokenizer. It starts none until needed."""
 
     def __init__(self, files: ModelFiles, vocab_size: int) -> None:
-        ends = configured_end_tokens(files)
-        end_token = next((token for token in ends if 0 <= token < vocab_size), None)
+        end_tokens = configured_end_tokens(files)
+        end_token = next((token for token in end_tokens if 0 <= token < vocab_size), None)
         self._arguments, self._tokenizer = [vocab_size, end_token], files.tokenizer_json or b""
-        self.threads = ThreadPoolExecutor(_MOST_THREADS, "grammar")
-        self.large_places = threading.Semaphore(_LARGE_AT_ONCE)
+        self.threads = ThreadPoolExecutor(_MAX_THREADS, "grammar")
+        self.large_slots = threading.Semaphore(_LARGE_AT_ONCE)
         self._lock = threading.Lock()
-        self._hosts: dict[Hashable, _Host] = {}  # with seats left
-        self._forker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+        self._open_processes: dict[Hashable, _Process] = {}  # those with free slots
+        self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def seat(self, link: socket.socket, key: Hashable, seats: int) -> _Host:
-        """Has a process serve this socket: one begun for this key, or a new one with `seats`."""
+    def attach(self, connection: socket.socket, key: Hashable, slots: int) -> _Process:
+        """Hands the socket to the open process for `key`, or to a new one that has `slots`."""
         with self._lock:
-            if (host := self._hosts.get(key)) is None:
-                door, theirs = socket.socketpair()
-                host = self._hosts[key] = _Host(key, door, seats)
+            if (process := self._open_processes.get(key)) is None:
+                control, theirs = socket.socketpair()
+                process = self._open_processes[key] = _Process(key, control, slots)
                 with theirs:
                     try:
                         self._fork(theirs)
                     except OSError:
-                        self._shut(host)
+                        self._close_control(process)
                         raise
             try:
-                socket.send_fds(host.door, [b"m"], [link.fileno()])
+                socket.send_fds(process.control, [b"m"], [connection.fileno()])
             except OSError:
-                self._shut(host)
+                self._close_control(process)
                 raise
-            host.guests, host.seats_left = host.guests + 1, host.seats_left - 1
-            if not host.seats_left:
-                self._shut(host)
-            return host
+            process.matchers, process.free_slots = process.matchers + 1, process.free_slots - 1
+            if not process.free_slots:
+                self._close_control(process)
+            return process
 
-    def leave(self, host: _Host) -> None:
+    def detach(self, process: _Process) -> None:
         with self._lock:
-            host.guests -= 1
-            if not host.guests:
-                self._shut(host)
+            process.matchers -= 1
+            if not process.matchers:
+                self._close_control(process)
 
-    def _shut(self, host: _Host) -> None:
-        """Its process ends with the last of the matchers that it has."""
-        if self._hosts.get(host.key) is host:
-            del self._hosts[host.key]
-            host.door.close()
+    def _close_control(self, process: _Process) -> None:
+        """The process takes no more matchers, and ends with the last one that it has."""
+        if self._open_processes.get(process.key) is process:
+            del self._open_processes[process.key]
+            process.control.close()
 
-    def _fork(self, door: socket.socket) -> None:
-        if self._forker:
+    def _fork(self, control: socket.socket) -> None:
+        if self._fork_server:
             with suppress(ConnectionError):
-                socket.send_fds(self._forker[1], [b"f"], [door.fileno()])
+                socket.send_fds(self._fork_server[1], [b"f"], [control.fileno()])
                 return
             self.close()
         ours, theirs = socket.socketpair()
-        command = [sys.executable, "-Pm", "common.grammar.forker", json.dumps(self._arguments)]
+        command = [sys.executable, "-Pm", "common.grammar.fork_server", json.dumps(self._arguments)]
         with theirs:
-            # In a session of its own, so that a Ctrl-C leaves it to the replies that drain.
-            process = subprocess.Popen(
+            # In a session of its own, so that Ctrl-C does not end it while replies still drain.
+            server = subprocess.Popen(
                 command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
             )
-        self._forker = process, ours
+        self._fork_server = server, ours
         wire.send(ours, self._tokenizer)
-        socket.send_fds(ours, [b"f"], [door.fileno()])
+        socket.send_fds(ours, [b"f"], [control.fileno()])
 
     def close(self) -> None:
-        if self._forker:
-            (process, link), self._forker = self._forker, None
-            link.close()
-            process.kill()
-            process.wait()
+        if self._fork_server:
+            (server, connection), self._fork_server = self._fork_server, None
+            connection.close()
+            server.kill()
+            server.wait()
 
 
 class Matcher:
-    """Its whole state is the grammar and the tokens so far."""
+    """One reply's grammar. Its state is only the tokens so far, so a new process can take over."""
 
     mask: bytes  # a bit for each token that may come next
     must_end: bool
@@ -143,25 +147,30 @@ class Matcher:
         self,
         matchers: Matchers,
         grammar: Grammar,
-        ends: Sequence[int],
+        end_tokens: Sequence[int],
         tokens: Sequence[int],
         siblings: Siblings | None = None,
     ) -> None:
-        """`ends` are allowed wherever the reply may end. `tokens` are the reply so far."""
+        """`end_tokens` are allowed wherever the reply may end. `tokens` are the reply so far."""
         self._matchers, self._field = matchers, grammar.field
         self._tokens = list(tokens)
-        self._opening = {"lark": grammar.lark, "ends": list(ends), "tokens": self._tokens}
-        self._allowance = _USUAL
+        self._opening = {
+            "lark": grammar.lark,
+            "end_tokens": list(end_tokens),
+            "tokens": self._tokens,
+        }
+        self._limits = _USUAL
         self._siblings = siblings
-        self._link: socket.socket | None = None
-        self._pid = 0  # of the process at the link's other end
-        self._host: _Host | None = None
+        self._connection: socket.socket | None = None
+        self._pid = 0  # of the process at the connection's other end
+        self._process: _Process | None = None
         self._closed = False
         self._updating = threading.Lock()
+        # `mask` and `must_end` are set once this is done.
         self.ready = matchers.threads.submit(self._update)
 
     def advance(self, token: int) -> Future[None]:
-        """`mask` and `must_end` are up to date when the future is done, as they are by `ready`."""
+        """Consumes a token. `mask` and `must_end` are up to date once the future is done."""
         self._tokens.append(token)
         return self._matchers.threads.submit(self._update)
 
@@ -169,86 +178,96 @@ class Matcher:
         with self._updating:
             answer = self._ask()
         if answer[0] == wire.FAILED:
-            raise self._refusal(_PLACE_IN_LARK.sub("", answer[1:].decode()))
+            raise self._refusal(_LARK_POSITION.sub("", answer[1:].decode()))
         self.mask, self.must_end = answer[1:], answer[0] == wire.MUST_END
 
     def _ask(self) -> bytes:
-        """Its process may die, by its limits or by anyone's hand. Each time it is given more."""
+        """The process's answer. If it dies, of its limits or by a kill, another is tried.
+
+        The order is a shared process, then one of its own, then one with the large limits.
+        """
         if self._siblings:
             with suppress(ConnectionError):
                 return self._exchange()
-            self._siblings = None  # another's step may have been the cause
-            self._hang_up()
+            self._siblings = None  # a sibling's step may have killed the process
+            self._disconnect()
         with suppress(ConnectionError):
             return self._exchange()
-        self._hang_up()
-        if self._allowance is _USUAL:
-            self._take_large_place()
+        self._disconnect()
+        if self._limits is _USUAL:
+            self._take_large_slot()
         try:
             return self._exchange()
         except ConnectionError:
             raise self._refusal(_TOO_COMPLEX, TooComplexError) from None
 
-    def _take_large_place(self) -> None:
-        for _ in range(round(_LARGE_WAIT_SECONDS / _LOOK_SECONDS)):
+    def _take_large_slot(self) -> None:
+        for _ in range(round(_LARGE_WAIT_SECONDS / _POLL_SECONDS)):
             if self._closed:
                 break
-            if self._matchers.large_places.acquire(timeout=_LOOK_SECONDS):
-                self._allowance = _LARGE
+            if self._matchers.large_slots.acquire(timeout=_POLL_SECONDS):
+                self._limits = _LARGE
                 return
         raise OverloadedError(
             f"{_LARGE_AT_ONCE} grammars as large as this {self._field} are in use; try again later"
         )
 
     def _exchange(self) -> bytes:
-        if link := self._link:
-            wire.send(link, wire.NUMBER.pack(self._tokens[-1]))
+        """Sends the last token, or to a new process the opening, and waits for the answer."""
+        if connection := self._connection:
+            wire.send(connection, wire.NUMBER.pack(self._tokens[-1]))
         else:
-            seats = min(self._siblings.choices, _CHOICES_PER_PROCESS) if self._siblings else 1
-            allowance = self._allowance._replace(memory=self._allowance.memory * seats)
-            opening = self._opening | {"allowance": allowance, "is_shared": seats > 1}
-            wire.send(link := self._start(seats), json.dumps(opening).encode())
-        wait_for_answer(link, self._pid)
-        return wire.receive(link)
+            slots = min(self._siblings.choices, _CHOICES_PER_PROCESS) if self._siblings else 1
+            limits = self._limits._replace(memory=self._limits.memory * slots)
+            opening = self._opening | {"limits": limits, "is_shared": slots > 1}
+            wire.send(connection := self._connect(slots), json.dumps(opening).encode())
+        wait_for_answer(connection, self._pid)
+        return wire.receive(connection)
 
-    def _start(self, seats: int) -> socket.socket:
+    def _connect(self, slots: int) -> socket.socket:
         key = (self._siblings.key, self._opening["lark"]) if self._siblings else self
         try:
-            self._link, theirs = socket.socketpair()
+            self._connection, theirs = socket.socketpair()
             with theirs:
                 if not self._closed:
-                    self._host = self._matchers.seat(theirs, key, seats)
-            (self._pid,) = wire.NUMBER.unpack(wire.receive(self._link))
+                    self._process = self._matchers.attach(theirs, key, slots)
+            (self._pid,) = wire.NUMBER.unpack(wire.receive(self._connection))
         except OSError as error:
             if self._siblings and isinstance(error, ConnectionError):
                 raise
             raise UnavailableError(f"cannot start a process for the grammar: {error}") from None
-        return self._link
+        return self._connection
 
     def _refusal(
         self, reason: str, kind: type[InvalidRequestError] = InvalidRequestError
     ) -> InvalidRequestError:
         return kind(f"{self._field} cannot be enforced: {reason}", self._field)
 
-    def _hang_up(self) -> None:
-        link, host, self._link, self._host = self._link, self._host, None, None
-        if link:
-            link.close()
-        if host:
-            self._matchers.leave(host)
+    def _disconnect(self) -> None:
+        connection, process, self._connection, self._process = (
+            self._connection,
+            self._process,
+            None,
+            None,
+        )
+        if connection:
+            connection.close()
+        if process:
+            self._matchers.detach(process)
 
     def close(self) -> None:
         self._closed = True
-        if link := self._link:
-            # A thread that waits for an answer waits on. The process keeps its place until it has
-            # answered or run out of time, and only that thread would see it get stuck.
+        if connection := self._connection:
+            # Shut only our sending side, so that a thread that awaits an answer goes on waiting.
+            # The process counts against the large slots until it answers or runs out of time, and
+            # only that thread's watchdog would notice if it got stuck.
             with suppress(OSError):
-                link.shutdown(socket.SHUT_WR)
-        self._matchers.threads.submit(self._let_go)
+                connection.shutdown(socket.SHUT_WR)
+        self._matchers.threads.submit(self._release)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         with self._updating:
-            self._hang_up()
-            if self._allowance is _LARGE:
-                self._allowance = _USUAL
-                self._matchers.large_places.release()
+            self._disconnect()
+            if self._limits is _LARGE:
+                self._limits = _USUAL
+                self._matchers.large_slots.release()

@@ -1,8 +1,8 @@
 """What a matcher's process and its owner say to each other.
 
-The process says that it has taken a socket by sending its process id. The owner sends a JSON
-opening, then each token in turn. The process answers each with a byte for its state, then a mask or
-a reason.
+Every message is its length, then its bytes. The process first sends its process id. The owner sends
+an opening in JSON, and then one token at a time. The process answers each with one byte of state,
+followed by a bit for each allowed token or, after FAILED, by the reason.
 """
 
 import socket
@@ -12,19 +12,19 @@ MAY_GO_ON, MUST_END, FAILED = range(3)
 NUMBER = struct.Struct("<I")
 
 
-def send(link: socket.socket, message: bytes) -> None:
-    link.sendall(NUMBER.pack(len(message)) + message)
+def send(connection: socket.socket, message: bytes) -> None:
+    connection.sendall(NUMBER.pack(len(message)) + message)
 
 
-def receive(link: socket.socket) -> bytes:
+def receive(connection: socket.socket) -> bytes:
     """Raises OSError if the other end has gone."""
-    return _read(link, *NUMBER.unpack(_read(link, NUMBER.size)))
+    return _read(connection, *NUMBER.unpack(_read(connection, NUMBER.size)))
 
 
-def _read(link: socket.socket, size: int) -> bytes:
+def _read(connection: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        if not (part := link.recv(size - len(data), socket.MSG_WAITALL)):
+        if not (part := connection.recv(size - len(data), socket.MSG_WAITALL)):
             raise ConnectionResetError("the other end has closed")
         data += part
     return data

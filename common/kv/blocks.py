@@ -24,7 +24,8 @@ def extend_chain(
 ) -> list[bytes]:
     """Appends the hash of each full block of `tokens` that `hashes` lacks.
 
-    A block's mark stands for whatever decides its KV besides its tokens.
+    `marks` gives, by block index, extra bytes to hash. They stand for whatever decides a block's KV
+    besides its tokens, such as an image tile.
     """
     for block in range(len(hashes), len(tokens) // BLOCK_TOKENS):
         packed = _TOKENS.pack(*tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS])
@@ -41,7 +42,10 @@ def blocks_covering(tokens: int) -> int:
 
 
 def reusable_blocks(tokens: int) -> int:
-    """Full blocks before the last token, which must be computed to get its logits."""
+    """How many of a prompt's blocks may come from a cache.
+
+    The last token's block may not, since that token must be computed to get its logits.
+    """
     return (tokens - 1) // BLOCK_TOKENS
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from common.kv.frames import checksum, fill_frame, in_frames, is_well_formed, split_pieces
-from common.kv.layout import FeatureLayout, KvLayout
+from common.kv.layout import BlockLayout, FeatureLayout
 from kvrelay.v1 import store_pb2 as pb
 
 if TYPE_CHECKING:
@@ -31,7 +31,10 @@ class StoreError(Exception):
 
 
 def is_own_cancellation() -> bool:
-    """gRPC also raises CancelledError in a task that nobody cancelled, when its call was."""
+    """Whether the current task was itself cancelled.
+
+    A CancelledError does not prove that: gRPC also raises one when only the call was cancelled.
+    """
     task = asyncio.current_task()
     return bool(task and task.cancelling())
 
@@ -58,7 +61,7 @@ class Hold:
         self._call = store.Hold()
 
     async def open(self, request_key: str, hashes: Sequence[bytes], *, sealed: bool = False) -> int:
-        """Returns how many blocks, from the first, the store has."""
+        """Opens the hold, and returns how many leading blocks of `hashes` the store has."""
         with _store_errors():
             opening = pb.HoldRequest(request_key=request_key, block_hashes=hashes, seal=sealed)
             await self._call.write(opening)
@@ -68,6 +71,7 @@ class Hold:
         return reply.stored_blocks
 
     async def seal(self) -> None:
+        """Tells the store that no more blocks are coming, so that pulls stop waiting."""
         # If the store is gone, so are the pulls that were waiting.
         with suppress(StoreError), _store_errors():
             await self._call.write(pb.HoldRequest(seal=True))
@@ -80,7 +84,7 @@ class Hold:
 async def hold_stored(
     store: "StoreAsyncStub", request_key: str, hashes: Sequence[bytes]
 ) -> AsyncIterator[int]:
-    """Holds what the store has now, and yields how many blocks, from the first, that is."""
+    """Holds the blocks that the store already has, and yields the length of that prefix."""
     hold = Hold(store)
     try:
         yield await hold.open(request_key, hashes, sealed=True)
@@ -91,7 +95,7 @@ async def hold_stored(
 @dataclass(frozen=True)
 class Pulled:
     end: int  # every wanted block before this one arrived whole
-    shortfall: str = ""
+    shortfall: str = ""  # why block `end` did not: "missing", "store_lost" or "checksum"
 
 
 @dataclass(frozen=True)
@@ -101,14 +105,14 @@ class StoreClient:
     store: "StoreAsyncStub"
     request_key: str
     hashes: Sequence[bytes]
-    layout: KvLayout | FeatureLayout
+    layout: BlockLayout | FeatureLayout
 
     def push(
         self, blocks: range, read: ReadPieces, shared_key: str = ""
     ) -> AbstractAsyncContextManager[SendPieces | None]:
-        """Yields a function that sends pieces, or None if the store has them all already.
+        """Yields a function that sends pieces, or None if the store has all the blocks already.
 
-        On leaving, the store has all that were sent.
+        Once the `async with` block has ended, the store has every piece that was sent.
         """
         header = pb.PushHeader(
             request_key=self.request_key,
@@ -121,7 +125,10 @@ class StoreClient:
         return self._push(header, read)
 
     async def add_to_push(self, layers: list[int], blocks: list[int], data: bytes) -> None:
-        """To another process's open push, whose shared key is this client's `request_key`."""
+        """Sends pieces into a push that another process has open.
+
+        This client's `request_key` must be that push's `shared_key`.
+        """
         wanted = list(zip(layers, blocks, strict=True))
         pieces = dict(zip(wanted, split_pieces(data, len(wanted)), strict=True))
 
@@ -141,7 +148,8 @@ class StoreClient:
         async def send(pieces: Sequence[Piece]) -> None:
             for group in in_frames(pieces, self.layout.piece_bytes):
                 layers, indices = [piece[0] for piece in group], [piece[1] for piece in group]
-                # Filled in place: passing a frame to a constructor would copy its data.
+                # The frame is filled in place, since passing it to a constructor would copy its
+                # data.
                 request = pb.PushRequest()
                 fill_frame(request.frame, layers, indices, read(layers, indices), self.hashes)
                 await call.write(request)
@@ -157,7 +165,7 @@ class StoreClient:
             call.cancel()
 
     async def pull(self, blocks: range, write: WritePieces, layers: range | None = None) -> Pulled:
-        """Never fails: a block that is lost, late or corrupt is a cache miss."""
+        """Pulls blocks into `write`. A lost, late or corrupt block is a miss, never an error."""
         layers = layers or range(self.layout.pieces)
         arrived: Counter[int] = Counter()
         corrupt: set[int] = set()
@@ -199,8 +207,10 @@ class StoreClient:
             return False
         layers, blocks = list(frame.layers), list(frame.blocks)
         pieces = split_pieces(data, len(layers))
-        for piece, layer, block, given in zip(pieces, layers, blocks, frame.checksums, strict=True):
-            if checksum(piece, self.hashes[block], layer) == given:
+        for piece, layer, block, expected in zip(
+            pieces, layers, blocks, frame.checksums, strict=True
+        ):
+            if checksum(piece, self.hashes[block], layer) == expected:
                 arrived[block] += 1
             else:
                 corrupt.add(block)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def checksum(piece: bytes | memoryview, block_hash: bytes, layer: int) -> int:
-    """Covers the piece's address too, so good bytes in the wrong place also fail."""
+    """A piece's checksum. It covers the block and layer too, so a misplaced piece also fails."""
     return xxh3_64_intdigest(piece, int.from_bytes(block_hash[:8], "little") ^ layer)
 
 
@@ -43,7 +43,10 @@ def fill_frame(
 
 
 def is_well_formed(frame: Frame, data: bytes, blocks: range, layers: int, piece_bytes: int) -> bool:
-    """`data` is `frame.data`, which is copied each time that it is read."""
+    """Whether a frame's lists and data agree in length, and its indices are in range.
+
+    The caller passes `frame.data` as `data`, because protobuf copies that field on every read.
+    """
     count = len(frame.layers)
     return (
         count == len(frame.blocks) == len(frame.checksums)

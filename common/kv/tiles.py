@@ -18,7 +18,7 @@ class Tile(NamedTuple):
 
 
 def tile_marks(tiles: Iterable[Tile]) -> dict[int, bytes]:
-    """What enters the hash of each block in which tiles start."""
+    """The `marks` for `extend_chain`: by block, the slot and digest of each tile starting there."""
     marks: dict[int, bytes] = {}
     for tile in tiles:
         block, slot = divmod(tile.start, BLOCK_TOKENS)

@@ -10,7 +10,7 @@ _COMMIT_SECONDS = 6.0
 
 
 def commit_memory(touches: Iterable[object]) -> None:
-    """Draws on `touches`, each of which touches some memory, for as long as a start may take."""
+    """Runs `touches`, each step of which faults in some memory, for at most a few seconds."""
     deadline = time.monotonic() + _COMMIT_SECONDS
     for _ in touches:
         if time.monotonic() > deadline:
@@ -18,7 +18,7 @@ def commit_memory(touches: Iterable[object]) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc would otherwise fault a frame's pages in anew for each of its copies."""
+    """Has glibc reuse large freed buffers, or each copy of a frame would fault in new pages."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 4 << 20)

@@ -1,3 +1,5 @@
+"""How a process ends when it cannot go on."""
+
 import logging
 import os
 from typing import NoReturn
@@ -8,7 +10,7 @@ class StartupError(Exception):
 
 
 def exit_now(problem: str = "") -> NoReturn:
-    """For a rank of a group, whose threads may be waiting for another that will never answer."""
+    """Exits without joining threads, which in a sharded worker may be waiting for a dead rank."""
     if problem:
         logging.getLogger(__name__).error("%s", problem)
     logging.shutdown()  # writes the lines that are still waiting

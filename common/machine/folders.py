@@ -29,7 +29,7 @@ def data_folder(setting: str | None) -> Path:
 
 
 @contextmanager
-def own_folder(folder: Path) -> Iterator[Path]:
+def lock_data_folder(folder: Path) -> Iterator[Path]:
     """Creates a data folder and keeps other processes out of it."""
     lock = FileLock(folder / "lock")
     try:

@@ -15,12 +15,12 @@ _OLDEST = (8, 0)  # Ampere, the first with bfloat16
 
 class Gpus(NamedTuple):
     names: tuple[str, ...] = ()  # each as CUDA_VISIBLE_DEVICES takes it
-    problem: str = ""  # why there is none
+    problem: str = ""  # why there are none
     is_expected: bool = False  # the machine has a driver, and nobody has hidden its GPUs
 
 
 def gpus_for(backend: str) -> tuple[str, ...]:
-    """Those that this --backend runs on."""
+    """The GPUs that this --backend runs on; none if it runs on the CPU."""
     gpus = _find_gpus() if backend in ("auto", "cuda") else Gpus()
     if backend == "cuda" and not gpus.names:
         raise StartupError(f"--backend cuda: {gpus.problem}")
@@ -42,11 +42,11 @@ def _find_gpus() -> Gpus:
     if torch.version.cuda is None:
         return Gpus((), f"torch {torch.__version__} was built without CUDA", True)
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return usable_gpus([torch.cuda.get_device_capability(at) for at in range(count)], visible)
+    return usable_gpus([torch.cuda.get_device_capability(index) for index in range(count)], visible)
 
 
 def usable_gpus(capabilities: list[tuple[int, int]], visible: str | None) -> Gpus:
-    """A worker takes the first that it sees, so that one must do."""
+    """Those that are new enough. None if the first is too old, since a worker takes the first."""
     if not capabilities:
         return Gpus((), "torch finds no GPU", True)
     if capabilities[0] < _OLDEST:
@@ -54,4 +54,4 @@ def usable_gpus(capabilities: list[tuple[int, int]], visible: str | None) -> Gpu
         return Gpus((), problem.format(*capabilities[0], *_OLDEST), True)
     names = visible.split(",") if visible else map(str, range(len(capabilities)))
     pairs = zip(names, capabilities, strict=False)
-    return Gpus(tuple(name.strip() for name, own in pairs if own >= _OLDEST))
+    return Gpus(tuple(name.strip() for name, capability in pairs if capability >= _OLDEST))

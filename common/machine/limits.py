@@ -63,8 +63,8 @@ def available_memory(cgroups: Path = _CGROUPS) -> int:
 def memory_budget(setting: str, flag: str, *, reserved: int = 0, sharers: int = 1) -> int:
     """The bytes that a memory flag asks for, beside `reserved` bytes of weights.
 
-    `auto` splits half of what is left among `sharers`, but a small model gets no more than it
-    could use well.
+    `auto` splits half of what is left among `sharers`. It stops at six times the weights' size
+    (256 MiB at least), or at 2 GiB where there are no weights.
     """
     available = available_memory()
     left = available - reserved

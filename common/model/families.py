@@ -5,8 +5,29 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from common.machine.errors import StartupError
-from common.model.options import Config, read_rope, require, rope_options, size, yarn_gain
-from common.model.spec import Experts, Latent, ModelSpec, Routing, Vision, WeightNames, YarnScaling
+from common.model.edits import with_experts, with_layers, with_mixers, with_windows
+from common.model.options import (
+    Config,
+    read_partial_rope,
+    read_rope,
+    require,
+    rope_options,
+    size,
+    yarn_gain,
+)
+from common.model.spec import (
+    AttentionSpec,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelSpec,
+    NormSpec,
+    Routing,
+    Vision,
+    YarnScaling,
+)
+from common.model.weight_names import WeightNames
 
 _MOE = "model.layers.{0}.block_sparse_moe."
 
@@ -19,20 +40,23 @@ def _llama(config: Config) -> ModelSpec:
     rope = read_rope(config, context)
     if isinstance(yarn := rope.scaling, YarnScaling):
         context = max(context, int(yarn.factor * yarn.original_max_position_embeddings))
-    return ModelSpec(
-        vocab_size=size(config, "vocab_size"),
-        hidden_size=hidden,
-        mlp_size=size(config, "intermediate_size"),
-        layers=size(config, "num_hidden_layers"),
+    attention = AttentionSpec(
         heads=heads,
         kv_heads=size(config, "num_key_value_heads", heads),
         head_dim=size(config, "head_dim", hidden // heads),
-        context=context,
-        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         rope=rope,
-        tied_embeddings=config.get("tie_word_embeddings", False),
         qkv_bias=bool(config.get("attention_bias")),
         out_bias=bool(config.get("attention_bias")),
+    )
+    norm = NormSpec(float(config.get("rms_norm_eps", 1e-6)))
+    layer = LayerSpec(attention, MlpSpec(size(config, "intermediate_size")), norm)
+    return ModelSpec(
+        vocab_size=size(config, "vocab_size"),
+        hidden_size=hidden,
+        context=context,
+        layers=(layer,) * size(config, "num_hidden_layers"),
+        final_norm=norm,
+        tied_embeddings=config.get("tie_word_embeddings", False),
     )
 
 
@@ -41,12 +65,12 @@ def _windowed(spec: ModelSpec, config: Config, first_layer: int = 0) -> ModelSpe
         return spec
     kinds = config.get("layer_types") or [
         "sliding_attention" if layer >= first_layer else "full_attention"
-        for layer in range(spec.layers)
+        for layer in range(len(spec.layers))
     ]
-    if len(kinds) != spec.layers or set(kinds) - {"sliding_attention", "full_attention"}:
+    if len(kinds) != len(spec.layers) or set(kinds) - {"sliding_attention", "full_attention"}:
         raise ValueError("layer_types must be sliding_attention or full_attention for each layer")
     window = size(config, "sliding_window")
-    return replace(spec, windows=tuple(window * (kind == "sliding_attention") for kind in kinds))
+    return with_windows(spec, [window if kind == "sliding_attention" else 0 for kind in kinds])
 
 
 def _mistral(config: Config) -> ModelSpec:
@@ -62,20 +86,19 @@ def _qwen(config: Config, first_windowed: int) -> ModelSpec:
 
 def _qwen2(config: Config) -> ModelSpec:
     spec = _qwen(config, config.get("max_window_layers", 28))
-    return replace(spec, qkv_bias=True, out_bias=False)
+    return with_mixers(spec, qkv_bias=True, out_bias=False)
 
 
 def _qwen3(config: Config) -> ModelSpec:
     spec = _qwen({"head_dim": 128, **config}, config.get("max_window_layers", 28))
-    return replace(spec, qk_norm=True)
+    return with_mixers(spec, qk_norm=True)
 
 
 def _granite(config: Config) -> ModelSpec:
+    spec = with_mixers(_llama(config), scale=float(config.get("attention_multiplier", 1)))
     return replace(
-        _llama(config),
-        attention_scale=float(config.get("attention_multiplier", 1)),
+        with_layers(spec, residual_scale=float(config.get("residual_multiplier", 1))),
         embedding_scale=float(config.get("embedding_multiplier", 1)),
-        residual_scale=float(config.get("residual_multiplier", 1)),
         logit_scale=1 / float(config.get("logits_scaling", 1)),
     )
 
@@ -86,22 +109,17 @@ def _gpt2(config: Config) -> ModelSpec:
     require(config, "scale_attn_by_inverse_layer_idx", False)
     require(config, "add_cross_attention", False)
     heads, hidden = size(config, "n_head"), size(config, "n_embd")
+    attention = AttentionSpec(heads, heads, hidden // heads, None, qkv_bias=True, out_bias=True)
+    norm = NormSpec(float(config.get("layer_norm_epsilon", 1e-5)), centred=True)
+    layer = LayerSpec(attention, MlpSpec(size(config, "n_inner", 4 * hidden), "gelu"), norm)
     return ModelSpec(
         vocab_size=size(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=size(config, "n_inner", 4 * hidden),
-        layers=size(config, "n_layer"),
-        heads=heads,
-        kv_heads=heads,
-        head_dim=hidden // heads,
         context=size(config, "n_positions"),
-        norm_eps=float(config.get("layer_norm_epsilon", 1e-5)),
-        rope=None,
+        layers=(layer,) * size(config, "n_layer"),
+        final_norm=norm,
         tied_embeddings=config.get("tie_word_embeddings", True),
-        layer_norm=True,
-        gelu=True,
-        qkv_bias=True,
-        out_bias=True,
+        learned_positions=True,
         float32_inputs=True,  # attention in its early layers magnifies their rounding
         names=WeightNames(
             embedding="wte",
@@ -118,34 +136,78 @@ def _gpt2(config: Config) -> ModelSpec:
     )
 
 
-def _plain_experts(config: Config) -> Experts:
+def _gpt_neox(config: Config) -> ModelSpec:
+    require(config, "hidden_act", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh")
+    heads, hidden = size(config, "num_attention_heads"), size(config, "hidden_size")
+    context, bias = (
+        size(config, "max_position_embeddings", 2048),
+        config.get("attention_bias", True),
+    )
+    # transformers 4 wrote rope's options under names of this family's own.
+    older = {
+        "rope_theta": config.get("rotary_emb_base"),
+        "partial_rotary_factor": config.get("rotary_pct", 0.25),
+    }
+    rope, rotated = read_partial_rope(older | dict(rope_options(config)), context, hidden // heads)
+    attention = AttentionSpec(
+        heads, heads, hidden // heads, rope, qkv_bias=bias, out_bias=bias, partial_rope=rotated
+    )
+    is_exact = config.get("hidden_act", "gelu") == "gelu"
+    mlp = MlpSpec(size(config, "intermediate_size"), "gelu_erf" if is_exact else "gelu")
+    norm = NormSpec(float(config.get("layer_norm_eps", 1e-5)), centred=True)
+    layer = LayerSpec(attention, mlp, norm, parallel=config.get("use_parallel_residual", True))
+    return ModelSpec(
+        vocab_size=size(config, "vocab_size"),
+        hidden_size=hidden,
+        context=context,
+        layers=(layer,) * size(config, "num_hidden_layers"),
+        final_norm=norm,
+        tied_embeddings=config.get("tie_word_embeddings", False),
+        names=WeightNames(
+            embedding="gpt_neox.embed_in",
+            attention_norm="gpt_neox.layers.{0}.input_layernorm",
+            fused_qkv="gpt_neox.layers.{0}.attention.query_key_value",
+            attention_out="gpt_neox.layers.{0}.attention.dense",
+            mlp_norm="gpt_neox.layers.{0}.post_attention_layernorm",
+            up="gpt_neox.layers.{0}.mlp.dense_h_to_4h",
+            down="gpt_neox.layers.{0}.mlp.dense_4h_to_h",
+            final_norm="gpt_neox.final_layer_norm",
+            head="embed_out",
+            qkv_by_head=True,
+        ),
+    )
+
+
+def _plain_experts(config: Config) -> ExpertsSpec:
     routing = Routing(size(config, "num_experts_per_tok"))
-    return Experts(size(config, "num_local_experts"), size(config, "intermediate_size"), routing)
+    return ExpertsSpec(
+        size(config, "num_local_experts"), size(config, "intermediate_size"), routing
+    )
 
 
 def _mixtral(config: Config) -> ModelSpec:
     spec = _mistral({"sliding_window": None, "rope_theta": 1e6, "rms_norm_eps": 1e-5, **config})
     expert = tuple(f"{_MOE}experts.{{1}}.{name}" for name in ("w1", "w3", "w2"))
     names = WeightNames(router=_MOE + "gate", expert=expert)
-    return replace(spec, experts=_plain_experts(config), names=names)
+    return replace(with_experts(spec, _plain_experts(config)), names=names)
 
 
 def _granite_moe(config: Config) -> ModelSpec:
     stacks = (_MOE + "input_linear", _MOE + "output_linear")
     names = WeightNames(router=_MOE + "router.layer", expert=stacks)
-    return replace(_granite(config), experts=_plain_experts(config), names=names)
+    return replace(with_experts(_granite(config), _plain_experts(config)), names=names)
 
 
 def _qwen3_moe(config: Config) -> ModelSpec:
     spec, every = _qwen(config, 0), size(config, "decoder_sparse_step", 1)
-    named = config.get("mlp_only_layers") or ()
-    experts = Experts(
+    experts = ExpertsSpec(
         size(config, "num_experts", config.get("num_local_experts")),
         size(config, "moe_intermediate_size"),
         Routing(size(config, "num_experts_per_tok"), bool(config.get("norm_topk_prob"))),
-        dense_layers=tuple(at for at in range(spec.layers) if at in named or (at + 1) % every),
     )
-    return replace(spec, qk_norm=True, experts=experts)
+    named = config.get("mlp_only_layers") or ()
+    dense = [layer for layer in range(len(spec.layers)) if layer in named or (layer + 1) % every]
+    return with_experts(with_mixers(spec, qk_norm=True), experts, dense)
 
 
 def _deepseek(config: Config, routing: Routing, *, interleaved: bool) -> ModelSpec:
@@ -153,25 +215,25 @@ def _deepseek(config: Config, routing: Routing, *, interleaved: bool) -> ModelSp
     require(config, "moe_layer_freq", 1)
     names = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
     rank, rope_dim, key_dim, value_dim = (size(config, name, multiple=32) for name in names)
-    query_rank = size(config, "q_lora_rank") if config["q_lora_rank"] else 0
     spec, gain = _llama(config), 1.0
-    if spec.rope and spec.rope.scaling:
-        gain = yarn_gain(spec.rope.scaling.factor, rope_options(config).get("mscale_all_dim") or 0)
-    expert_size = size(config, "moe_intermediate_size")
-    return replace(
-        spec,
-        kv_heads=1,
-        head_dim=rope_dim + rank,
-        attention_scale=gain * gain / math.sqrt(key_dim + rope_dim),
-        latent=Latent(rank, rope_dim, key_dim, value_dim, query_rank, interleaved),
-        experts=Experts(
-            size(config, "n_routed_experts"),
-            expert_size,
-            replace(routing, scale=float(config["routed_scaling_factor"])),
-            shared_size=expert_size * (config["n_shared_experts"] or 0),
-            dense_layers=tuple(range(config["first_k_dense_replace"])),
-        ),
+    if (rope := spec.layers[0].mixer.rope) and rope.scaling:
+        gain = yarn_gain(rope.scaling.factor, rope_options(config).get("mscale_all_dim") or 0)
+    attention = LatentAttentionSpec(
+        *(size(config, "num_attention_heads"), rank, rope_dim, key_dim, value_dim),
+        query_rank=size(config, "q_lora_rank") if config["q_lora_rank"] else 0,
+        interleaved=interleaved,
+        rope=rope,
+        scale=gain * gain / math.sqrt(key_dim + rope_dim),
     )
+    expert_size = size(config, "moe_intermediate_size")
+    experts = ExpertsSpec(
+        size(config, "n_routed_experts"),
+        expert_size,
+        replace(routing, scale=float(config["routed_scaling_factor"])),
+        shared_size=expert_size * (config["n_shared_experts"] or 0),
+    )
+    dense = range(config["first_k_dense_replace"])
+    return with_experts(with_layers(spec, mixer=attention), experts, dense)
 
 
 def _grouped(routing: Routing, config: Config) -> Routing:
@@ -201,34 +263,28 @@ def _siglip(config: Config) -> ModelSpec:
     require(config, "hidden_act", "gelu_pytorch_tanh")
     require(config, "num_channels", 3)
     heads, hidden = size(config, "num_attention_heads", 16), size(config, "hidden_size", 1152)
-    tower = "model.vision_model."
-    layer = tower + "encoder.layers.{0}."
+    attention = AttentionSpec(heads, heads, hidden // heads, None, qkv_bias=True, out_bias=True)
+    mlp = MlpSpec(size(config, "intermediate_size", 3072), "gelu")
+    norm = NormSpec(float(config.get("layer_norm_eps", 1e-6)), centred=True)
+    encoder = "model.vision_model."
+    layer = encoder + "encoder.layers.{0}."
     return ModelSpec(
         vocab_size=0,
         hidden_size=hidden,
-        mlp_size=size(config, "intermediate_size", 3072),
-        layers=size(config, "num_hidden_layers", 12),
-        heads=heads,
-        kv_heads=heads,
-        head_dim=hidden // heads,
         context=(size(config, "image_size", 224) // size(config, "patch_size", 32)) ** 2,
-        norm_eps=float(config.get("layer_norm_eps", 1e-6)),
-        rope=None,
-        tied_embeddings=False,
-        layer_norm=True,
-        gelu=True,
-        qkv_bias=True,
-        out_bias=True,
+        layers=(LayerSpec(attention, mlp, norm),) * size(config, "num_hidden_layers", 12),
+        final_norm=norm,
+        learned_positions=True,
         names=WeightNames(
-            embedding=tower + "embeddings.patch_embedding",
-            positions=tower + "embeddings.position_embedding",
+            embedding=encoder + "embeddings.patch_embedding",
+            positions=encoder + "embeddings.position_embedding",
             attention_norm=layer + "layer_norm1",
             attention=layer + "self_attn",
             attention_out=layer + "self_attn.out_proj",
             mlp_norm=layer + "layer_norm2",
             up=layer + "mlp.fc1",
             down=layer + "mlp.fc2",
-            final_norm=tower + "post_layernorm",
+            final_norm=encoder + "post_layernorm",
             head="model.connector.modality_projection.proj",
         ),
     )
@@ -236,14 +292,15 @@ def _siglip(config: Config) -> ModelSpec:
 
 def _idefics3(config: Config) -> ModelSpec:
     require(config["text_config"], "model_type", "llama")
-    text, eye = _llama(config["text_config"]), config["vision_config"]
-    patch, shuffle = size(eye, "patch_size", 32), size(config, "scale_factor", 2)
-    tile = size(eye, "image_size", 224, multiple=patch * shuffle)
+    text, vision = _llama(config["text_config"]), config["vision_config"]
+    patch, shuffle = size(vision, "patch_size", 32), size(config, "scale_factor", 2)
+    tile = size(vision, "image_size", 224, multiple=patch * shuffle)
+    image_token = size(config, "image_token_id", 128_257)
     return replace(
         text,
         tied_embeddings=config.get("tie_word_embeddings", False),
         names=text.names.moved("model.", "model.text_model."),
-        vision=Vision(_siglip(eye), tile, patch, shuffle, size(config, "image_token_id", 128_257)),
+        vision=Vision(_siglip(vision), tile, patch, shuffle, image_token),
     )
 
 
@@ -254,6 +311,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3": _qwen3,
     "granite": _granite,
     "gpt2": _gpt2,
+    "gpt_neox": _gpt_neox,
     "mixtral": _mixtral,
     "qwen3_moe": _qwen3_moe,
     "granitemoe": _granite_moe,
@@ -264,7 +322,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
 
 
 def read_spec(config: Config) -> ModelSpec:
-    """From config.json. Whatever the decoder would get wrong is refused by name."""
+    """Reads config.json, and refuses by name any option that the layers would get wrong."""
     family = config.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         raise StartupError(

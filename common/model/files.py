@@ -31,7 +31,7 @@ class ModelFiles:
     _contents: dict[str, bytes | None] = field(default_factory=dict, compare=False, repr=False)
 
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """A file's content, or None if there is no such file."""
         if name not in self._contents:
             path = self.folder / name
             try:
@@ -53,7 +53,10 @@ class ModelFiles:
         return content
 
     def image_processor(self) -> dict[str, Any]:
-        """transformers 5 saves it inside the processor's file, and 4 in a file of its own."""
+        """The image processor's settings.
+
+        transformers 5 saves them inside the processor's file, and transformers 4 in their own file.
+        """
         nested = self.json("processor_config.json", required=False).get("image_processor")
         return nested or self.json("preprocessor_config.json")
 
@@ -71,7 +74,10 @@ class ModelFiles:
 
     @cached_property
     def tokenizer_json(self) -> bytes | None:
-        """The file, or what transformers makes of older files. None if there is no tokenizer."""
+        """The content of tokenizer.json, or None if the model has no tokenizer.
+
+        If the model has only older tokenizer files, transformers converts them.
+        """
         if (raw := self.read("tokenizer.json")) is not None:
             return raw
         if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
@@ -79,7 +85,7 @@ class ModelFiles:
         return str(self.load_tokenizer().backend_tokenizer.to_str()).encode()
 
     def weight_names(self) -> list[str]:
-        """Of the files that transformers would load, whether they are here or not."""
+        """The names of the weight files that transformers would load, downloaded or not."""
         chosen = self.json("config.json", required=False).get("transformers_weights")
         present = (name for name in _CHECKPOINTS if (self.folder / name).is_file())
         name = chosen or next(present, None)
@@ -128,7 +134,7 @@ def find_model(model: str, revision: str | None, *, weights: bool) -> ModelFiles
 
 
 def remote_tensor_shapes(model: str, revision: str) -> dict[str, list[int]]:
-    """From the headers of a model's files on the hub."""
+    """The shape of each tensor of a model on the hub, read from the safetensors headers alone."""
     from huggingface_hub import get_safetensors_metadata
 
     try:
@@ -136,11 +142,14 @@ def remote_tensor_shapes(model: str, revision: str) -> dict[str, list[int]]:
     except Exception as error:  # the network's errors come from several libraries
         reason = str(error).strip().partition("\n")[0]
         raise StartupError(f"cannot read the safetensors headers of {model}: {reason}") from None
-    return {name: each.shape for file in remote for name, each in file.tensors.items()}
+    return {name: info.shape for file in remote for name, info in file.tensors.items()}
 
 
 def _bars_only_for_downloads() -> Any:
-    """The hub draws its progress bars even when it has every file. These wait for a byte."""
+    """A progress bar class that stays hidden until there are bytes to download.
+
+    The hub's own bars appear even when every file is already cached.
+    """
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
@@ -165,7 +174,8 @@ def _bars_only_for_downloads() -> Any:
 
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
-    # Imported here: it takes a third of a second, and a folder needs none of it.
+    # Imported late, because the import takes a third of a second and a local folder does not need
+    # it.
     from huggingface_hub import constants, errors, snapshot_download
 
     try:

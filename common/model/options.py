@@ -1,4 +1,4 @@
-"""Reads config.json's options, and refuses by name those that the decoder would get wrong."""
+"""Reads config.json's options. An option that the decoder would get wrong is refused by name."""
 
 from collections.abc import Mapping
 from decimal import Decimal
@@ -35,7 +35,7 @@ def rope_options(config: Config) -> Config:
 
 
 def yarn_gain(factor: float, weight: float) -> float:
-    # Decimal's logarithm is the same on every machine.
+    # Decimal's logarithm is the same on every machine, whereas math.log depends on the C library.
     return 1 + 0.1 * weight * float(Decimal(factor).ln()) if factor > 1 else 1.0
 
 
@@ -71,3 +71,18 @@ def read_rope(config: Config, context: int) -> Rope:
             return Rope(theta, Llama3Scaling(factor, low, high, original))
     why = ", which changes cached keys as a text grows" if kind in ("dynamic", "longrope") else ""
     raise StartupError(f"this model uses {kind} rope scaling{why}; only llama3 and yarn work")
+
+
+def read_partial_rope(options: Config, context: int, head_dim: int) -> tuple[Rope, int]:
+    """Reads a rope that may cover only part of a head.
+
+    Returns the rope, and how many dimensions it rotates, or 0 if it rotates the whole head.
+    """
+    share = options["partial_rotary_factor"]
+    if (rotated := int(head_dim * share)) % 2 or not 0 < rotated <= head_dim:
+        raise StartupError(
+            f"this model's rope covers {share} of a head of {head_dim}; kvrelay needs that to be a "
+            "positive, even number of dimensions"
+        )
+    rope = read_rope({"rope_parameters": {**options, "partial_rotary_factor": 1.0}}, context)
+    return rope, rotated % head_dim

@@ -12,20 +12,28 @@ from common.model.spec import ModelSpec
 PLAN_VERSION = 1
 
 
-def cut_layers(layers: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
-    """Each worker's first layer, then the end. `layers` are costs, in the rooms' unit.
+def cut_layers(layers: Sequence[int], capacities: Sequence[int]) -> tuple[int, ...]:
+    """Returns each worker's first layer, followed by the number of layers.
 
-    Every worker gets a layer. The cut overfills them least, which is not at all if any cut fits;
-    of those that tie, it is the nearest to filling them in proportion.
+    `layers` is each layer's cost and `capacities` is each worker's room, in the same unit. Every
+    worker gets a layer. The cut chosen is the one that exceeds the capacities least, which is not
+    at all if any cut fits. Among ties, it is the one whose loads are nearest to proportional.
     """
     before, count = [0, *accumulate(layers)], len(layers)
-    best: dict[int, tuple[int, float, tuple[int, ...]]] = {0: (0, 0.0, (0,))}  # by layers given out
-    for worker, room in enumerate(rooms):
+    # By the number of layers assigned so far, the best (excess, unevenness, cuts).
+    best: dict[int, tuple[int, float, tuple[int, ...]]] = {0: (0, 0.0, (0,))}
+    for worker, capacity in enumerate(capacities):
         earlier, best = best, {}
         for end in range(worker + 1, count + 1):
-            loads = ((before[end] - before[at], own) for at, own in earlier.items() if at < end)
+            loads = (
+                (before[end] - before[at], partial) for at, partial in earlier.items() if at < end
+            )
             best[end] = min(
-                (over + max(0, load - room), uneven + load * load / max(room, 1), (*cuts, end))
+                (
+                    over + max(0, load - capacity),
+                    uneven + load * load / max(capacity, 1),
+                    (*cuts, end),
+                )
                 for load, (over, uneven, cuts) in loads
             )
     return best[count][2]
@@ -45,9 +53,9 @@ def _read_cuts(path: str, spec: ModelSpec) -> tuple[int, ...]:
         raise StartupError(f"cannot read --plan {path}: {error.strerror}") from None
     except (ValueError, LookupError, TypeError):
         raise StartupError(f"--plan {path} is not what `kvrelay plan --json` prints") from None
-    if not in_order or stages != list(pairwise(cuts)) or cuts[-1] != spec.layers:
+    if not in_order or stages != list(pairwise(cuts)) or cuts[-1] != len(spec.layers):
         raise StartupError(
-            f"--plan {path} does not cover this model's {spec.layers} layers in order"
+            f"--plan {path} does not cover this model's {len(spec.layers)} layers in order"
         )
     return cuts
 

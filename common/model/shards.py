@@ -1,10 +1,10 @@
 """Which part of a model each process of a sharded worker has."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 from common.machine.errors import StartupError
-from common.model.spec import ModelSpec
+from common.model.spec import ExpertsSpec, LatentAttentionSpec, ModelSpec
 
 
 def even_parts(count: int, parts: int) -> list[range]:
@@ -13,7 +13,10 @@ def even_parts(count: int, parts: int) -> list[range]:
 
 @dataclass(frozen=True)
 class Shard:
-    """Some layers, and of each of them one of `columns` parts: heads, outputs and experts."""
+    """One rank's part of a model: a pipeline stage's layers, and one column of each.
+
+    Tensor parallelism cuts a layer's heads, outputs and experts into `columns` parts.
+    """
 
     layers: range
     column: int = 0
@@ -21,29 +24,25 @@ class Shard:
 
     @classmethod
     def whole(cls, spec: ModelSpec) -> "Shard":
-        return cls(range(spec.layers))
+        return cls(range(len(spec.layers)))
 
     @property
     def embeds(self) -> bool:
         return self.layers.start == 0 and self.column == 0
 
     def has_head(self, spec: ModelSpec) -> bool:
-        return self.layers.stop == spec.layers and self.column == 0
+        return self.layers.stop == len(spec.layers) and self.column == 0
 
     def share(self, count: int) -> range:
+        """Which of `count` heads, outputs or experts this column has."""
         return even_parts(count, self.columns)[self.column]
-
-    def narrowed(self, spec: ModelSpec) -> ModelSpec:
-        """With only its own attention heads."""
-        return replace(
-            spec, heads=spec.heads // self.columns, kv_heads=spec.kv_heads // self.columns
-        )
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Stages of layers, each cut into columns. Rank 0 is in the last stage, where the logits are,
-    so that no logits and no sampling settings need travel.
+    """How a worker's ranks are laid out: pipeline stages, each cut into tensor-parallel columns.
+
+    Rank 0 is in the last stage, where the logits are, so no logits or sampling settings travel.
     """
 
     cuts: tuple[int, ...]  # each stage's first layer, then the number of layers
@@ -69,17 +68,20 @@ class Grid:
 
 
 def even_cuts(spec: ModelSpec, stages: int) -> tuple[int, ...]:
-    if stages > spec.layers:
+    if stages > len(spec.layers):
         raise StartupError(
-            f"--pipeline-parallel-size {stages} exceeds this model's {spec.layers} layers"
+            f"--pipeline-parallel-size {stages} exceeds this model's {len(spec.layers)} layers"
         )
-    return (0, *(part.stop for part in even_parts(spec.layers, stages)))
+    return (0, *(part.stop for part in even_parts(len(spec.layers), stages)))
 
 
 def check_columns(spec: ModelSpec, columns: int) -> None:
     flag = f"--tensor-parallel-size {columns}"
-    if spec.kv_heads % columns:
-        heads = "one latent KV head" if spec.latent else f"{spec.kv_heads} KV heads"
-        raise StartupError(f"{flag} does not divide this model's {heads}")
-    if spec.experts and spec.experts.count < columns:
-        raise StartupError(f"{flag} exceeds this model's {spec.experts.count} experts")
+    for mixer in spec.mixers:
+        if mixer.kv_heads % columns:
+            is_latent = isinstance(mixer, LatentAttentionSpec)
+            heads = "one latent KV head" if is_latent else f"{mixer.kv_heads} KV heads"
+            raise StartupError(f"{flag} does not divide this model's {heads}")
+    for experts in spec.feed_forwards:
+        if isinstance(experts, ExpertsSpec) and experts.count < columns:
+            raise StartupError(f"{flag} exceeds this model's {experts.count} experts")

@@ -1,9 +1,12 @@
-"""A model as data: all that the one decoder needs to know about it."""
+"""A model as data: a list of layer specs, and what comes before and after the layers."""
 
-from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Literal
 
 from common.machine.errors import StartupError
+from common.model.weight_names import LLAMA_NAMES, WeightNames
+
+Activation = Literal["swiglu", "gelu", "gelu_erf"]  # "gelu" is the tanh approximation
 
 
 @dataclass(frozen=True)
@@ -31,78 +34,103 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class NormSpec:
+    eps: float
+    centred: bool = False  # a layer norm with a bias, in place of an RMS norm
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Multi-head or grouped-query attention."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    window: int = 0  # how many of the latest keys a query sees; 0 for all
+    scale: float | None = None  # None for 1 / sqrt(head_dim)
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False  # an RMS norm over each query and key head, before rope
+    partial_rope: int = 0  # if rope leaves some of a head's dimensions alone, how many it rotates
+
+    @property
+    def rope_dim(self) -> int:
+        """How many of a head's dimensions, from the first, are rotated."""
+        return self.partial_rope or self.head_dim
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    """DeepSeek's MLA. All heads attend to one vector a token: its rotated part, then its latent."""
+
+    heads: int
+    rank: int  # the latent's width
+    rope_dim: int
+    key_dim: int  # the width of the part of a key that is not rotated
+    value_dim: int
+    query_rank: int  # 0 if queries are not compressed
+    interleaved: bool  # the checkpoint's rope pairs neighbouring dimensions, not halves
+    rope: Rope | None
+    scale: float | None = None  # None for 1 / sqrt(head_dim)
+
+    @property
+    def kv_heads(self) -> int:
+        return 1
+
+    @property
+    def head_dim(self) -> int:
+        return self.rope_dim + self.rank
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """SwiGLU has three matrices and no bias. A GELU has two matrices, each with a bias."""
+
+    size: int
+    activation: Activation = "swiglu"
+
+
+@dataclass(frozen=True)
 class Routing:
-    """How a token's experts are chosen and weighted. Ties go to the lowest."""
+    """How a token's experts are chosen and weighted. A tie goes to the lower expert."""
 
     per_token: int
-    normalize: bool = True  # the chosen ones' weights add up to 1
+    normalize: bool = True  # the chosen experts' weights add up to 1
     scale: float = 1.0
     sigmoid: bool = False  # scores are sigmoids, with a learned bias for choosing; else a softmax
     groups: int = 1
-    groups_per_token: int = 1  # by their best score, or with sigmoids their best two
+    groups_per_token: int = 1  # groups are ranked by their best score, or best two with sigmoids
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertsSpec:
     count: int
-    size: int
+    size: int  # of each expert's MLP
     routing: Routing
-    shared_size: int = 0  # of an MLP that every token goes through as well
-    dense_layers: tuple[int, ...] = ()
+    shared_size: int = 0  # of one more MLP, which every token goes through
+
+
+MixerSpec = AttentionSpec | LatentAttentionSpec
+FeedForwardSpec = MlpSpec | ExpertsSpec
 
 
 @dataclass(frozen=True)
-class Latent:
-    """Every head attends to one vector for each token: its rotated part, then its latent."""
+class LayerSpec:
+    """The mixer looks at other tokens, and the feed-forward at one. Each has a norm before it."""
 
-    rank: int
-    rope_dim: int
-    key_dim: int  # of a head's part that is not rotated
-    value_dim: int
-    query_rank: int  # 0 if queries are not compressed
-    interleaved: bool  # the checkpoint rotates neighbours, not halves
-
-
-@dataclass(frozen=True)
-class WeightNames:
-    """Tensors in the checkpoint, less `.weight`. `{0}` is the layer, and `{1}` the expert."""
-
-    embedding: str = "model.embed_tokens"
-    positions: str = ""
-    attention_norm: str = "model.layers.{0}.input_layernorm"
-    attention: str = "model.layers.{0}.self_attn"
-    fused_qkv: str = ""
-    attention_out: str = "model.layers.{0}.self_attn.o_proj"
-    mlp_norm: str = "model.layers.{0}.post_attention_layernorm"
-    gate: str = "model.layers.{0}.mlp.gate_proj"
-    up: str = "model.layers.{0}.mlp.up_proj"
-    down: str = "model.layers.{0}.mlp.down_proj"
-    router: str = "model.layers.{0}.mlp.gate"
-    # Gate, up and down; or two tensors that stack all experts: gate above up, and down.
-    expert: tuple[str, ...] = tuple(
-        f"model.layers.{{0}}.mlp.experts.{{1}}.{name}_proj" for name in ("gate", "up", "down")
-    )
-    shared_expert: str = "model.layers.{0}.mlp.shared_experts"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
-    inputs_first: bool = False  # a layer's matrices are stored as [inputs][outputs]
-
-    def moved(self, old: str, new: str) -> "WeightNames":
-        """With `new` in place of the prefix `old`."""
-        names = ((field.name, getattr(self, field.name)) for field in fields(self))
-        changes: dict[str, Any] = {
-            key: new + name.removeprefix(old)
-            for key, name in names
-            if isinstance(name, str) and name.startswith(old)
-        }
-        return replace(self, **changes)
+    mixer: MixerSpec
+    feed_forward: FeedForwardSpec
+    norm: NormSpec
+    residual_scale: float = 1.0  # multiplies what each of the two adds to the residual
+    parallel: bool = False  # the feed-forward reads the layer's input, not the mixer's result
 
 
 @dataclass(frozen=True)
 class Vision:
-    """A tower reads a square tile as patches. Each square of `shuffle` by `shuffle` is a token."""
+    """An encoder reads a square tile as patches, and makes a token of each `shuffle` squared."""
 
-    tower: "ModelSpec"  # its embedding reads a patch, and its head makes the decoder's rows
+    encoder: "ModelSpec"  # its embedding reads a patch, and its head makes the decoder's rows
     tile_size: int
     patch_size: int
     shuffle: int
@@ -110,43 +138,45 @@ class Vision:
 
     @property
     def tokens(self) -> int:
-        return self.tower.context // self.shuffle**2
+        """How many tokens stand for one tile."""
+        return self.encoder.context // self.shuffle**2
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What config.json declares, even if no layer uses it. Only identity.py reads these."""
+
+    mlp_size: int = 0
+    experts: ExpertsSpec | None = None
+    dense_layers: tuple[int, ...] = ()
+    windows: bool = False
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     context: int
-    norm_eps: float
-    rope: Rope | None  # None for learned positions
-    tied_embeddings: bool
-    names: WeightNames = WeightNames()
-    layer_norm: bool = False  # in place of RMS norm
-    gelu: bool = False  # an MLP of two matrices with biases, in place of SwiGLU
-    qkv_bias: bool = False
-    out_bias: bool = False
-    qk_norm: bool = False  # RMS norm over each head, before rope
-    windows: tuple[int, ...] = ()  # for each layer, the keys that a query sees; 0 for all
-    attention_scale: float | None = None  # None for 1 / sqrt(head_dim)
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec
+    tied_embeddings: bool = False
+    names: WeightNames = LLAMA_NAMES
+    learned_positions: bool = False
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
     float32_inputs: bool = False  # the native ops do not round activations and queries to bf16
-    experts: Experts | None = None
-    latent: Latent | None = None
     vision: Vision | None = None
+    declared: Declared = Declared()
 
-    def experts_in(self, layer: int) -> Experts | None:
-        return None if self.experts and layer in self.experts.dense_layers else self.experts
+    @property
+    def mixers(self) -> list[MixerSpec]:
+        """Each different mixer once, in the order of the layers."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
-    def identity(self) -> object:
-        return _unusual(self)
+    @property
+    def feed_forwards(self) -> list[FeedForwardSpec]:
+        """Each different feed-forward once, in the order of the layers."""
+        return list(dict.fromkeys(layer.feed_forward for layer in self.layers))
 
     def context_within(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context:
@@ -155,14 +185,3 @@ class ModelSpec:
                 f"{self.context:,}"
             )
         return max_model_len or self.context
-
-
-def _unusual(value: Any) -> object:
-    """Fields at their defaults are left out, so that adding one keeps stored blocks valid."""
-    if not is_dataclass(value):
-        return value
-    return [
-        (field.name, _unusual(own))
-        for field in fields(value)
-        if (own := getattr(value, field.name)) != field.default or field.default is MISSING
-    ]

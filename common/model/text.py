@@ -1,4 +1,4 @@
-"""The files of a model that are about text, and digests by which two processes compare theirs."""
+"""Digests of a model's vocabulary, chat template and defaults, for processes to compare."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ def _vocabulary(tokenizer: dict[str, Any], vocab_size: int) -> list[tuple[int, s
     else:  # a unigram model lists its pieces with their scores
         by_id = {token: piece for token, (piece, _) in enumerate(pieces)}
     by_id |= {added["id"]: added["content"] for added in tokenizer.get("added_tokens") or ()}
-    return sorted(each for each in by_id.items() if each[0] < vocab_size)
+    return sorted(entry for entry in by_id.items() if entry[0] < vocab_size)
 
 
 def _chat_template(files: ModelFiles) -> object:
@@ -35,13 +35,15 @@ def _chat_template(files: ModelFiles) -> object:
 
 def _defaults(files: ModelFiles, spec: ModelSpec) -> object:
     generation = generation_config(files)
-    notes = ("_", "transformers_version")
-    settings = {name: value for name, value in generation.items() if not name.startswith(notes)}
+    ignored_prefixes = ("_", "transformers_version")
+    settings = {
+        name: value for name, value in generation.items() if not name.startswith(ignored_prefixes)
+    }
     return settings, configured_end_tokens(files), spec.context
 
 
 def text_digests(files: ModelFiles, spec: ModelSpec) -> dict[str, str]:
-    """The fields of a TextDigests message. A folder of weights alone has none."""
+    """The fields of a TextDigests message, or none if the model has no tokenizer."""
     if files.tokenizer_json is None:
         return {}
     try:

@@ -8,19 +8,19 @@ WORKERS = PREFILL + DECODE
 
 
 @dataclass(frozen=True)
-class Counted:
+class CounterSpec:
     help: str
-    # Each role's label values. They are exported from 0, or `rate` would miss a first event.
+    # The label's values, by role. Each is exported from 0, or `rate` would miss its first event.
     values: Mapping[str, tuple[str, ...]]
     label: str = "kind"
 
 
-def _plain(roles: tuple[str, ...], meaning: str) -> Counted:
-    return Counted(meaning, dict.fromkeys(roles, ("",)))
+def _plain(roles: tuple[str, ...], meaning: str) -> CounterSpec:
+    return CounterSpec(meaning, dict.fromkeys(roles, ("",)))
 
 
-def _by_cause(role: str, meaning: str, causes: str) -> Counted:
-    return Counted(meaning, {role: tuple(causes.split())}, "cause")
+def _by_cause(role: str, meaning: str, causes: str) -> CounterSpec:
+    return CounterSpec(meaning, {role: tuple(causes.split())}, "cause")
 
 
 COUNTERS = {
@@ -52,13 +52,13 @@ COUNTERS = {
     "checksum_failures": _plain(WORKERS, "Pulls that had a corrupt block."),
     "preemptions": _plain(WORKERS, "Times that a request lost its pages to another."),
     "out_of_memory": _plain(WORKERS, "Steps that ran out of a GPU's memory."),
-    "encoded_tiles": _plain(WORKERS, "Tiles of images that went through the vision tower."),
+    "encoded_tiles": _plain(WORKERS, "Tiles of images that went through the vision encoder."),
     "publish_failures": _plain(DECODE, "Times that a reply's blocks could not be stored."),
     "speculation_drafted_tokens": _plain(DECODE, "Tokens that were guessed ahead."),
     "speculation_accepted_tokens": _plain(DECODE, "Guessed tokens that proved right."),
     "dropped_log_lines": _plain(ROUTER + WORKERS + STORE, "Lines that stderr did not take."),
     "queried_blocks": _plain(WORKERS + STORE, "Prompt blocks looked up in this process's cache."),
-    "hit_blocks": Counted(
+    "hit_blocks": CounterSpec(
         "Prompt blocks found in this process's cache.",
         {**dict.fromkeys(WORKERS, ("pages",)), "store": ("memory", "disk")},
         "tier",
@@ -82,6 +82,6 @@ COUNTERS = {
 DISK_USED, DISK_CAPACITY = "disk_bytes_used", "disk_bytes_total"
 
 
-def meaning_of(name: str) -> Counted:
-    """A newer worker's counter is exported too."""
-    return COUNTERS.get(name) or Counted(f"The status counter {name}.", {})
+def counter_spec(name: str) -> CounterSpec:
+    """An unknown counter gets a plain spec, so that a newer worker's is exported too."""
+    return COUNTERS.get(name) or CounterSpec(f"The status counter {name}.", {})

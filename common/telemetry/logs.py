@@ -10,11 +10,11 @@ from datetime import UTC, datetime
 from common.telemetry import scope
 
 _STDERR = 2
-_MOST_WAITING_BYTES = 1 << 20
+_MAX_WAITING_BYTES = 1 << 20
 _FLUSH_SECONDS = 1.0
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     def __init__(self, role: str) -> None:
         super().__init__(f"%(asctime)s %(levelname)-7s {role:<7} %(message)s", "%Y-%m-%d %H:%M:%S")
 
@@ -25,18 +25,18 @@ class _Text(logging.Formatter):
         return super().formatMessage(record)
 
 
-class _Json(logging.Formatter):
-    """`extra={"fields": {...}}` adds to a line."""
+class _JsonFormatter(logging.Formatter):
+    """`extra={"fields": {...}}` adds fields to a line."""
 
     def __init__(self, role: str) -> None:
         super().__init__()
         self._role = role
 
     def format(self, record: logging.LogRecord) -> str:
-        own = scope.current()
+        request_scope = scope.current()
         optional = {
-            "request_id": own.request_id,
-            "trace_id": own.trace_id,
+            "request_id": request_scope.request_id,
+            "trace_id": request_scope.trace_id,
             "exception": record.exc_info and self.formatException(record.exc_info),
         }
         line = {
@@ -50,8 +50,8 @@ class _Json(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-class _Unblocking(logging.Handler):
-    """Writes on a thread of its own, so that a reader who stalls costs lines and never replies."""
+class _NonBlockingHandler(logging.Handler):
+    """Writes on a thread of its own. If stderr's reader stalls, lines are lost, not replies."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,17 +61,17 @@ class _Unblocking(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            line = self._line(record)  # here, since only this task knows its request
+            line = self._line(record)  # format now, while the task's request is in scope
         except Exception:
             return self.handleError(record)
         with self._changed:
-            if self._waiting_bytes < _MOST_WAITING_BYTES:
+            if self._waiting_bytes < _MAX_WAITING_BYTES:
                 self._add(line)
             else:
                 self.dropped += 1
 
     def flush(self) -> None:
-        """logging calls this at exit, which must not wait for ever either."""
+        """logging calls this at exit, which a stalled reader must not block either."""
         with self._changed:
             self._changed.wait_for(lambda: not self._waiting, _FLUSH_SECONDS)
 
@@ -103,7 +103,7 @@ class _Unblocking(logging.Handler):
 
 
 def _write(data: bytes) -> bool:
-    """Not through sys.stderr, whose lock a stalled thread would still hold when Python exits."""
+    """Bypasses sys.stderr, whose lock a stalled thread would still hold when Python exits."""
     try:
         while data:
             data = data[os.write(_STDERR, data) :]
@@ -112,14 +112,14 @@ def _write(data: bytes) -> bool:
     return True
 
 
-_handler = _Unblocking()
+_handler = _NonBlockingHandler()
 
 
 def dropped_lines() -> int:
     return _handler.dropped
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """gRPC logs a traceback if a caller leaves just as its call's status is sent."""
     error = record.exc_info[1] if record.exc_info else None
     return type(error).__name__ != "ExecuteBatchError"
@@ -127,9 +127,9 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def start_logging(role: str, log_format: str) -> None:
     threading.Thread(target=_handler.write_forever, name="log", daemon=True).start()
-    _handler.setFormatter(_Json(role) if log_format == "json" else _Text(role))
+    _handler.setFormatter(_JsonFormatter(role) if log_format == "json" else _TextFormatter(role))
     logging.basicConfig(level=logging.INFO, handlers=[_handler])
     logging.captureWarnings(True)
-    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
     for chatty in ("httpx", "httpx2", "uvicorn"):
         logging.getLogger(chatty).setLevel(logging.WARNING)

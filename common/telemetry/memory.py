@@ -21,14 +21,14 @@ def memory_uses() -> Iterator[MemoryUse]:
         free_bytes=max(0, available_memory()),
         peak_bytes=max(peak, resident),
     )
-    # Asking must neither import torch nor make it take a GPU. It may also be half imported.
+    # Measuring must not import torch or start CUDA. Another thread may have half imported torch.
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     if cuda and cuda.is_initialized():
         for index in range(cuda.device_count()):
-            if most := cuda.max_memory_allocated(index):
+            if gpu_peak := cuda.max_memory_allocated(index):
                 yield MemoryUse(
                     device=f"cuda:{index}",
                     allocated_bytes=cuda.memory_allocated(index),
                     free_bytes=cuda.mem_get_info(index)[0],
-                    peak_bytes=most,
+                    peak_bytes=gpu_peak,
                 )

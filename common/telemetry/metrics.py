@@ -1,4 +1,4 @@
-"""Prometheus metrics, worked out from statuses when they are asked for, and so free until then."""
+"""Prometheus metrics. They are made from statuses at each scrape, so serving pays nothing."""
 
 import asyncio
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
-from common.telemetry.counters import COUNTERS, DISK_CAPACITY, DISK_USED, WORKERS, meaning_of
+from common.telemetry.counters import COUNTERS, DISK_CAPACITY, DISK_USED, WORKERS, counter_spec
 from kvrelay.v1.cluster_pb2 import MemoryUse, WorkerStatus
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -42,13 +42,13 @@ class Metrics:
         return self._families.values()
 
     async def text(self) -> bytes:
-        """On a thread, since tokens would wait for a large mixture's thousands of samples."""
+        """Formats on a thread, or streams would wait for a large MoE's thousands of samples."""
         return await asyncio.to_thread(generate_latest, self)
 
     def add(
         self, status: WorkerStatus, memory: Iterable[MemoryUse], families: Iterable[Metric] = ()
     ) -> None:
-        """A process's status, and any metrics that it keeps by other means."""
+        """Adds one process: its status, its memory, and any metric `families` of its own."""
         self._process = {"role": status.role, "worker": status.id}
         self._gauge("ready", status.state == "ready")
         if status.state == "lost":
@@ -63,23 +63,23 @@ class Metrics:
                 self._gauge(f"memory_{name}", getattr(use, name), device=use.device)
         self._add_experts(status)
         for family in families:
-            own = self._family(family.name, family.documentation, family.type)
+            merged = self._family(family.name, family.documentation, family.type)
             for sample in family.samples:
                 if not sample.name.endswith("_created"):
-                    own.add_sample(sample.name, self._process | sample.labels, sample.value)
+                    merged.add_sample(sample.name, self._process | sample.labels, sample.value)
 
     def _add_counters(self, status: WorkerStatus) -> None:
         zeros = {
             f"{name}.{value}" if value else name: 0.0
-            for name, counted in COUNTERS.items()
-            for value in counted.values.get(status.role, ())
+            for name, spec in COUNTERS.items()
+            for value in spec.values.get(status.role, ())
         }
         for key, count in (zeros | dict(status.counters)).items():
             if key not in (DISK_USED, DISK_CAPACITY):
                 name, _, value = key.partition(".")
-                counted = meaning_of(name)
-                labels = {counted.label: value} if value else {}
-                self._counter(re.sub(r"\W", "_", name), counted.help, count, labels)
+                spec = counter_spec(name)
+                labels = {spec.label: value} if value else {}
+                self._counter(re.sub(r"\W", "_", name), spec.help, count, labels)
 
     def _add_kv(self, status: WorkerStatus) -> None:
         if status.kv_bytes_total:

@@ -17,7 +17,7 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 class Scope:
     request_id: str = ""
     method: str = ""  # the gRPC method being served
-    trace_headers: Mapping[str, str] = field(default_factory=dict)  # name the next span's parent
+    trace_headers: Mapping[str, str] = field(default_factory=dict)  # the next span's parent
     span: "Span | None" = None
     tenant: str = ""  # known only to a router
 
@@ -26,7 +26,7 @@ class Scope:
         return f"{self.span.get_span_context().trace_id:032x}" if self.span else ""
 
     def metadata(self) -> list[tuple[str, str]]:
-        """For a call to a peer. A caller's trace headers are never passed on unparsed."""
+        """gRPC metadata for a call to a peer. Trace headers go only if our own span made them."""
         named = [(_REQUEST_ID, self.request_id)] if self.request_id else []
         return [*named, *self.trace_headers.items()] if self.span else named
 
@@ -44,7 +44,7 @@ def adopt(headers: Mapping[str, Any], method: str = "") -> None:
 
 @contextmanager
 def changed(**changes: Any) -> Iterator[None]:
-    # Set back, not reset: a generator may be closed by another task than the one that began it.
+    # Not ContextVar.reset, which fails if a generator is closed by another task than began it.
     before = current()
     _current.set(replace(before, **changes))
     try:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import kvrelay
 from common.machine.errors import StartupError
 from common.telemetry import scope
-from kvrelay._channels import proxy_options
+from kvrelay.protocol.channels import proxy_options
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -39,7 +39,7 @@ def _check_endpoint(endpoint: str) -> None:
 
 @asynccontextmanager
 async def exporting(endpoint: str | None, role: str, worker_id: str) -> AsyncIterator[None]:
-    """The SDK's own OTEL_* variables choose the sampler, headers and certificates."""
+    """Exports spans. The OTEL_* variables choose the sampler, headers and certificates."""
     global _tracer
     if not endpoint:
         yield
@@ -71,7 +71,7 @@ async def exporting(endpoint: str | None, role: str, worker_id: str) -> AsyncIte
 
 @contextmanager
 def span(name: str) -> Iterator[None]:
-    """The current scope's child, and the parent of whatever is called within."""
+    """A span under the current one, which is the parent of every call made within it."""
     if _tracer is None:
         yield
         return
@@ -80,21 +80,21 @@ def span(name: str) -> Iterator[None]:
 
     propagator, outer = TraceContextTextMapPropagator(), scope.current()
     kind = trace.SpanKind.INTERNAL if outer.span else trace.SpanKind.SERVER
-    own = _tracer.start_span(name, propagator.extract(outer.trace_headers), kind)
+    current_span = _tracer.start_span(name, propagator.extract(outer.trace_headers), kind)
     if outer.request_id:
-        own.set_attribute("kvrelay.request_id", outer.request_id)
+        current_span.set_attribute("kvrelay.request_id", outer.request_id)
     headers: dict[str, str] = {}
-    propagator.inject(headers, trace.set_span_in_context(own))
+    propagator.inject(headers, trace.set_span_in_context(current_span))
     try:
-        with scope.changed(span=own, trace_headers=headers):
+        with scope.changed(span=current_span, trace_headers=headers):
             yield
     except Exception as error:
-        # Not its message, which may quote the request.
-        own.set_attribute("error.type", type(error).__name__)
-        own.set_status(trace.StatusCode.ERROR)
+        # Record only the error's type, since its message may quote the request.
+        current_span.set_attribute("error.type", type(error).__name__)
+        current_span.set_status(trace.StatusCode.ERROR)
         raise
     finally:
-        own.end()
+        current_span.end()
 
 
 def past_span(name: str, began: float, ended: float) -> None:
@@ -108,10 +108,12 @@ def past_span(name: str, began: float, ended: float) -> None:
 
 
 def annotate(**attributes: Attribute) -> None:
-    if own := scope.current().span:
-        own.set_attributes({f"kvrelay.{name}": value for name, value in attributes.items()})
+    if current_span := scope.current().span:
+        current_span.set_attributes(
+            {f"kvrelay.{name}": value for name, value in attributes.items()}
+        )
 
 
 def event(name: str, **attributes: Attribute) -> None:
-    if (own := scope.current().span) and own.is_recording():
-        own.add_event(name, attributes)
+    if (current_span := scope.current().span) and current_span.is_recording():
+        current_span.add_event(name, attributes)

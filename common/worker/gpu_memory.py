@@ -3,12 +3,13 @@
 import numpy as np
 
 from common.cluster.settings import EngineSettings
-from common.engine.decoder import Capacity, Decoder
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import LogitAdjustments, SamplingParams
+from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.ops.cuda.device import Memory
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.pages import DevicePages
-from common.engine.ops.interface import Draw, Shaping, Span
-from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.engine.runner.decoder import Decoder
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.shards import Shard
@@ -17,13 +18,13 @@ _MARGIN = 0.05  # of what is free, for the allocator's gaps and for kernels yet 
 _GROUP_WORKING_SHARE = 0.05  # of the card
 
 
-def size_pages(decoder: Decoder, capacity: Capacity, settings: EngineSettings, most: int) -> int:
-    """The decoder has had one wide page so far."""
-    ops, pages = decoder.ops, decoder.own_pages
+def size_pages(decoder: Decoder, settings: EngineSettings, most: int) -> int:
+    """Grows the decoder's one wide page to all that fit, and returns how many pages that is."""
+    ops, pages = decoder.ops, decoder.kv_pages
     assert isinstance(ops, CudaOps) and isinstance(pages, DevicePages)
     memory = ops.device.memory()
     if decoder.shard == Shard.whole(decoder.spec):
-        rehearse(decoder, capacity)
+        rehearse(decoder)
         memory = ops.device.memory()
     else:  # a rank cannot run a step before its group has formed
         memory = memory._replace(working=int(_GROUP_WORKING_SHARE * memory.total))
@@ -55,14 +56,20 @@ def kv_budget(memory: Memory, setting: str, utilization: float) -> int:
     return size
 
 
-def rehearse(decoder: Decoder, capacity: Capacity) -> None:
-    """The longest chunk, and then the most streams, all in one page. A context costs nothing."""
+def rehearse(decoder: Decoder) -> None:
+    """Runs the longest chunk and then the most streams, to learn the peak memory of a step.
+
+    One wide page will do for them, since a step needs no more memory after a longer context.
+    """
+    capacity = decoder.capacity
     context, vocabulary = capacity.context, decoder.spec.vocab_size
     chunk, streams = (min(capacity.step_tokens, most) for most in (context, capacity.sequences))
     pages = list(range(WIDE_PAGES)) * -(-chunk // WIDE_TOKENS)
-    stream = Span([0], 0, pages, 1)
-    shaping = Shaping([(0, 1.0)], np.zeros(2, np.int32), 1, 1.1, 1, 1, b"\xff" * vocabulary)
-    costliest = Draw(temperature=1.0, top_logprobs=1, shaping=shaping)
-    for spans in ([Span([0] * chunk, 0, pages, 1)], [stream] * streams):
-        decoder.queue(spans)
-        decoder.sample([costliest] * len(spans))
+    stream = ScheduledChunk([0], 0, pages, 1)
+    adjustments = LogitAdjustments(
+        [(0, 1.0)], np.zeros(2, np.int32), 1, 1.1, 1, 1, b"\xff" * vocabulary
+    )
+    costliest = SamplingParams(temperature=1.0, top_logprobs=1, adjustments=adjustments)
+    for chunks in ([ScheduledChunk([0] * chunk, 0, pages, 1)], [stream] * streams):
+        decoder.queue(chunks)
+        decoder.sample([costliest] * len(chunks))

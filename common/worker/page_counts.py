@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from common.engine.job import Job
-from common.engine.page_pool import Pool
+from common.engine.client import Job
+from common.engine.core.page_pool import Pool
 from common.kv.blocks import BLOCK_TOKENS
 from kvrelay.v1.cluster_pb2 import PageCounts
 

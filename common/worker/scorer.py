@@ -1,8 +1,9 @@
 """Reports the logprobs of given tokens, through the very ops that report a sampled one's."""
 
 from common.cluster.rpc import Context, handler
-from common.engine.job import Reservation, Scored, Scoring
-from common.engine.ops.interface import Sample
+from common.engine.core.events import Reservation, Scored
+from common.engine.core.sampling import Sample
+from common.engine.goals import Scoring
 from common.worker.worker import Worker
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import scorer_pb2 as pb
@@ -37,7 +38,7 @@ class Scorer:
         async def on_reserved(_: Reservation) -> None:
             await context.write(Response())
 
-        with worker.admit(tokens[:-1], 0, handoff, None, scoring, tiles=request.tiles) as job:
+        with worker.admit(tokens[:-1], 0, handoff, scoring, tiles=request.tiles) as job:
             reservation, pulled = await worker.load(
                 job, handoff, handoff.stored_blocks, on_reserved
             )

@@ -2,8 +2,9 @@
 
 import time
 
-from common.engine.decoder import Decoder
-from common.engine.ops.interface import Draw, Span
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import SamplingParams
+from common.engine.runner.decoder import Decoder
 
 _TRIES = 5
 _ROWS = 6
@@ -11,8 +12,8 @@ _ROWS = 6
 
 def _step_seconds(decoder: Decoder, rows: int) -> float:
     began = time.perf_counter()
-    decoder.queue([Span(list(range(rows)), 0, [0], rows)])
-    decoder.sample([Draw()] * rows)
+    decoder.queue([ScheduledChunk(list(range(rows)), 0, [0], rows)])
+    decoder.sample([SamplingParams()] * rows)
     return time.perf_counter() - began
 
 

@@ -2,37 +2,36 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AsyncExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import kvrelay
 from common.cluster.service import Service
 from common.cluster.settings import WorkerSettings
-from common.engine.engine import Engine
-from common.engine.job import (
+from common.engine.client import EngineClient, Job
+from common.engine.core.events import (
     EngineError,
-    Job,
     NotFiniteError,
-    Policy,
     Progress,
     Reservation,
     Sampled,
     Scored,
-    Scoring,
 )
-from common.engine.scheduler import Limits, Scheduler
+from common.engine.core.scheduler import Limits
+from common.engine.core.seams import StepPlugin
+from common.engine.core.sequence import Goal
+from common.engine.images import ImageFeatures
 from common.engine.speculation.speculator import Speculator
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.client import Pulled
-from common.kv.grafts import grafted_positions, root_of
-from common.kv.tiles import Tile
+from common.kv.handoff import root_of
 from common.machine.allocator import keep_freed_memory
 from common.machine.errors import StartupError, exit_now
 from common.model.shards import Shard
 from common.telemetry import tracing
-from common.worker.features import prepare_features
-from common.worker.grafting import Grafter, Grafting
-from common.worker.loading import LoadedModel, load_model, new_pool, new_stepper
+from common.worker.images import ImageLoader, read_tiles
+from common.worker.loaders import InputLoader
+from common.worker.loading import LoadedModel, load_model, new_runner
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, stores_by_address
 from common.worker.warming import measure_row_cost, warm_up
@@ -48,8 +47,8 @@ class Worker:
     def __init__(self, service: Service, settings: WorkerSettings) -> None:
         self.service, self._settings = service, settings
         self._model: LoadedModel | None = None
-        self._stores = stores_by_address(service.credentials)
-        self._grafter = Grafter(self, self._stores)
+        self.stores = stores_by_address(service.credentials)
+        self.loaders: list[InputLoader] = []
         self._leader: Leader | None = None
         if settings.shards.are_asked_for:
             from common.worker.group import leader  # which brings in torch
@@ -85,27 +84,26 @@ class Worker:
         pages = await leader.assemble(loaded) if leader else loaded.pages
         aside = leader.unless_broken if leader else asyncio.to_thread
         await aside(warm_up, decoder)
-        speculator = None
-        if loaded.drafter and self._settings.samples:
-            rows = min(loaded.step_tokens, loaded.identity.max_model_len)
-            speculator = Speculator(loaded.drafter, await aside(measure_row_cost, decoder, rows))
-        limits = Limits(loaded.step_tokens, settings.max_num_seqs)
-        scheduler = Scheduler[Job](new_pool(decoder, pages), limits)
-        self.engine = engine = Engine(
-            decoder,
-            scheduler,
+        images = ImageFeatures(loaded.vision_encoder) if loaded.vision_encoder else None
+        plugins: list[StepPlugin] = [images] if images else []
+        if loaded.drafter:
+            rows = min(decoder.capacity.step_tokens, loaded.identity.max_model_len)
+            plugins.append(Speculator(loaded.drafter, await aside(measure_row_cost, decoder, rows)))
+        limits = Limits(decoder.capacity.step_tokens, settings.max_num_seqs)
+        self.engine = engine = EngineClient(
+            new_runner(decoder, pages, limits, speculates=bool(loaded.drafter)),
             self.service.note_blocks,
+            plugins,
             shares_cores=bool(settings.core_share),
-            tower=loaded.tower,
-            speculator=speculator,
-            stepper=new_stepper(decoder, scheduler, speculates=speculator is not None),
         )
-        self.transfers = Transfers(engine, self._stores)
+        if images:
+            self.loaders.insert(0, ImageLoader(engine, images, self.stores))
+        self.transfers = Transfers(engine, self.stores)
         if leader:
             from common.worker.group.transfers import GroupTransfers
 
             leader.attach(engine)
-            self.transfers = GroupTransfers(engine, self._stores, leader)
+            self.transfers = GroupTransfers(engine, self.stores, leader)
         loaded.identity.kv_bytes_total = pages * decoder.layout.block_bytes
         loaded.identity.kv_tokens_total = pages * BLOCK_TOKENS
         self._model = loaded
@@ -120,8 +118,7 @@ class Worker:
         tokens: Sequence[int],
         new_tokens: int,
         handoff: Handoff,
-        policy: Policy | None,
-        scoring: Scoring | None = None,
+        goal: Goal,
         *,
         tiles: Sequence[store_pb2.Tile] = (),
     ) -> Iterator[Job]:
@@ -135,15 +132,9 @@ class Worker:
             raise kvrelay.ContextLengthError(
                 f"{len(own) + new_tokens:,} tokens do not fit this worker's 1 to {room:,}"
             )
-        job = Job(
-            own,
-            root_of(handoff),
-            policy is not None,
-            self._read_tiles(tiles),
-            self._read_grafts(handoff, len(own)),
-            policy=policy,
-            scoring=scoring,
-        )
+        own_tiles = read_tiles(tiles, model.decoder.spec.vision)
+        preloaded = (run for loader in self.loaders for run in loader.preloaded(handoff, len(own)))
+        job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded))
         try:
             with self.engine.admit(job):
                 yield job
@@ -162,25 +153,6 @@ class Worker:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.model.decoder.spec.vocab_size:
             raise kvrelay.InvalidRequestError("a token id is outside the vocabulary")
 
-    def _read_tiles(self, given: Sequence[store_pb2.Tile]) -> tuple[Tile, ...]:
-        tiles = tuple(Tile.of(tile.start, tile.pixels) for tile in given)
-        vision, free = self.model.decoder.spec.vision, 0
-        for tile in tiles:
-            if not vision or len(tile.pixels) != 3 * vision.tile_size**2 or tile.start < free:
-                raise kvrelay.InvalidRequestError("a tile does not fit this model", "tiles")
-            free = tile.start + vision.tokens
-        return tiles
-
-    def _read_grafts(self, handoff: Handoff, tokens: int) -> tuple[range, ...]:
-        if not handoff.reuse.grafts:
-            return ()
-        try:
-            if (reason := self.model.identity.cannot_encode) or not self.model.decoder.spec.rope:
-                raise ValueError(reason or "this model has no rotary positions")
-            return grafted_positions(handoff.reuse.grafts, tokens)
-        except ValueError as error:
-            raise kvrelay.InvalidRequestError(f"corpus.mode reuse: {error}", "corpus") from None
-
     async def load(
         self,
         job: Job,
@@ -195,22 +167,24 @@ class Worker:
                 await on_reserved(reservation)
             wanted = range(reservation.cached_blocks, min(blocks, job.reusable))
             if wanted and handoff.store_address:
-                return await self.transfers.pull(job, reservation.lease, handoff, wanted)
+                return await self.transfers.pull(job, reservation.page_generation, handoff, wanted)
             return Pulled(wanted.start)
 
-        queried = job.reusable  # which grows as soon as it runs
+        queried = job.reusable  # read now, since it grows once the job runs
         reservation, pulled = await self._start(job, handoff, pull)
         self.service.counters["queried_blocks"] += queried
         self.service.counters["hit_blocks.pages"] += reservation.cached_blocks
         return reservation, pulled
 
     async def next_result(self, job: Job, handoff: Handoff) -> Progress | Sampled | Scored:
-        """A job that was preempted meanwhile is first loaded again, from what its store has."""
+        """The job's next event. If it was preempted, it is first loaded again from its store."""
 
         async def pull(reservation: Reservation) -> Pulled:
             wanted = range(reservation.cached_blocks, job.reusable)
             if wanted and handoff.store_address:
-                return await self.transfers.pull_stored(job, reservation.lease, handoff, wanted)
+                return await self.transfers.pull_stored(
+                    job, reservation.page_generation, handoff, wanted
+                )
             return Pulled(wanted.start)
 
         while isinstance(event := await job.next_event(), Reservation):
@@ -224,21 +198,16 @@ class Worker:
         pull: Callable[[Reservation], Awaitable[Pulled]],
         reservation: Reservation | None = None,
     ) -> tuple[Reservation, Pulled]:
-        """Fills the job's pages and starts it, again and again if it loses them meanwhile."""
-        async with (
-            Grafting(self._grafter, job, handoff) if job.grafted else nullcontext() as grafts
-        ):
+        """Loads the job's pages and starts it. If it loses them meanwhile, this begins again."""
+        async with AsyncExitStack() as claims:
+            loads = [load for own in self.loaders if (load := own.begin(job, handoff, claims))]
             while True:
                 event, reservation = reservation or await job.next_event(), None
                 assert isinstance(event, Reservation)
                 tracing.event("reserved", cached_blocks=event.cached_blocks)
-                pulled = await pull(event)
-                if job.tiles:
-                    first, address = pulled.end * BLOCK_TOKENS, handoff.store_address
-                    await prepare_features(job, first, self.engine, self._stores, address)
-                if grafts and not await grafts.fill(event.lease, pulled.end):
-                    continue
-                if await self.engine.start(job, event.lease, pulled.end):
+                pulled, generation = await pull(event), event.page_generation
+                kept_pages = all([await load(generation, pulled.end) for load in loads])
+                if kept_pages and await self.engine.start(job, generation, pulled.end):
                     self.service.counters["pulled_blocks"] += pulled.end - event.cached_blocks
                     if pulled.shortfall == "checksum":
                         self.service.counters["checksum_failures"] += 1
@@ -251,10 +220,10 @@ class Worker:
         status.MergeFrom(self._model.identity)
         status.active_requests = len(jobs)
         status.queued_requests = len(scheduler.waiting)
-        # A decode worker's prompts are mostly computed elsewhere; only a loaded one's are its own.
-        own = (job.remaining for job in jobs if job.loaded or not job.samples)
+        # A prompt that is still loading may yet be computed by a prefill worker, so it is left out.
+        own = (job.remaining for job in jobs if job.loaded or not job.goal.generates)
         status.queued_tokens = sum(tokens for tokens in own if tokens > 1)
-        status.prompt_tokens_per_second = self.engine.prompt_tokens_per_second
+        status.prompt_tokens_per_second = self.engine.pacing.prompt_tokens_per_second
         status.pinned_blocks = scheduler.pool.pinned
         status.pages.CopyFrom(count_pages(scheduler.pool, jobs))
         status.cached_blocks = len(scheduler.pool.cached)
@@ -263,6 +232,8 @@ class Worker:
             status.expert_loads.add(layer=layer, tokens=tokens)
         status.expert_loads.extend(self._leader.expert_loads() if self._leader else ())
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
+        if (encoder := self._model.vision_encoder) and encoder.encoded:
+            status.counters["encoded_tiles"] = encoder.encoded
 
     def cached_blocks(self) -> Collection[bytes]:
         return self.engine.cached_blocks

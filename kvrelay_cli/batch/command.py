@@ -1,23 +1,25 @@
-"""The command itself."""
+"""`kvrelay batch`'s entry point, which imports the rest only when it runs."""
 
+from contextlib import closing
 from dataclasses import asdict
 
 import typer
 
 from common.machine.errors import StartupError
 from kvrelay_cli.batch.settings import Batch
-from kvrelay_cli.talking import Choices, Connection
+from kvrelay_cli.connection import Connection
+from kvrelay_cli.talking import ReplyFlags
 
 
-def batch(settings: Batch, choices: Choices, connection: Connection) -> None:
+def batch(settings: Batch, reply_flags: ReplyFlags, connection: Connection) -> None:
     """Answer a file of requests, in order. Run it again to answer only what is missing."""
     from kvrelay_cli.batch.run import run_batch  # pydantic and rich would slow every command
 
-    defaults = {name: value for name, value in asdict(choices).items() if value is not None}
+    defaults = {name: value for name, value in asdict(reply_flags).items() if value is not None}
     del defaults["verbose"]
     try:
-        with connection.client() as client:
-            failures = run_batch(client, settings, defaults)
+        with closing(connection.routers()) as routers:
+            failures = run_batch(routers, settings, defaults)
     except OSError as error:
         path = error.filename or settings.output or "standard output"
         raise StartupError(f"cannot use {path}: {error.strerror}") from None

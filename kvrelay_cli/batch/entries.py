@@ -17,10 +17,10 @@ from typing import IO, Any
 
 import orjson
 
+from common.api.openai.replies import ChatReplies, CompletionReplies, Replies
+from common.api.openai.requests import Body, ChatBody, CompletionBody
 from common.machine.errors import StartupError
 from kvrelay import InvalidRequestError
-from router_svc.http.replies import ChatReplies, CompletionReplies, Replies
-from router_svc.http.requests import Body, ChatBody, CompletionBody
 
 _CHAT, _COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 _ROUTES: dict[str, tuple[type[Body], type[Replies]]] = {
@@ -48,22 +48,22 @@ class Entry:
             raise self.request
         fields = {key: value for key, value in self.request.items() if key not in _ID_KEYS}
         is_plain = not fields.keys() & {"body", "url"}
-        url, given = _plain(fields) if is_plain else _enveloped(fields)
-        given = {key: value for key, value in given.items() if value is not None}
+        url, body_fields = _from_plain_line(fields) if is_plain else _from_openai_line(fields)
+        body_fields = {key: value for key, value in body_fields.items() if value is not None}
         kind, replies = _ROUTES[url]
-        body = kind.parse(self.defaults | given | ({"model": model} if model else {}))
-        if is_plain and "max_tokens" not in self.defaults | given:
+        body = kind.parse(self.defaults | body_fields | ({"model": model} if model else {}))
+        if is_plain and "max_tokens" not in self.defaults | body_fields:
             body.max_tokens = None  # as `kvrelay generate` has it, not OpenAI's 16
         return body, replies
 
 
-def _plain(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _from_plain_line(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     if fields.get("messages") is None and fields.get("prompt") is None:
         raise InvalidRequestError("a line needs prompt, messages, or url and body")
     return _COMPLETIONS if fields.get("messages") is None else _CHAT, fields
 
 
-def _enveloped(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+def _from_openai_line(fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
     url, body = fields.get("url"), fields.get("body")
     if others := fields.keys() - {"method", "url", "body"}:
         raise InvalidRequestError(f"{min(others)} is not supported beside body", min(others))
@@ -96,15 +96,15 @@ def _read_request(text: str) -> dict[str, Any] | InvalidRequestError:
     return InvalidRequestError("it must be a JSON object or string; put one request on a line")
 
 
-def _custom_id(text: str, request: object, place: int) -> bytes:
+def _custom_id(text: str, request: object, position: int) -> bytes:
     fields = request if isinstance(request, dict) else {}
     for key in _ID_KEYS:
-        if isinstance(given := fields.get(key), float):  # which may have lost digits
+        if isinstance(value := fields.get(key), float):  # which may have lost digits
             as_written = json.loads(text, parse_int=str, parse_float=str)[key]
             return str(as_written).encode()
-        if given is not None:
-            return json.dumps(given, ensure_ascii=False).encode()
-    return b'"request-%d"' % place
+        if value is not None:
+            return json.dumps(value, ensure_ascii=False).encode()
+    return b'"request-%d"' % position
 
 
 def _is_json(text: str) -> bool:
@@ -123,7 +123,7 @@ class BatchFile:
             self.count, self._first, self._last = self.count + 1, self._first or line, line
 
     def problem(self) -> str:
-        """What is wrong with it as a whole, if anything."""
+        """What is wrong with the file as a whole, or ""."""
         first, last, fix = self._first, self._last, "put one request on a line, as this does: jq -c"
         if not self.count:
             return "has no requests"
@@ -142,13 +142,14 @@ class BatchFile:
     def entries(self) -> Iterator[Entry]:
         repeats: Counter[bytes] = Counter()
         first_lines: dict[bytes, int] = {}
-        for place, (number, text) in enumerate(self._lines(), 1):
+        for position, (number, text) in enumerate(self._lines(), 1):
             request = _read_request(text)
-            custom_id = _custom_id(text, request, place)
+            custom_id = _custom_id(text, request, position)
             if (first := first_lines.setdefault(custom_id, number)) != number:
                 problem = f"custom_id {custom_id.decode()[:100]} is also that of line {first}"
                 request = InvalidRequestError(f"{problem}; give each its own", "custom_id")
-            # Not of its place or its layout, which editing the file may change.
+            # The id covers the request's content, and not its line number or its spacing, so that
+            # editing the file keeps earlier results.
             content = text if isinstance(request, InvalidRequestError) else request
             digest = hashlib.sha256(json.dumps([content, self._defaults]).encode()).digest()[:16]
             repeats[digest] += 1

@@ -26,7 +26,7 @@ _WAY_OUT = "remove that file, or choose another --output-file"
 
 
 class Output:
-    """A stream, which remembers nothing."""
+    """Writes results to a stream, which has no record of earlier runs."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -37,7 +37,7 @@ class Output:
         self._file.flush()
 
 
-class _Place(NamedTuple):
+class _StoredResult(NamedTuple):
     offset: int
     fingerprint: str  # empty for a failure
 
@@ -46,10 +46,12 @@ class OutputFile(Output):
     def __init__(self, file: IO[bytes], path: Path, batch: BatchFile) -> None:
         super().__init__(file)
         self._path, self._batch = path, batch
-        self._places: dict[str, _Place] = {}
-        self._size = self._read_places()
+        self._stored: dict[str, _StoredResult] = {}
+        self._size = self._read_results()
         self._was_empty = not self._size
-        answers = {name: at.fingerprint for name, at in self._places.items() if at.fingerprint}
+        answers = {
+            name: stored.fingerprint for name, stored in self._stored.items() if stored.fingerprint
+        }
         if answers:
             self.kept = {e.id: answers[e.id] for e in batch.entries() if e.id in answers}
         if answers and not self.kept:
@@ -57,8 +59,8 @@ class OutputFile(Output):
         self._outdated = [name for name in answers if name not in self.kept]
         file.truncate(self._size)
 
-    def _read_places(self) -> int:
-        """Returns where its whole lines end."""
+    def _read_results(self) -> int:
+        """Indexes earlier runs' results. Returns the offset at which the last whole line ends."""
         self._file.seek(offset := 0)
         for number, line in enumerate(self._file, 1):
             if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
@@ -71,25 +73,26 @@ class OutputFile(Output):
             except (ValueError, KeyError, TypeError):
                 problem = f"line {number} of {self._path} is not a result of kvrelay batch"
                 raise StartupError(f"{problem}; {_WAY_OUT}") from None
-            self._places[result["id"]] = _Place(offset, fingerprint)
+            self._stored[result["id"]] = _StoredResult(offset, fingerprint)
             offset += len(line)
         return offset
 
     def add(self, result: Result) -> None:
         super().add(result)
-        self._places[result.id] = _Place(self._size, result.fingerprint)
+        self._stored[result.id] = _StoredResult(self._size, result.fingerprint)
         self._size += len(result.line)
 
     def _line(self, name: str) -> bytes:
-        self._file.seek(self._places[name].offset)
+        self._file.seek(self._stored[name].offset)
         return self._file.readline()
 
     def _line_for(self, entry: Entry) -> bytes:
-        """A custom_id that was made up counts the lines, so it may have changed."""
+        """The result with today's custom_id: a made-up one is a position, which may have moved."""
         line = self._line(entry.id)
         return start_of(entry) + line[line.index(_RESPONSE) :]
 
     def finish(self) -> None:
+        """Puts the results in the input's order, and moves outdated ones to NAME.old."""
         os.fsync(self._file.fileno())
         if self._was_empty:
             return
@@ -97,20 +100,20 @@ class OutputFile(Output):
             aside = self._path.with_name(f"{self._path.name}.old")
             with aside.open("ab") as file:
                 file.writelines(map(self._line, self._outdated))
-                _sync(file)
+                _fsync(file)
             moved = f"{len(self._outdated):,} results of lines that changed or went"
             print(f"{moved} are now in {aside}", file=sys.stderr)
         target = self._path.resolve()
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as folder:
             with (ordered := Path(folder, target.name)).open("wb") as file:
-                entries = (each for each in self._batch.entries() if each.id in self._places)
+                entries = (entry for entry in self._batch.entries() if entry.id in self._stored)
                 file.writelines(map(self._line_for, entries))
-                _sync(file)
+                _fsync(file)
             shutil.copymode(target, ordered)
             ordered.replace(target)
 
 
-def _sync(file: IO[bytes]) -> None:
+def _fsync(file: IO[bytes]) -> None:
     file.flush()
     os.fsync(file.fileno())
 
@@ -127,7 +130,7 @@ def open_output(path: Path | None, batch: BatchFile) -> Iterator[Output]:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    raise BlockingIOError  # it has just put its ordered copy there
+                    raise BlockingIOError  # another run has just replaced the file
             except BlockingIOError:
                 raise StartupError(f"another run is writing {path}") from None
             yield (output := OutputFile(file, path, batch))

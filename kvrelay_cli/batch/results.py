@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 import kvrelay
+from common.api.openai.errors import status_and_body
 from kvrelay_cli.batch.entries import Entry
-from router_svc.http.errors import error_response
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Result:
 
 
 def start_of(entry: Entry) -> bytes:
-    """Its result's line, as far as the response."""
+    """The start of the entry's result line, up to its `response` field."""
     return b'{"id":"%b","custom_id":%b,' % (entry.id.encode(), entry.custom_id)
 
 
@@ -33,7 +33,7 @@ def success(entry: Entry, body: dict[str, Any]) -> Result:
 
 
 def failure(entry: Entry, error: kvrelay.Error) -> Result:
-    response = error_response(error)
-    body, problem = orjson.loads(response.body), f"line {entry.line}: {error}"
+    status, body = status_and_body(error)
+    problem = f"line {entry.line}: {error}"
     summary = {"code": body["error"]["code"] or body["error"]["type"], "message": problem}
-    return Result(entry.id, _line(entry, response.status_code, body, summary), problem=problem)
+    return Result(entry.id, _line(entry, status, body, summary), problem=problem)

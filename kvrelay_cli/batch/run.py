@@ -8,58 +8,55 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 import kvrelay
+from common.api.openai.gathering import exceeded_limit, reply_too_large
+from common.api.openai.replies import Replies
+from common.api.openai.requests import Body
 from common.machine.errors import StartupError
+from kvrelay.protocol.routers import RouterPool
 from kvrelay.v1.inference_pb2 import GenerateRequest, ScoreRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from kvrelay_cli.batch.entries import Entry, open_batch
 from kvrelay_cli.batch.output import Output, OutputFile, open_output
 from kvrelay_cli.batch.results import Result, failure, success
 from kvrelay_cli.batch.settings import Batch
-from router_svc.http.gathering import excess, too_large
-from router_svc.http.replies import Replies
-from router_svc.http.requests import Body
 
-# One long reply holds up the writing of those after it, but only past either of these their making.
-_AHEAD_PER_LANE = 8
+T = TypeVar("T")
+
+# Results are written in order, so one long reply makes later results wait in memory. New requests
+# go on being sent until this many results for each thread, or this many bytes, are waiting.
+_AHEAD_PER_THREAD = 8
 _AHEAD_BYTES = 256 << 20
 _RETRY_SECONDS = 1.0
 _OUTAGE_SECONDS = 60.0
 _REPORT_SECONDS = 10.0
-# Faults of one request. Any other would meet every request, so it ends the run.
-_OWN_FAULTS = (kvrelay.InvalidRequestError, kvrelay.NotFoundError, kvrelay.ServerError)
+# These fail one request. Any other error would meet every request, so it ends the run.
+_REQUEST_ERRORS = (kvrelay.InvalidRequestError, kvrelay.NotFoundError, kvrelay.ServerError)
 
 
 def _gather(
-    kind: type[Replies], channel: grpc.Channel, asked: tuple[Body, str], timeout: float | None
-) -> Replies:
-    """From the start each time that it is called, so that a broken stream leaves nothing behind."""
-    body, request_id = asked
-    replies = kind(body)
-    for index in range(body.prompt_count):
-        request: GenerateRequest = body.to_request(index)
-        request.request_id = request_id
-        if limit := excess(request, body.prompt_count, 0):
-            raise too_large(limit)
-        call = InferenceStub(channel).Generate(request, timeout=timeout)
-        try:
-            for response in call:
-                response.index += index * body.n
-                replies.gather(response)
-        finally:
-            call.cancel()
-    return replies
+    channel: grpc.Channel, request: GenerateRequest, replies: Replies, first_index: int
+) -> None:
+    call = InferenceStub(channel).Generate(request)
+    try:
+        for response in call:
+            response.index += first_index
+            replies.gather(response)
+    finally:
+        call.cancel()
 
 
 class _Answerer:
-    def __init__(self, client: kvrelay.Client, model: str | None) -> None:
-        self._client, self._model = client, model
+    """Turns an entry into its result. The pool's threads share it."""
+
+    def __init__(self, routers: RouterPool, model: str | None) -> None:
+        self._routers, self._model = routers, model
         self._was_reached = False
         self.stopping = threading.Event()
 
@@ -67,24 +64,39 @@ class _Answerer:
         try:
             body, kind = entry.parse(self._model)
             with body.naming_errors():
-                replies: Replies = self._call(
-                    lambda channel: partial(_gather, kind, channel), (body, entry.id)
-                )
+                replies = self._wait_out(partial(self._generate, kind, body, entry.id))
                 return success(entry, replies.whole())
-        except _OWN_FAULTS as error:
+        except _REQUEST_ERRORS as error:
             return failure(entry, error)
 
     def fingerprint(self) -> str:
-        """The one that an answer would have now. A score is the least work that tells it."""
+        """The cluster's system_fingerprint. A short score is the cheapest call that tells it."""
         request = ScoreRequest(model=self._model or "", prompt_token_ids=[0, 0])
-        return str(self._call(lambda on: InferenceStub(on).Score, request).system_fingerprint)
+        score = partial(self._routers.call, lambda on: InferenceStub(on).Score, request, None)
+        return str(self._wait_out(score).system_fingerprint)
 
-    def _call(self, method: Callable[[grpc.Channel], Any], request: object) -> Any:
-        """Waits out any overload, and a restart of a cluster that had been answering."""
+    def _generate(self, kind: type[Replies], body: Body, request_id: str) -> Replies:
+        """If a stream breaks, the whole body starts again on the next router."""
+        attempts = self._routers.attempts(None)
+        while True:
+            replies = kind(body)
+            try:
+                for index in range(body.prompt_count):
+                    request = body.to_request(index)
+                    request.request_id = request_id
+                    if limit := exceeded_limit(request, body.prompt_count, 0):
+                        raise reply_too_large(limit)
+                    _gather(self._routers.channel(attempts), request, replies, index * body.n)
+                return replies
+            except grpc.RpcError as error:
+                time.sleep(attempts.failed(error, request))
+
+    def _wait_out(self, call: Callable[[], T]) -> T:
+        """Repeats the call through any overload, or a restart of a cluster that had answered."""
         deadline = None
         while True:
             try:
-                response = self._client._call(method, request, None)
+                response = call()
                 self._was_reached = True
                 return response
             except (kvrelay.OverloadedError, kvrelay.UnavailableError) as error:
@@ -97,16 +109,16 @@ class _Answerer:
 
 
 def _answer_in_order(
-    answerer: _Answerer, entries: Iterable[Entry], lanes: int, write: Callable[[Result], None]
+    answerer: _Answerer, entries: Iterable[Entry], concurrency: int, write: Callable[[Result], None]
 ) -> None:
-    pool, waiting_bytes = ThreadPoolExecutor(lanes), 0
+    pool, waiting_bytes = ThreadPoolExecutor(concurrency), 0
     unwritten: deque[Future[Result]] = deque()
     running: set[Future[Result]] = set()
 
     def advance() -> None:
         nonlocal running, waiting_bytes
         done, running = wait(running, return_when=FIRST_COMPLETED)
-        waiting_bytes += sum(len(each.result().line) for each in done if not each.exception())
+        waiting_bytes += sum(len(future.result().line) for future in done if not future.exception())
         while unwritten and unwritten[0] not in running:
             write(result := unwritten.popleft().result())
             waiting_bytes -= len(result.line)
@@ -116,8 +128,8 @@ def _answer_in_order(
             unwritten.append(pool.submit(answerer.answer, entry))
             running.add(unwritten[-1])
             while (
-                len(running) >= lanes
-                or len(unwritten) >= lanes * _AHEAD_PER_LANE
+                len(running) >= concurrency
+                or len(unwritten) >= concurrency * _AHEAD_PER_THREAD
                 or waiting_bytes > _AHEAD_BYTES
             ):
                 advance()
@@ -125,7 +137,7 @@ def _answer_in_order(
             advance()
     finally:
         answerer.stopping.set()
-        pool.shutdown(wait=False, cancel_futures=True)  # closing the client ends the rest
+        pool.shutdown(wait=False, cancel_futures=True)  # closing the routers ends the rest
 
 
 class _Tally:
@@ -185,13 +197,13 @@ def _showing_progress(tally: _Tally) -> Iterator[Callable[[Result], None]]:
         yield write
 
 
-def run_batch(client: kvrelay.Client, settings: Batch, defaults: dict[str, Any]) -> int:
+def run_batch(routers: RouterPool, settings: Batch, defaults: dict[str, Any]) -> int:
     """Returns how many requests failed."""
     with (
         open_batch(settings.input_file, defaults) as batch,
         open_output(settings.output, batch) as output,
     ):
-        tally, answerer = _Tally(output, settings, batch.count), _Answerer(client, settings.model)
+        tally, answerer = _Tally(output, settings, batch.count), _Answerer(routers, settings.model)
         if tally.count:
             print(f"{tally.count:,} results are in {settings.output} already", file=sys.stderr)
             must_match = not settings.allow_mixed_fingerprints

@@ -90,8 +90,8 @@ async def connect(base_url: str, api_key: str | None, timeout: float) -> AsyncIt
     headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
     if api_key:
         headers["Authorization"] = f"Bearer {api_key}"
-    # A cap on connections would close the loop, and reusing one races with the server's idle
-    # timeout, which would show as a miss.
+    # A cap on connections would make the load closed-loop. Reusing a connection would race with
+    # the server's idle timeout, and show as a miss.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(
         connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()

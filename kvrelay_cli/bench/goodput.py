@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 ATTAINMENT_PERCENT = 90
 PRECISION = 1.05  # a search ends once its bounds are this close
-MAX_SLOWDOWN = 16  # halving the rate doubles a run's length, so the descent must end
+MAX_SLOWDOWN = 16  # halving the rate doubles a run's length, so a search must stop halving
 
 Trial = tuple[float, bool]  # a rate, and whether it passed
 

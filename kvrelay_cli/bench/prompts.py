@@ -23,7 +23,7 @@ class Prompts:
             # SHAKE's shorter outputs are prefixes of its longer ones, so a cut piece still matches.
             source = hashlib.shake_128(f"{self._salt}:{piece}".encode())
             shared += source.digest(4 * end - len(shared))
-        own = secrets.token_bytes(4 * request.input_len - len(shared))
-        words = np.frombuffer(shared + own, dtype=np.uint32)
+        unique = secrets.token_bytes(4 * request.input_len - len(shared))
+        words = np.frombuffer(shared + unique, dtype=np.uint32)
         tokens: list[int] = (words % len(self.ids) + self.ids.start).tolist()
         return tokens

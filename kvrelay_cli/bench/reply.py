@@ -41,7 +41,7 @@ class Reply:
         self.last = now
 
     def miss(self, targets: Targets, now: float) -> str | None:
-        """Why this request misses whatever happens next; None if it met the targets or may yet."""
+        """Why this request is sure to miss the targets; None if it met them or still may."""
         if self.error:
             return self.error
         if ((now if self.first is None else self.first) - self.due) * 1000 > targets.ttft_ms:

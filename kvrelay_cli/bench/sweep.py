@@ -24,8 +24,8 @@ from kvrelay_cli.bench.workload import Request
 
 async def sweep(settings: Settings, api_key: str | None, label: str | None, path: Path) -> Result:
     requests = _requests(settings.load)
-    own_rate = workload.own_rate(requests)
-    rates = list(settings.request_rate) or [scale * own_rate for scale in settings.rate_scale]
+    trace_rate = workload.mean_rate(requests)
+    rates = list(settings.request_rate) or [scale * trace_rate for scale in settings.rate_scale]
     _allow_open_files(len(requests) + 256)
 
     async with connect(settings.base_url, api_key, settings.request_timeout) as client:
@@ -59,9 +59,9 @@ def _requests(load: Load) -> list[Request]:
     return [workload.scaled(request, load.length_scale) for request in requests]
 
 
-def _rates(given: list[float], result: Result) -> Iterator[float]:
+def _rates(requested: list[float], result: Result) -> Iterator[float]:
     """The given rates, then the search's, each chosen from the runs that `result` has by then."""
-    yield from given
+    yield from requested
     for _ in range(result.settings.search_runs):
         if (rate := next_rate(result.trials)) is None:
             return
@@ -69,7 +69,7 @@ def _rates(given: list[float], result: Result) -> Iterator[float]:
 
 
 def _check_accepted(reply: Reply) -> None:
-    """Overload is a finding; a request that the server could never serve is a mistake."""
+    """Stops if the server can never serve our requests. Overload is a result, so it goes on."""
     advice = {
         "http_400": "check --model and --vocab-size, and that the server takes token ids",
         "http_401": "pass a valid --api-key",

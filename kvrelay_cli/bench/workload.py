@@ -49,7 +49,7 @@ def clipped(request: Request, context: int | None) -> Request:
     return replace(request, input_len=context - output_len, output_len=output_len, clipped=True)
 
 
-def own_rate(requests: list[Request]) -> float:
+def mean_rate(requests: list[Request]) -> float:
     if requests[-1].at <= 0:
         raise StartupError(
             f"the {len(requests)} requests taken from the trace all arrive at once, so they have "
@@ -60,5 +60,5 @@ def own_rate(requests: list[Request]) -> float:
 
 def at_rate(requests: list[Request], rate: float) -> list[Request]:
     """Stretch time to a mean of exactly `rate`. Bursts keep their shape."""
-    stretch = own_rate(requests) / rate
+    stretch = mean_rate(requests) / rate
     return [replace(request, at=request.at * stretch) for request in requests]

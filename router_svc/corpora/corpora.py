@@ -1,20 +1,30 @@
-"""What a router's adds and questions draw on."""
+"""What ingesting documents and expanding prompts share."""
 
+import time
 from collections import Counter
 
-from common.model.families import read_spec
-from router_svc.balancer import Balancer
-from router_svc.corpora.encoders import Encoders
+from router_svc.cluster.membership import Membership
 from router_svc.corpora.owners import Owners
 from router_svc.corpora.passages import Passages
-from router_svc.served_model import ServedModel
+from router_svc.dispatch.encoding import PassageEncoder
+from router_svc.observe.request_trace import RequestTrace
+from router_svc.preprocess.served_model import ServedModel
 
 
 class Corpora:
-    def __init__(self, model: ServedModel, balancer: Balancer, counters: Counter[str]) -> None:
-        spec = read_spec(model.files.json("config.json"))
-        self.model, self.members, self.counters = model, balancer.members, counters
-        self.has_rope = spec.rope is not None
-        self.owners = Owners(balancer.members, balancer.settings.queue_timeout)
-        self.encoders = Encoders(balancer, spec.layers)
+    def __init__(
+        self,
+        model: ServedModel,
+        members: Membership,
+        encoder: PassageEncoder,
+        queue_timeout: float,
+        counters: Counter[str],
+    ) -> None:
+        self.model, self.members, self.encoder = model, members, encoder
+        self.owners = Owners(members, queue_timeout)
         self.passages = Passages(model)
+        self._counters = counters
+
+    def new_trace(self, name: str) -> RequestTrace:
+        """Counts the fallbacks of one call to the encoder, and logs them under this name."""
+        return RequestTrace(name, time.monotonic(), self._counters)

@@ -1,4 +1,4 @@
-"""Every store records who owns each corpus, so one that is away is missed and not replaced.
+"""Every store records who owns each corpus, so an absent owner is missed, not replaced.
 
 The records are on the stores' disks, since neither Redis nor a router outlasts a restart.
 """
@@ -11,28 +11,28 @@ from dataclasses import dataclass
 import kvrelay
 from common.cluster.tenant_digest import tenant_digest
 from kvrelay.v1 import shelf_pb2 as pb
-from router_svc.corpora.calls import ask
-from router_svc.member import Member
+from router_svc.cluster.calls import call_store
+from router_svc.cluster.member import Member
 
 _OWNERS_PER_CALL = 10_000
 
 
 @dataclass(frozen=True)
 class OwnerRecords:
-    """What the stores that are here know. One of an older release, or with no disk, is left out."""
+    """The records of the stores in reach, but for those of an older release or with no disk."""
 
     by_store: dict[Member, pb.ShelfListOwnersResponse]
 
     @classmethod
     async def read(cls, stores: Sequence[Member], key: pb.CorpusKey | None) -> "OwnerRecords":
-        """Of one corpus; with no name, of all a tenant's; with no key, of all."""
+        """Reads the records of one corpus. A key with no name means a tenant's, and no key all."""
         request, by_store = pb.ShelfListOwnersRequest(), {}
         if key is not None:
             request.tenant_digest, request.name = tenant_digest(key.tenant), key.name
 
         async def read_one(store: Member) -> None:
             with suppress(kvrelay.ServerError):
-                by_store[store] = await ask(store, store.shelf.ListOwners, request)
+                by_store[store] = await call_store(store, store.corpus_store.ListOwners, request)
 
         await asyncio.gather(*map(read_one, stores))
         return cls({store: by_store[store] for store in stores if store in by_store})
@@ -41,7 +41,7 @@ class OwnerRecords:
         return [owner for known in self.by_store.values() for owner in known.recorded]
 
     def missing_names(self) -> set[str]:
-        """Of corpora whose owner is none of these stores."""
+        """The names of the corpora whose owner is none of these stores."""
         here = {known.shelf_id for known in self.by_store.values()}
         return {owner.name for owner in self._recorded() if owner.shelf_id not in here}
 
@@ -50,7 +50,7 @@ class OwnerRecords:
         return [store for store, known in self.by_store.items() if known.shelf_id in named]
 
     async def record(self, key: pb.CorpusKey, owner: Member | None) -> None:
-        """None forgets the corpus."""
+        """Tells every store who owns the corpus, or with None to forget it."""
         shelf_id = self.by_store[owner].shelf_id if owner in self.by_store else ""
         entry = pb.CorpusOwner(
             tenant_digest=tenant_digest(key.tenant), name=key.name, shelf_id=shelf_id
@@ -58,9 +58,9 @@ class OwnerRecords:
         await asyncio.gather(*(_write(store, [entry]) for store in self.by_store))
 
     async def share(self) -> None:
-        """Tells each store what it lacks. A store's own word outranks any record."""
-        own = [owner for known in self.by_store.values() for owner in known.own]
-        latest = _by_corpus([*self._recorded(), *own])
+        """Tells each store the records that it lacks. What a store says that it owns prevails."""
+        owned = [owner for known in self.by_store.values() for owner in known.own]
+        latest = _by_corpus([*self._recorded(), *owned])
         for store, known in self.by_store.items():
             recorded = _by_corpus(known.recorded)
             await _write(store, [new for name, new in latest.items() if recorded.get(name) != new])
@@ -71,7 +71,8 @@ def _by_corpus(owners: Sequence[pb.CorpusOwner]) -> dict[tuple[str, str], pb.Cor
 
 
 async def _write(store: Member, owners: Sequence[pb.CorpusOwner]) -> None:
-    with suppress(kvrelay.ServerError):  # its disk has failed, which it logs; the others will do
+    # A store whose disk has failed logs that itself, and the other stores' records will do.
+    with suppress(kvrelay.ServerError):
         for first in range(0, len(owners), _OWNERS_PER_CALL):
             request = pb.ShelfRecordOwnersRequest(owners=owners[first : first + _OWNERS_PER_CALL])
-            await ask(store, store.shelf.RecordOwners, request)
+            await call_store(store, store.corpus_store.RecordOwners, request)

@@ -11,16 +11,16 @@ from typing import TypeVar
 import kvrelay
 from kvrelay.v1 import shelf_pb2 as pb
 from kvrelay.v1.corpus_pb2 import CorpusInfo
-from router_svc.checks import require
-from router_svc.corpora.calls import ask
+from router_svc.cluster.calls import call_store
+from router_svc.cluster.member import Member
+from router_svc.cluster.membership import Membership
 from router_svc.corpora.owner_records import OwnerRecords
-from router_svc.member import Member
-from router_svc.members import Members
+from router_svc.preprocess.checks import require
 
 T = TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-_RETRY_SECONDS = 1.0
+_POLL_SECONDS = 1.0
 _TWICE = (
     "was made again while its store node was away, so there are two; "
     "`kvrelay corpus merge {}` joins them"
@@ -36,10 +36,12 @@ def corpus_key(tenant: str, name: str, field: str = "name") -> pb.CorpusKey:
     return pb.CorpusKey(tenant=tenant, name=name)
 
 
-async def _look(stores: list[Member], key: pb.CorpusKey) -> tuple[list[Member], list[Member]]:
-    """Those that have the corpus, the oldest copy's first, and those that did not answer."""
+async def _find_copies(
+    stores: list[Member], key: pb.CorpusKey
+) -> tuple[list[Member], list[Member]]:
+    """The stores that have the corpus, the oldest copy's first, and those that did not answer."""
     request, created, silent = pb.ShelfFindRequest(corpus=key), {}, []
-    asked = (ask(store, store.shelf.Find, request) for store in stores)
+    asked = (call_store(store, store.corpus_store.Find, request) for store in stores)
     for store, found in zip(
         stores, await asyncio.gather(*asked, return_exceptions=True), strict=True
     ):
@@ -52,12 +54,15 @@ async def _look(stores: list[Member], key: pb.CorpusKey) -> tuple[list[Member], 
 
 
 class Owners:
-    def __init__(self, members: Members, patience: float) -> None:
-        self._members, self._patience = members, patience
+    def __init__(self, members: Membership, timeout: float) -> None:
+        self._members, self._timeout = members, timeout
 
-    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        """A store that is away may be restarting, so it is waited for as a worker is."""
-        deadline = time.monotonic() + self._patience
+    async def when_reachable(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Calls `attempt` until the stores that it needs are in reach, or the timeout passes.
+
+        No other store can stand in for a corpus's owner, but one that is away may be restarting.
+        """
+        deadline = time.monotonic() + self._timeout
         while True:
             changed = self._members.changed
             try:
@@ -67,35 +72,36 @@ class Owners:
                     raise
             with suppress(TimeoutError):
                 await asyncio.wait_for(
-                    changed.wait(), min(_RETRY_SECONDS, deadline - time.monotonic())
+                    changed.wait(), min(_POLL_SECONDS, deadline - time.monotonic())
                 )
 
     async def follow(self) -> None:
-        """Brings the stores' records together whenever a store comes or goes."""
-        shared = None
+        """Has the stores share their records of owners, whenever a store comes or goes."""
+        shared = None  # the stores' ids and states, when their records were last shared
         while True:
             changed, (stores, _) = self._members.changed, self._stores()
-            if (now := {(own.status.id, own.status.state) for own in stores}) != shared:
+            if (current := {(store.status.id, store.status.state) for store in stores}) != shared:
                 shared = None
                 with suppress(kvrelay.Error):
                     if len(stores) > 1:
                         await (await OwnerRecords.read(stores, None)).share()
-                    shared = now
+                    shared = current
             with suppress(TimeoutError):
-                await asyncio.wait_for(changed.wait(), None if shared == now else _RETRY_SECONDS)
+                await asyncio.wait_for(changed.wait(), None if shared == current else _POLL_SECONDS)
 
     async def find(
         self, key: pb.CorpusKey, *, creates: bool = False, any_copy: bool = False
     ) -> Member:
+        """The corpus's owner. Two copies are an error, unless `any_copy` will do."""
         oldest, *others = await self.copies(key, creates=creates)
         if others and not any_copy:
             raise kvrelay.ServerError(f"corpus {key.name!r} {_TWICE.format(key.name)}")
         return oldest
 
     async def copies(self, key: pb.CorpusKey, *, creates: bool = False) -> list[Member]:
-        """The stores that have it, the oldest copy's first; or the one that is to have it."""
+        """The stores that have it, oldest first. With `creates`, a new corpus is given one."""
         stores, away = self._stores()
-        copies, silent = await _look(stores, key)
+        copies, silent = await _find_copies(stores, key)
         if copies:
             return copies
         self._require_all(stores, away + silent)
@@ -104,27 +110,30 @@ class Owners:
             raise kvrelay.UnavailableError(f"corpus {key.name!r} {_AWAY.format(key.name)}")
         if not creates:
             raise kvrelay.NotFoundError(f"there is no corpus {key.name!r}")
-        # Routers that make one at the same time choose the same node. So does one that comes
-        # while the first document is still being encoded, by the record.
+        # By the hash, routers that make a corpus at the same time choose the same store. By the
+        # record, so does one that comes while the first document is still being encoded.
         name, choices = key.SerializeToString(), records.recorded_owners() or stores
-        owner = max(choices, key=lambda own: hashlib.sha256(own.status.id.encode() + name).digest())
+        owner = max(
+            choices, key=lambda store: hashlib.sha256(store.status.id.encode() + name).digest()
+        )
         await records.record(key, owner)
         return [owner]
 
     async def remove(self, key: pb.CorpusKey, *, force: bool) -> None:
-        """The oldest copy. With `force`, only the records if no copy is in reach."""
+        """Removes the oldest copy. With `force` and no copy in reach, removes only the records."""
         if not force:
-            copies = await self.patiently(lambda: self.copies(key))
+            copies = await self.when_reachable(lambda: self.copies(key))
         else:
             self._require_all(stores := self._stores()[0], [])
-            copies, _ = await _look(stores, key)
+            copies, _ = await _find_copies(stores, key)
         await self.remove_copy(key, next(iter(copies), None), keeps=next(iter(copies[1:]), None))
 
     async def remove_copy(
         self, key: pb.CorpusKey, store: Member | None, *, keeps: Member | None
     ) -> None:
+        """Removes the copy on `store`, and records `keeps` as the owner from here on."""
         if store:
-            await ask(store, store.shelf.Remove, pb.ShelfRemoveRequest(corpus=key))
+            await call_store(store, store.corpus_store.Remove, pb.ShelfRemoveRequest(corpus=key))
         # A record that is left behind matters only while the store that it names is away.
         with suppress(kvrelay.UnavailableError):
             await (await OwnerRecords.read(self._stores()[0], key)).record(key, keeps)
@@ -134,7 +143,9 @@ class Owners:
         self._require_all(stores, away)
         found: dict[str, CorpusInfo] = {}
         for store in stores:
-            listed = await ask(store, store.shelf.List, pb.ShelfListRequest(tenant=tenant))
+            listed = await call_store(
+                store, store.corpus_store.List, pb.ShelfListRequest(tenant=tenant)
+            )
             for corpus in listed.corpora:
                 if found.setdefault(corpus.name, corpus) is not corpus:
                     found[corpus.name].problem = f"it {_TWICE.format(corpus.name)}"
@@ -143,7 +154,7 @@ class Owners:
         return [found[name] for name in sorted(found)]
 
     def _stores(self) -> tuple[list[Member], list[Member]]:
-        """Those that can be asked, and the others."""
+        """The stores that can be asked, and those that are away."""
         stores = self._members.possible_stores()
         here = [store for store in stores if store.status.state in ("ready", "draining")]
         return here, [store for store in stores if store not in here]

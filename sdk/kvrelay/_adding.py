@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
-from kvrelay._document_files import MOST_TEXT_BYTES, Entry, check_encoding, read_fields, read_path
+from kvrelay._document_files import MAX_TEXT_BYTES, Entry, check_encoding, read_fields, read_path
 from kvrelay._types import AddResult, Document
 from kvrelay.v1 import corpus_pb2 as pb
 
@@ -12,21 +12,24 @@ Addable: TypeAlias = str | os.PathLike[str] | Document | Mapping[str, Any]
 OnProgress: TypeAlias = Callable[[float, list[AddResult]], object]
 
 _CALL_DOCUMENTS, _CALL_CHARACTERS = 1000, 1 << 20
-_LONGEST_ID = 1 << 16  # that is sent; the router has the real limit
+_MAX_ID_CHARACTERS = 1 << 16  # only to bound a request; the router's limit is lower
 
 
 def _entries(documents: Addable | Iterable[Addable], encoding: str | None) -> Iterator[Entry]:
     is_one = isinstance(documents, str | os.PathLike | Document | Mapping)
-    for number, given in enumerate([documents] if is_one else documents, 1):  # type: ignore[arg-type]
-        if isinstance(given, str | os.PathLike):
-            yield from read_path(given, encoding)
+    for number, document in enumerate([documents] if is_one else documents, 1):  # type: ignore[arg-type]
+        if isinstance(document, str | os.PathLike):
+            yield from read_path(document, encoding)
         else:
-            fields = vars(given) if isinstance(given, Document) else given
+            fields = vars(document) if isinstance(document, Document) else document
             yield read_fields(fields, f"document {number}")
 
 
-class Addition:
-    """Each request has only documents that have no result yet, so a broken call loses nothing."""
+class Upload:
+    """Cuts documents into requests, and collects their results.
+
+    A request has only documents without a result, so after a broken call the next one goes on.
+    """
 
     def __init__(
         self, name: str, documents: Addable | Iterable[Addable], encoding: str | None
@@ -34,56 +37,60 @@ class Addition:
         check_encoding(encoding)
         self._name, self._entries = name, list(_entries(documents, encoding))
         self._results: dict[int, AddResult] = {}
-        self._waiting: dict[int, None] = {}
+        self._waiting: dict[int, None] = {}  # an ordered set of indices
         self._sent: list[int] = []
         seen: dict[str, Entry] = {}
-        for place, entry in enumerate(self._entries):
+        for index, entry in enumerate(self._entries):
             if entry.outcome:
-                self._settle(place, entry.outcome, entry.detail)
-            elif len(entry.text.encode()) > MOST_TEXT_BYTES or len(entry.id) > _LONGEST_ID:
-                self._settle(
-                    place, "failed", f"it is too long; the most is {MOST_TEXT_BYTES >> 20} MiB"
+                self._set_result(index, entry.outcome, entry.detail)
+            elif len(entry.text.encode()) > MAX_TEXT_BYTES or len(entry.id) > _MAX_ID_CHARACTERS:
+                self._set_result(
+                    index, "failed", f"it is too long; the most is {MAX_TEXT_BYTES >> 20} MiB"
                 )
             elif (first := seen.setdefault(entry.id, entry)) is entry:
-                self._waiting[place] = None
+                self._waiting[index] = None
             elif first.text == entry.text:
-                self._settle(place, "skipped", "it was given twice")
+                self._set_result(index, "skipped", "it was given twice")
             else:
-                self._settle(place, "failed", "an earlier document has the same id")
-        self._total = self._size(self._waiting)
-        self._before_call = self._in_call = 0
+                self._set_result(index, "failed", "an earlier document has the same id")
+        self._size_total = self._size(self._waiting)
+        self._size_done = self._size_sent = 0
 
     @property
     def results(self) -> list[AddResult]:
-        return [self._results[place] for place in sorted(self._results)]
+        return [self._results[index] for index in sorted(self._results)]
 
     def next_request(self) -> pb.AddRequest | None:
-        self._sent, self._in_call = [], 0
-        for place in self._waiting:
-            size = self._size([place])
-            is_full = len(self._sent) == _CALL_DOCUMENTS or self._in_call + size > _CALL_CHARACTERS
+        self._sent, self._size_sent = [], 0
+        for index in self._waiting:
+            size = self._size([index])
+            is_full = (
+                len(self._sent) == _CALL_DOCUMENTS or self._size_sent + size > _CALL_CHARACTERS
+            )
             if self._sent and is_full:
                 break
-            self._sent.append(place)
-            self._in_call += size
-        self._before_call = self._total - self._size(self._waiting)
-        entries = (self._entries[place] for place in self._sent)
+            self._sent.append(index)
+            self._size_sent += size
+        self._size_done = self._size_total - self._size(self._waiting)
+        entries = (self._entries[index] for index in self._sent)
         documents = [pb.Document(id=entry.id, text=entry.text) for entry in entries]
         return pb.AddRequest(name=self._name, documents=documents) if documents else None
 
     def receive(self, response: pb.AddResponse) -> tuple[float, list[AddResult]]:
-        """The share that is done, and the new results."""
+        """The fraction of all documents that is done, and this response's results."""
         results = []
         for result in response.results:
-            del self._waiting[place := self._sent[result.index]]
-            detail = result.detail or self._entries[place].detail
-            results.append(self._settle(place, result.outcome, detail))
-        return (self._before_call + response.progress * self._in_call) / self._total, results
+            del self._waiting[index := self._sent[result.index]]
+            detail = result.detail or self._entries[index].detail
+            results.append(self._set_result(index, result.outcome, detail))
+        return (self._size_done + response.progress * self._size_sent) / self._size_total, results
 
-    def _settle(self, place: int, outcome: str, detail: str) -> AddResult:
-        result = AddResult(id=self._entries[place].id, outcome=outcome, detail=detail or None)
-        self._results[place] = result
+    def _set_result(self, index: int, outcome: str, detail: str) -> AddResult:
+        result = AddResult(id=self._entries[index].id, outcome=outcome, detail=detail or None)
+        self._results[index] = result
         return result
 
-    def _size(self, places: Iterable[int]) -> int:
-        return sum(len(self._entries[at].id) + len(self._entries[at].text) for at in places)
+    def _size(self, indices: Iterable[int]) -> int:
+        return sum(
+            len(self._entries[index].id) + len(self._entries[index].text) for index in indices
+        )

@@ -1,18 +1,21 @@
+"""The asyncio client."""
+
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
-from kvrelay._calls import DEFAULT_TARGET, Attempts, Generation, Routers
-from kvrelay._channels import Dialer
 from kvrelay._corpus import AsyncCorpora
 from kvrelay._errors import Error, ServerError
-from kvrelay._many import DEFAULT_CONCURRENCY, Many
-from kvrelay._messages import read_score, read_status
+from kvrelay._generation import Generation
+from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
+from kvrelay._messages import read_score
 from kvrelay._requests import generate_request, score_request, tokenize_request
 from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions
+from kvrelay.protocol.json_forms import read_status
+from kvrelay.protocol.routers import DEFAULT_TARGET, AsyncRouterPool
 from kvrelay.v1.cluster_pb2 import DrainRequest, StatusRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
@@ -29,15 +32,12 @@ class AsyncClient:
         api_key: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
     ) -> None:
-        self._routers = Routers(target, timeout)
-        self._dialer = Dialer(api_key, tls)
-        self._channels: dict[int, grpc.aio.Channel] = {}
-        self._closed = False
+        self._routers = AsyncRouterPool(target, timeout=timeout, api_key=api_key, tls=tls)
 
     @property
     def corpus(self) -> AsyncCorpora:
-        """Keeps the documents that the `corpus` option draws on."""
-        return AsyncCorpora(self)
+        """Adds, lists and removes the documents that the `corpus` option draws on."""
+        return AsyncCorpora(self._routers)
 
     async def __aenter__(self) -> Self:
         return self
@@ -46,9 +46,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        self._closed = True
-        for channel in self._channels.values():
-            await channel.close()
+        await self._routers.close()
 
     async def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -89,12 +87,13 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Any]:
-        """Each prompt's reply, in order. `timeout` is for each.
+        """Each prompt's reply, in order. `timeout` applies to each reply by itself.
 
-        The first error ends them all, unless `return_exceptions` puts it in its reply's place.
+        The first error is raised and stops the rest. With `return_exceptions`, an error takes its
+        reply's place in the list instead.
         """
-        many = Many(prompts, concurrency, return_exceptions)
-        return await many.run_async(lambda prompt: self.stream(prompt, timeout=timeout, **options))
+        batch = PromptBatch(prompts, concurrency, return_exceptions)
+        return await batch.run_async(lambda prompt: self.stream(prompt, timeout=timeout, **options))
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -103,7 +102,7 @@ class AsyncClient:
         generation = Generation(generate_request(prompt, options))
         attempts = self._routers.attempts(timeout)
         while True:
-            stub = InferenceStub(self._channel(attempts))
+            stub = InferenceStub(self._routers.channel(attempts))
             call = stub.Generate(generation.request, timeout=attempts.timeout)
             try:
                 async for response in call:
@@ -114,7 +113,7 @@ class AsyncClient:
                             return
                 raise ServerError("the stream ended before the reply did")
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.failed(error))
+                await asyncio.sleep(attempts.failed(error, generation.request))
             finally:
                 call.cancel()
 
@@ -126,9 +125,11 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Score:
-        """How likely each token of the continuation is, or else each of the prompt's own."""
+        """How likely each token of `continuation` is, or without one, each token of `prompt`."""
         request = score_request(prompt, continuation, options)
-        return read_score(await self._call(lambda on: InferenceStub(on).Score, request, timeout))
+        return read_score(
+            await self._routers.call(lambda on: InferenceStub(on).Score, request, timeout)
+        )
 
     async def tokenize(
         self,
@@ -140,35 +141,22 @@ class AsyncClient:
         timeout: float | None = None,
     ) -> list[int]:
         """The tokens that `generate` would make of a text or a chat."""
-        use = {"tools": tools, "tool_choice": tool_choice}
-        request = tokenize_request(prompt, use | {"chat_template_kwargs": chat_template_kwargs})
-        response = await self._call(lambda on: InferenceStub(on).Tokenize, request, timeout)
+        request = tokenize_request(
+            prompt, tools=tools, tool_choice=tool_choice, chat_template_kwargs=chat_template_kwargs
+        )
+        response = await self._routers.call(lambda on: InferenceStub(on).Tokenize, request, timeout)
         return list(response.token_ids)
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The cluster as a router sees it, in the form of `kvrelay status --json`."""
-        response = await self._call(lambda on: ClusterStub(on).Status, StatusRequest(), timeout)
+        response = await self._routers.call(
+            lambda on: ClusterStub(on).Status, StatusRequest(), timeout
+        )
         return read_status(response)
 
     async def drain(self, worker: str, *, timeout: float | None = None) -> str:
         """Asks the process with this id or address to drain and stop. Returns its id at once."""
         request = DrainRequest(worker=worker)
-        return str((await self._call(lambda on: ClusterStub(on).Drain, request, timeout)).worker_id)
-
-    def _channel(self, attempts: Attempts) -> grpc.aio.Channel:
-        if self._closed:
-            raise ValueError("this client is closed")
-        if attempts.router not in self._channels:
-            address = self._routers.targets[attempts.router]
-            self._channels[attempts.router] = self._dialer.for_asyncio(address)
-        return self._channels[attempts.router]
-
-    async def _call(
-        self, method: Callable[[grpc.aio.Channel], Any], request: object, timeout: float | None
-    ) -> Any:
-        attempts = self._routers.attempts(timeout)
-        while True:
-            try:
-                return await method(self._channel(attempts))(request, timeout=attempts.timeout)
-            except grpc.RpcError as error:
-                await asyncio.sleep(attempts.failed(error))
+        return str(
+            (await self._routers.call(lambda on: ClusterStub(on).Drain, request, timeout)).worker_id
+        )

@@ -1,18 +1,21 @@
+"""The blocking client."""
+
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
-from kvrelay._calls import DEFAULT_TARGET, Attempts, Generation, Routers
-from kvrelay._channels import Dialer
 from kvrelay._corpus import Corpora
 from kvrelay._errors import Error, ServerError
-from kvrelay._many import DEFAULT_CONCURRENCY, Many
-from kvrelay._messages import read_score, read_status
+from kvrelay._generation import Generation
+from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
+from kvrelay._messages import read_score
 from kvrelay._requests import generate_request, score_request, tokenize_request
 from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions
+from kvrelay.protocol.json_forms import read_status
+from kvrelay.protocol.routers import DEFAULT_TARGET, RouterPool
 from kvrelay.v1.cluster_pb2 import DrainRequest, StatusRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
@@ -33,14 +36,12 @@ class Client:
         api_key: str | None = None,
         tls: bool | str | os.PathLike[str] = False,
     ) -> None:
-        self._routers = Routers(target, timeout)
-        self._channels = list(map(Dialer(api_key, tls).blocking, self._routers.targets))
-        self._closed = False
+        self._routers = RouterPool(target, timeout=timeout, api_key=api_key, tls=tls)
 
     @property
     def corpus(self) -> Corpora:
-        """Keeps the documents that the `corpus` option draws on."""
-        return Corpora(self)
+        """Adds, lists and removes the documents that the `corpus` option draws on."""
+        return Corpora(self._routers)
 
     def __enter__(self) -> Self:
         return self
@@ -49,9 +50,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._closed = True
-        for channel in self._channels:
-            channel.close()
+        self._routers.close()
 
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -92,12 +91,13 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
     ) -> list[Any]:
-        """Each prompt's reply, in order. `timeout` is for each.
+        """Each prompt's reply, in order. `timeout` applies to each reply by itself.
 
-        The first error ends them all, unless `return_exceptions` puts it in its reply's place.
+        The first error is raised and stops the rest. With `return_exceptions`, an error takes its
+        reply's place in the list instead.
         """
-        many = Many(prompts, concurrency, return_exceptions)
-        return many.run(lambda prompt: self.stream(prompt, timeout=timeout, **options))
+        batch = PromptBatch(prompts, concurrency, return_exceptions)
+        return batch.run(lambda prompt: self.stream(prompt, timeout=timeout, **options))
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -106,7 +106,7 @@ class Client:
         generation = Generation(generate_request(prompt, options))
         attempts = self._routers.attempts(timeout)
         while True:
-            stub = InferenceStub(self._channel(attempts))
+            stub = InferenceStub(self._routers.channel(attempts))
             call = stub.Generate(generation.request, timeout=attempts.timeout)
             try:
                 for response in call:
@@ -117,7 +117,7 @@ class Client:
                             return
                 raise ServerError("the stream ended before the reply did")
             except grpc.RpcError as error:
-                time.sleep(attempts.failed(error))
+                time.sleep(attempts.failed(error, generation.request))
             finally:
                 call.cancel()
 
@@ -129,9 +129,9 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[ScoreOptions],
     ) -> Score:
-        """How likely each token of the continuation is, or else each of the prompt's own."""
+        """How likely each token of `continuation` is, or without one, each token of `prompt`."""
         request = score_request(prompt, continuation, options)
-        return read_score(self._call(lambda on: InferenceStub(on).Score, request, timeout))
+        return read_score(self._routers.call(lambda on: InferenceStub(on).Score, request, timeout))
 
     def tokenize(
         self,
@@ -143,30 +143,20 @@ class Client:
         timeout: float | None = None,
     ) -> list[int]:
         """The tokens that `generate` would make of a text or a chat."""
-        use = {"tools": tools, "tool_choice": tool_choice}
-        request = tokenize_request(prompt, use | {"chat_template_kwargs": chat_template_kwargs})
-        return list(self._call(lambda on: InferenceStub(on).Tokenize, request, timeout).token_ids)
+        request = tokenize_request(
+            prompt, tools=tools, tool_choice=tool_choice, chat_template_kwargs=chat_template_kwargs
+        )
+        return list(
+            self._routers.call(lambda on: InferenceStub(on).Tokenize, request, timeout).token_ids
+        )
 
     def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The cluster as a router sees it, in the form of `kvrelay status --json`."""
-        return read_status(self._call(lambda on: ClusterStub(on).Status, StatusRequest(), timeout))
+        return read_status(
+            self._routers.call(lambda on: ClusterStub(on).Status, StatusRequest(), timeout)
+        )
 
     def drain(self, worker: str, *, timeout: float | None = None) -> str:
         """Asks the process with this id or address to drain and stop. Returns its id at once."""
         request = DrainRequest(worker=worker)
-        return str(self._call(lambda on: ClusterStub(on).Drain, request, timeout).worker_id)
-
-    def _channel(self, attempts: Attempts) -> grpc.Channel:
-        if self._closed:
-            raise ValueError("this client is closed")
-        return self._channels[attempts.router]
-
-    def _call(
-        self, method: Callable[[grpc.Channel], Any], request: object, timeout: float | None
-    ) -> Any:
-        attempts = self._routers.attempts(timeout)
-        while True:
-            try:
-                return method(self._channel(attempts))(request, timeout=attempts.timeout)
-            except grpc.RpcError as error:
-                time.sleep(attempts.failed(error))
+        return str(self._routers.call(lambda on: ClusterStub(on).Drain, request, timeout).worker_id)

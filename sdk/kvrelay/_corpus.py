@@ -4,19 +4,15 @@ import asyncio
 import builtins
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import grpc
 
-from kvrelay._adding import Addable, Addition, OnProgress
+from kvrelay._adding import Addable, OnProgress, Upload
 from kvrelay._messages import read_record
 from kvrelay._types import AddResult, CorpusInfo, Document, DocumentInfo
+from kvrelay.protocol.routers import AsyncRouterPool, RouterPool
 from kvrelay.v1 import corpus_pb2 as pb
 from kvrelay.v1.corpus_pb2_grpc import CorpusStub
-
-if TYPE_CHECKING:
-    from kvrelay._async_client import AsyncClient
-    from kvrelay._client import Client
 
 
 def _remove_request(name: str, ids: str | Sequence[str] | None, force: bool) -> pb.RemoveRequest:
@@ -26,8 +22,8 @@ def _remove_request(name: str, ids: str | Sequence[str] | None, force: bool) -> 
 
 def _merged(response: pb.MergeResponse) -> builtins.list[AddResult]:
     return [
-        AddResult(id=own.id, outcome=own.outcome, detail=own.detail or None)
-        for own in response.results
+        AddResult(id=result.id, outcome=result.outcome, detail=result.detail or None)
+        for result in response.results
     ]
 
 
@@ -38,8 +34,8 @@ def _ignore(*_: object) -> None:
 class Corpora:
     """The caller's corpora. `timeout` is for each call to a router, of which there may be many."""
 
-    def __init__(self, client: "Client") -> None:
-        self._client = client
+    def __init__(self, routers: RouterPool) -> None:
+        self._routers = routers
 
     def add(
         self,
@@ -53,37 +49,37 @@ class Corpora:
         """Adds or replaces documents, and returns what became of each, in order.
 
         Each is a `Document`, a mapping with "id" and "text", or the path of a file or a folder.
-        `on_progress` is given the share that is done, and the results that are new.
+        `on_progress` is called with the fraction that is done, and the results since its last call.
         """
-        addition, report = Addition(name, documents, encoding), on_progress or _ignore
-        report(0.0, addition.results)
-        attempts = self._client._routers.attempts(timeout)
-        while request := addition.next_request():
-            call = CorpusStub(self._client._channel(attempts)).Add(
+        upload, report = Upload(name, documents, encoding), on_progress or _ignore
+        report(0.0, upload.results)
+        attempts = self._routers.attempts(timeout)
+        while request := upload.next_request():
+            call = CorpusStub(self._routers.channel(attempts)).Add(
                 request, timeout=attempts.timeout
             )
             try:
                 for response in call:
                     if response.results:
                         attempts.progressed()
-                    report(*addition.receive(response))
-                attempts = self._client._routers.attempts(timeout)
+                    report(*upload.receive(response))
+                attempts = self._routers.attempts(timeout)
                 attempts.progressed()
             except grpc.RpcError as error:
-                time.sleep(attempts.failed(error))
+                time.sleep(attempts.failed(error, request))
             finally:
                 call.cancel()
-        return addition.results
+        return upload.results
 
     def list(self, *, timeout: float | None = None) -> builtins.list[CorpusInfo]:
-        response = self._client._call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)
+        response = self._routers.call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)
         return [read_record(CorpusInfo, corpus) for corpus in response.corpora]
 
     def documents(self, name: str, *, timeout: float | None = None) -> Iterator[DocumentInfo]:
-        """In order of id."""
+        """Each document's id and size, in order of id."""
         request = pb.ListDocumentsRequest(name=name)
         while True:
-            page = self._client._call(lambda on: CorpusStub(on).ListDocuments, request, timeout)
+            page = self._routers.call(lambda on: CorpusStub(on).ListDocuments, request, timeout)
             yield from (read_record(DocumentInfo, document) for document in page.documents)
             request.page_token = page.next_page_token
             if not request.page_token:
@@ -93,7 +89,7 @@ class Corpora:
         """Each document as it was added, in order of id."""
         request = pb.ExportRequest(name=name)
         while True:
-            page = self._client._call(lambda on: CorpusStub(on).Export, request, timeout)
+            page = self._routers.call(lambda on: CorpusStub(on).Export, request, timeout)
             yield from (read_record(Document, document) for document in page.documents)
             request.page_token = page.next_page_token
             if not request.page_token:
@@ -107,24 +103,24 @@ class Corpora:
         force: bool = False,
         timeout: float | None = None,
     ) -> None:
-        """These documents, or without `ids` the whole corpus.
+        """Removes the documents with these `ids`, or without `ids` the whole corpus.
 
         `force` forgets a corpus whose store is gone, so that its name can be used again.
         """
         request = _remove_request(name, ids, force)
-        self._client._call(lambda on: CorpusStub(on).Remove, request, timeout)
+        self._routers.call(lambda on: CorpusStub(on).Remove, request, timeout)
 
     def merge(self, name: str, *, timeout: float | None = None) -> builtins.list[AddResult]:
         """Adds any newer copy of a corpus to the oldest. Returns what became of its documents."""
         request = pb.MergeRequest(name=name)
-        return _merged(self._client._call(lambda on: CorpusStub(on).Merge, request, timeout))
+        return _merged(self._routers.call(lambda on: CorpusStub(on).Merge, request, timeout))
 
 
 class AsyncCorpora:
     """`Corpora` for asyncio."""
 
-    def __init__(self, client: "AsyncClient") -> None:
-        self._client = client
+    def __init__(self, routers: AsyncRouterPool) -> None:
+        self._routers = routers
 
     async def add(
         self,
@@ -135,29 +131,29 @@ class AsyncCorpora:
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> builtins.list[AddResult]:
-        addition = await asyncio.to_thread(Addition, name, documents, encoding)
+        upload = await asyncio.to_thread(Upload, name, documents, encoding)
         report = on_progress or _ignore
-        report(0.0, addition.results)
-        attempts = self._client._routers.attempts(timeout)
-        while request := addition.next_request():
-            call = CorpusStub(self._client._channel(attempts)).Add(
+        report(0.0, upload.results)
+        attempts = self._routers.attempts(timeout)
+        while request := upload.next_request():
+            call = CorpusStub(self._routers.channel(attempts)).Add(
                 request, timeout=attempts.timeout
             )
             try:
                 async for response in call:
                     if response.results:
                         attempts.progressed()
-                    report(*addition.receive(response))
-                attempts = self._client._routers.attempts(timeout)
+                    report(*upload.receive(response))
+                attempts = self._routers.attempts(timeout)
                 attempts.progressed()
             except grpc.RpcError as error:
-                await asyncio.sleep(attempts.failed(error))
+                await asyncio.sleep(attempts.failed(error, request))
             finally:
                 call.cancel()
-        return addition.results
+        return upload.results
 
     async def list(self, *, timeout: float | None = None) -> builtins.list[CorpusInfo]:
-        found = await self._client._call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)
+        found = await self._routers.call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)
         return [read_record(CorpusInfo, corpus) for corpus in found.corpora]
 
     async def documents(
@@ -165,7 +161,7 @@ class AsyncCorpora:
     ) -> AsyncIterator[DocumentInfo]:
         request = pb.ListDocumentsRequest(name=name)
         while True:
-            page = await self._client._call(
+            page = await self._routers.call(
                 lambda on: CorpusStub(on).ListDocuments, request, timeout
             )
             for document in page.documents:
@@ -177,7 +173,7 @@ class AsyncCorpora:
     async def export(self, name: str, *, timeout: float | None = None) -> AsyncIterator[Document]:
         request = pb.ExportRequest(name=name)
         while True:
-            page = await self._client._call(lambda on: CorpusStub(on).Export, request, timeout)
+            page = await self._routers.call(lambda on: CorpusStub(on).Export, request, timeout)
             for document in page.documents:
                 yield read_record(Document, document)
             request.page_token = page.next_page_token
@@ -193,8 +189,8 @@ class AsyncCorpora:
         timeout: float | None = None,
     ) -> None:
         request = _remove_request(name, ids, force)
-        await self._client._call(lambda on: CorpusStub(on).Remove, request, timeout)
+        await self._routers.call(lambda on: CorpusStub(on).Remove, request, timeout)
 
     async def merge(self, name: str, *, timeout: float | None = None) -> builtins.list[AddResult]:
         request = pb.MergeRequest(name=name)
-        return _merged(await self._client._call(lambda on: CorpusStub(on).Merge, request, timeout))
+        return _merged(await self._routers.call(lambda on: CorpusStub(on).Merge, request, timeout))

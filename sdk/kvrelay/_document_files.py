@@ -12,12 +12,12 @@ from pathlib import Path
 
 from kvrelay._errors import InvalidRequestError
 
-MOST_TEXT_BYTES = 16 << 20
+MAX_TEXT_BYTES = 16 << 20
 
 _LINES_SUFFIXES = (".jsonl", ".ndjson")
-_SNIFFED_BYTES, _LEAD_IN_BYTES = 8192, 256
+_SNIFFED_BYTES, _CONTEXT_BYTES = 8192, 256
 _WIDE = ("utf-16", "utf-32")
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -28,14 +28,14 @@ _PADDING = string.whitespace + "\ufeff\xa0\x1a"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(rb"[\x00-\x06\x0e-\x19]")
 # A few accents or signs fit many code pages about as well, and Windows-1252 is the commonest.
-_WESTERN, _WESTERN_LEAD = "Windows-1252", 0.02
+_WESTERN, _WESTERN_BONUS = "Windows-1252", 0.02
 _GUESSED = "it is not UTF-8, and was read as {}, which is a guess; if it is wrong, give --encoding"
 _UNKNOWN = "it has bytes that cannot be read; give its --encoding, such as cp1251 or shift_jis"
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A document, or with an outcome, why there is none."""
+    """A document that was read. If `outcome` is set there is none, and `detail` says why."""
 
     id: str
     text: str = ""
@@ -51,7 +51,7 @@ def check_encoding(encoding: str | None) -> None:
 
 
 def read_fields(fields: object, place: str, detail: str = "") -> Entry:
-    """`place` stands in for an id that it lacks."""
+    """A document from a mapping. `place` names it in the result if it cannot be read."""
     if not isinstance(fields, Mapping):
         return Entry(place, "", "failed", 'it must be an object with "id" and "text"')
     name, text = fields.get("id"), fields.get("text")
@@ -64,19 +64,19 @@ def read_fields(fields: object, place: str, detail: str = "") -> Entry:
     return Entry(str(name), text, "", detail)
 
 
-def read_path(given: str | os.PathLike[str], encoding: str | None) -> Iterator[Entry]:
-    path = Path(given)
+def read_path(source: str | os.PathLike[str], encoding: str | None) -> Iterator[Entry]:
+    path = Path(source)
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        yield from _read_file(path, encoding, unusable="failed")
+        yield from _read_file(path, encoding, if_not_text="failed")
         return
     errors: list[OSError] = []
     for folder, folders, names in os.walk(path, onerror=errors.append):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for own in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if os.path.isfile(own):  # noqa: PTH113
-                yield from _read_file(own, encoding, unusable="skipped")
+        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if os.path.isfile(file):  # noqa: PTH113
+                yield from _read_file(file, encoding, if_not_text="skipped")
             else:
-                yield Entry(_id_of(own), "", "skipped", "it is not a regular file")
+                yield Entry(_id_of(file), "", "skipped", "it is not a regular file")
         for link in (Path(folder, name) for name in folders):
             if link.is_symlink():
                 yield Entry(_id_of(link), "", "skipped", "it is a link to a folder")
@@ -85,14 +85,14 @@ def read_path(given: str | os.PathLike[str], encoding: str | None) -> Iterator[E
 
 
 def _id_of(path: Path) -> str:
-    """The same however it was named, so that adding it again replaces it."""
+    """A file's id. It is the same however the path was spelled, so adding it again replaces it."""
     whole = Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
     name = (whole.relative_to(Path.cwd()) if whole.is_relative_to(Path.cwd()) else whole).as_posix()
     return name.encode(errors="backslashreplace").decode()
 
 
-def _read_file(path: Path, encoding: str | None, unusable: str) -> Iterator[Entry]:
-    """What is not text is a fault in a file that was named, and usual in a folder."""
+def _read_file(path: Path, encoding: str | None, if_not_text: str) -> Iterator[Entry]:
+    """`if_not_text` is the outcome for a binary or empty file: in a folder, those are normal."""
     name, suffix = _id_of(path), path.suffix.lower()
     has_lines = suffix in _LINES_SUFFIXES
     try:
@@ -100,10 +100,10 @@ def _read_file(path: Path, encoding: str | None, unusable: str) -> Iterator[Entr
             data = file.read(_SNIFFED_BYTES)
             wide, wide_detail = _wide_encoding(data, encoding)
             if not (wide or encoding or has_lines) and _is_binary(data):
-                yield Entry(name, "", unusable, "it is not text; convert it first")
+                yield Entry(name, "", if_not_text, "it is not text; convert it first")
                 return
             # Four bytes to a character at most.
-            data += file.read(-1 if has_lines or suffix == ".json" else 4 * MOST_TEXT_BYTES)
+            data += file.read(-1 if has_lines or suffix == ".json" else 4 * MAX_TEXT_BYTES)
         text, detail = _decode(data, wide or encoding)
         detail = detail or wide_detail
     except OSError as error:
@@ -111,11 +111,11 @@ def _read_file(path: Path, encoding: str | None, unusable: str) -> Iterator[Entr
         return
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     if not text.strip(_PADDING):
-        yield Entry(name, "", unusable, "it has no text")
+        yield Entry(name, "", if_not_text, "it has no text")
     elif has_lines or (suffix == ".json" and _has_documents(text)):
         yield from _read_json(text, name, detail)
     elif "\0" in text:
-        yield Entry(name, "", unusable, "it is not text; convert it first")
+        yield Entry(name, "", if_not_text, "it is not text; convert it first")
     elif _SURROGATE.search(text):
         yield Entry(name, "", "failed", _UNKNOWN)
     else:
@@ -136,26 +136,27 @@ def _guess_encoding(data: bytes) -> str | None:
         prefer_superset=True,
     )
     best = max(
-        guesses, key=lambda own: own["confidence"] + _WESTERN_LEAD * (own["encoding"] == _WESTERN)
+        guesses,
+        key=lambda guess: guess["confidence"] + _WESTERN_BONUS * (guess["encoding"] == _WESTERN),
     )
     return best["encoding"]
 
 
-def _wide_encoding(start: bytes, given: str | None) -> tuple[str | None, str]:
-    """UTF-16 or UTF-32, which would otherwise pass for binary, and whether that is a guess."""
-    for mark, encoding in _MARKS.items():
+def _wide_encoding(start: bytes, declared: str | None) -> tuple[str | None, str]:
+    """Detects UTF-16 or UTF-32, which would pass for binary. Adds a note if it had to guess."""
+    for mark, encoding in _BYTE_ORDER_MARKS.items():
         if start.startswith(mark):
             return encoding, ""
     guess = _guess_encoding(start) if b"\0" in start else None
     if not guess or not guess.startswith(_WIDE):
         return None, ""
-    if given and codecs.lookup(given).name.startswith(tuple(f"{name}-" for name in _WIDE)):
-        return given, ""
+    if declared and codecs.lookup(declared).name.startswith(tuple(f"{name}-" for name in _WIDE)):
+        return declared, ""
     return guess, _GUESSED.format(guess)
 
 
 def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
-    """The text, with a surrogate for whatever could not be read, and how it was read."""
+    """The text, with a surrogate for each unreadable byte, and a note if it had to guess."""
     if encoding and not data.startswith(codecs.BOM_UTF8):
         return data.decode(encoding, "kvrelay.surrogate"), ""
     text = data.decode("utf-8", "surrogateescape")
@@ -165,7 +166,7 @@ def _decode(data: bytes, encoding: str | None) -> tuple[str, str]:
         return text, ""
     # chardet reads only the start of what it is given, so skip any long run of ASCII.
     first = len(data) - len(data.lstrip(bytes(range(128))))
-    if guess := _guess_encoding(data[max(0, first - _LEAD_IN_BYTES) :]):
+    if guess := _guess_encoding(data[max(0, first - _CONTEXT_BYTES) :]):
         return data.decode(guess, "kvrelay.surrogate"), _GUESSED.format(guess)
     return text, ""
 

@@ -1,4 +1,4 @@
-"""Many prompts, a few at a time, with their replies in order."""
+"""`generate_many`: a few prompts at a time, with their replies in order."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
@@ -11,30 +11,33 @@ from kvrelay._types import Chunk, Prompt, Reply
 DEFAULT_CONCURRENCY = 32
 
 
-class Many:
-    def __init__(self, prompts: Iterable[Prompt], concurrency: int, keeps_errors: bool) -> None:
+class PromptBatch:
+    def __init__(
+        self, prompts: Iterable[Prompt], concurrency: int, return_exceptions: bool
+    ) -> None:
         if isinstance(prompts, str | bytes | Mapping):
             raise TypeError("generate_many takes a list of prompts; use generate for one")
         if concurrency < 1:
             raise ValueError("concurrency must be at least 1")
-        self._prompts, self._keeps_errors = list(prompts), keeps_errors
-        self._lanes = min(concurrency, len(self._prompts))
-        self._turns = iter(range(len(self._prompts)))
+        self._prompts, self._return_exceptions = list(prompts), return_exceptions
+        self._concurrency = min(concurrency, len(self._prompts))
+        self._indices = iter(range(len(self._prompts)))
         self._results: dict[int, Reply | Error] = {}
-        self._chunks = 0
+        self._chunks_received = 0
         self._stopped = False
 
     def _received(self, index: int, chunk: Chunk) -> None:
-        self._chunks += 1
+        self._chunks_received += 1
         if chunk.reply:
             self._results[index] = chunk.reply
 
     def _failed(self, index: int, error: Error, chunks_before: int) -> None:
-        # While our other prompts are being served, they may be what it was queued behind.
-        if isinstance(error, OverloadedError) and self._chunks > chunks_before:
+        # If our other prompts made progress meanwhile, they may be the overload. Leaving this
+        # prompt without a result has it tried again.
+        if isinstance(error, OverloadedError) and self._chunks_received > chunks_before:
             return
         error.add_note(f"for prompts[{index}]")
-        if not self._keeps_errors:
+        if not self._return_exceptions:
             raise error
         self._results[index] = error
 
@@ -42,10 +45,10 @@ class Many:
         return [self._results[index] for index in range(len(self._prompts))]
 
     def run(self, stream: Callable[[Prompt], Generator[Chunk, None, None]]) -> list[Reply | Error]:
-        def lane() -> None:
-            for index in self._turns:
+        def work() -> None:
+            for index in self._indices:
                 while index not in self._results:
-                    before = self._chunks
+                    chunks_before = self._chunks_received
                     try:
                         with closing(stream(self._prompts[index])) as chunks:
                             for chunk in chunks:
@@ -55,12 +58,12 @@ class Many:
                     except Error as error:
                         if self._stopped:
                             return
-                        self._failed(index, error, before)
+                        self._failed(index, error, chunks_before)
 
-        pool = ThreadPoolExecutor(max(self._lanes, 1))
+        pool = ThreadPoolExecutor(max(self._concurrency, 1))
         try:
-            lanes = [pool.submit(lane) for _ in range(self._lanes)]
-            for ended in wait(lanes, return_when=FIRST_EXCEPTION).done:
+            runners = [pool.submit(work) for _ in range(self._concurrency)]
+            for ended in wait(runners, return_when=FIRST_EXCEPTION).done:
                 ended.result()
         finally:
             self._stopped = True
@@ -70,22 +73,22 @@ class Many:
     async def run_async(
         self, stream: Callable[[Prompt], AsyncGenerator[Chunk, None]]
     ) -> list[Reply | Error]:
-        async def lane() -> None:
-            for index in self._turns:
+        async def work() -> None:
+            for index in self._indices:
                 while index not in self._results:
-                    before = self._chunks
+                    chunks_before = self._chunks_received
                     try:
                         async with aclosing(stream(self._prompts[index])) as chunks:
                             async for chunk in chunks:
                                 self._received(index, chunk)
                     except Error as error:
-                        self._failed(index, error, before)
+                        self._failed(index, error, chunks_before)
 
-        lanes = [asyncio.create_task(lane()) for _ in range(self._lanes)]
+        runners = [asyncio.create_task(work()) for _ in range(self._concurrency)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*runners)
         finally:
-            for task in lanes:
+            for task in runners:
                 task.cancel()
-            await asyncio.gather(*lanes, return_exceptions=True)
+            await asyncio.gather(*runners, return_exceptions=True)
         return self._in_order()

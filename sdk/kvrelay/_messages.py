@@ -4,11 +4,9 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from kvrelay._types import Logprob, Score, ToolCall, Trace, Usage
-from kvrelay.v1 import cluster_pb2
 from kvrelay.v1 import inference_pb2 as pb
 
 T = TypeVar("T")
@@ -26,12 +24,15 @@ def read_record(kind: type[T], message: Message) -> T:
 
 
 def read_logprob(entry: pb.TokenLogprobs) -> Logprob:
-    def read(one: pb.Logprob, top: tuple[Logprob, ...] = ()) -> Logprob:
+    def read(message: pb.Logprob, top: tuple[Logprob, ...] = ()) -> Logprob:
         return Logprob(
-            token_id=one.token_id, token_bytes=one.token_bytes, logprob=one.logprob, top=top
+            token_id=message.token_id,
+            token_bytes=message.token_bytes,
+            logprob=message.logprob,
+            top=top,
         )
 
-    return read(entry.chosen, tuple(read(rival) for rival in entry.top))
+    return read(entry.chosen, tuple(read(alternative) for alternative in entry.top))
 
 
 def read_tool_call(piece: pb.ToolCall) -> ToolCall:
@@ -45,11 +46,11 @@ def join_tool_calls(pieces: Iterable[pb.ToolCall | ToolCall]) -> list[ToolCall]:
     return [
         ToolCall(
             index=index,
-            id=own[0].id,
-            name=own[0].name,
-            arguments="".join(piece.arguments for piece in own),
+            id=parts[0].id,
+            name=parts[0].name,
+            arguments="".join(piece.arguments for piece in parts),
         )
-        for index, own in calls.items()
+        for index, parts in calls.items()
     ]
 
 
@@ -66,17 +67,3 @@ def read_score(response: pb.ScoreResponse) -> Score:
         usage=read_record(Usage, response.usage),
         trace=read_record(Trace, response.trace),
     )
-
-
-def read_status(response: cluster_pb2.StatusResponse) -> dict[str, Any]:
-    status = MessageToDict(
-        response, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-    )
-    # Counts are doubles in the proto, since protobuf's JSON would make strings of 64-bit integers.
-    for worker in status["workers"]:
-        worker["counters"] = {name: int(count) for name, count in worker["counters"].items()}
-        for load in worker["expert_loads"]:
-            load["tokens"] = [int(count) for count in load["tokens"]]
-        for name in ("kv_bytes_used", "kv_bytes_total"):
-            worker[name] = int(worker[name])
-    return status

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
+from kvrelay.protocol.json_forms import token_text
+
 Prompt: TypeAlias = str | Sequence[int] | Sequence[Mapping[str, Any]]
 """Text, token ids, or chat messages such as {"role": "user", "content": "Hi"}."""
 
@@ -50,16 +52,9 @@ class GenerateOptions(_PromptOptions, total=False):
     return_prompt_token_ids: bool | None
 
 
-def token_text(data: bytes) -> str:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:  # part of a character, which OpenAI writes like this
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
-    """A token's log-probability under the model itself, and its likeliest rivals'."""
+    """A token's log-probability before any sampling option, with the likeliest tokens in `top`."""
 
     token_id: int
     token_bytes: bytes  # which may be only part of a character
@@ -68,7 +63,7 @@ class Logprob:
 
     @property
     def token(self) -> str:
-        """As the HTTP routes write it."""
+        """The token's text, as the HTTP routes write it."""
         return token_text(self.token_bytes)
 
 
@@ -76,7 +71,7 @@ class Logprob:
 class Usage:
     prompt_tokens: int
     completion_tokens: int
-    cached_tokens: int | None  # unknown if the reply moved to another router
+    cached_tokens: int | None  # None if the reply moved to another router
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +112,7 @@ class ToolCall:
     arguments: str  # JSON text
 
     def to_dict(self) -> dict[str, Any]:
-        """As it stands among a message's tool_calls."""
+        """The call as an entry of a chat message's `tool_calls`."""
         function = {"name": self.name, "arguments": self.arguments}
         return {"id": self.id, "type": "function", "function": function}
 
@@ -143,12 +138,12 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Reply(Choice):
-    """Its first choice, and all `n` of them in `choices`."""
+    """A whole reply. Its own fields are the first choice's, and `choices` has all `n`."""
 
     choices: list[Choice] = field(repr=False)
     prompt_token_ids: list[int] | None = field(repr=False)  # with return_prompt_token_ids
     sources: list[Source]
-    approximate: bool  # their stored KV was reused
+    approximate: bool  # the sources' stored KV was reused, which is not exact
     seed: int
     reproducible: bool
     system_fingerprint: str
@@ -196,7 +191,7 @@ class Document:
 
 @dataclass(frozen=True, kw_only=True)
 class AddResult:
-    id: str  # or where it stood, if it has none
+    id: str  # or its place in the input, if it has no id
     outcome: str  # "added", "replaced", "unchanged", "skipped" or "failed"
     detail: str | None  # why it was not added, or what was assumed in reading it
 

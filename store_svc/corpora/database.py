@@ -25,7 +25,7 @@ _SCHEMA = (
     """CREATE TABLE passages (
         number INTEGER PRIMARY KEY, document TEXT NOT NULL, part INTEGER NOT NULL,
         text TEXT NOT NULL, UNIQUE (document, part))""",
-    # These two are made from the text, and have a passage's number as their rowid.
+    # `keys` and `words` are indexes made from the text. Their rowid is the passage's number.
     "CREATE TABLE keys (number INTEGER PRIMARY KEY, space TEXT NOT NULL, pooled BLOB NOT NULL)",
     "CREATE VIRTUAL TABLE words USING fts5(text, tokenize='porter unicode61 remove_diacritics 2')",
     f"PRAGMA application_id = {_APPLICATION_ID}",
@@ -43,7 +43,7 @@ class NoCorpusError(Exception):
 def transaction(
     path: Path, *, writes: bool = False, creates: bool = False
 ) -> Iterator["CorpusFile"]:
-    """What it wrote is durable once the block has ended."""
+    """Opens a corpus for one transaction, whose writes are durable once the block has ended."""
     if creates:
         path.touch(0o600)
     elif not path.exists():
@@ -55,7 +55,9 @@ def transaction(
             db.execute(f"PRAGMA {setting}")
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         (version,) = db.execute("PRAGMA user_version").fetchone()
-        if version == 0 and not creates:  # its first write never ended
+        if (
+            version == 0 and not creates
+        ):  # the transaction that created the file was never committed
             raise NoCorpusError
         if version == 0:
             for statement in _SCHEMA:
@@ -75,23 +77,24 @@ class CorpusFile:
         return float(self._db.execute("SELECT created FROM corpus").fetchone()[0])
 
     def size(self) -> tuple[int, int]:
-        """Documents and tokens."""
+        """How many documents it has, and how many tokens."""
         count, tokens = self._db.execute("SELECT count(*), sum(tokens) FROM documents").fetchone()
         return count, tokens or 0
 
     def unchanged(self, digests: Mapping[str, bytes]) -> list[str]:
+        """The ids of the documents that are stored with these very digests."""
         query = "SELECT 1 FROM documents WHERE id = ? AND digest = ?"
-        return [each[0] for each in digests.items() if self._db.execute(query, each).fetchone()]
+        return [row[0] for row in digests.items() if self._db.execute(query, row).fetchone()]
 
     def put(self, document: pb.StoredDocument) -> bool:
-        """Whether it took another's place."""
+        """Stores a document. True if it replaced one with the same id."""
         db, replaced = self._db, self._delete(document.id)
         tokens = sum(passage.tokens for passage in document.passages)
         row = (document.id, document.digest, len(document.passages), tokens)
         db.execute("INSERT INTO documents VALUES (?, ?, ?, ?)", row)
         for part, passage in enumerate(document.passages):
-            own = (document.id, part, passage.text)
-            number = db.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?)", own).lastrowid
+            values = (document.id, part, passage.text)
+            number = db.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?)", values).lastrowid
             words = searchable(passage.text)
             db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (number, words))
             if document.key_space:
@@ -105,11 +108,11 @@ class CorpusFile:
                 raise _no_document(document)
 
     def _delete(self, document: str) -> bool:
-        db, own = self._db, (document,)
-        numbers = db.execute("SELECT number FROM passages WHERE document = ?", own).fetchall()
+        db, key = self._db, (document,)
+        numbers = db.execute("SELECT number FROM passages WHERE document = ?", key).fetchall()
         for table in ("passages", "keys", "words"):
             db.executemany(f"DELETE FROM {table} WHERE rowid = ?", numbers)
-        return db.execute("DELETE FROM documents WHERE id = ?", own).rowcount > 0
+        return db.execute("DELETE FROM documents WHERE id = ?", key).rowcount > 0
 
     def read(self, after: str, *, with_text: bool) -> pb.ShelfReadResponse:
         page, characters = pb.ShelfReadResponse(), 0
@@ -135,25 +138,26 @@ class CorpusFile:
         return [text for (text,) in self._db.execute(query, (document,))]
 
     def numbers(self) -> list[int]:
-        """Every passage's, in an order that does not depend on when each was added."""
+        """Every passage's number, in an order that does not depend on when it was added."""
         query = "SELECT number FROM passages ORDER BY document, part"
         return [number for (number,) in self._db.execute(query)]
 
     def passage(self, number: int) -> tuple[str, str]:
-        """Its document and its text."""
+        """The id of the passage's document, and the passage's text."""
         query = "SELECT document, text FROM passages WHERE number = ?"
         document, text = self._db.execute(query, (number,)).fetchone()
         return document, text
 
     def bm25(self, phrases: Sequence[str]) -> dict[int, float]:
-        """For each passage that has any of them."""
+        """The score of each passage that has any of the phrases, by the passage's number."""
         query = "SELECT rowid, -bm25(words) FROM words WHERE words MATCH ?"
         either = " OR ".join(f'"{phrase}"' for phrase in phrases)
         return dict(self._db.execute(query, (either,))) if phrases else {}
 
-    def keys(self, space: str, at_once: int) -> Iterator[list[tuple[int, bytes]]]:
+    def keys(self, space: str, batch_size: int) -> Iterator[list[tuple[int, bytes]]]:
+        """Batches of (passage number, pooled keys), for the passages encoded in this space."""
         rows = self._db.execute("SELECT number, pooled FROM keys WHERE space = ?", (space,))
-        return iter(lambda: rows.fetchmany(at_once), [])
+        return iter(lambda: rows.fetchmany(batch_size), [])
 
 
 def _no_document(document: str) -> kvrelay.NotFoundError:

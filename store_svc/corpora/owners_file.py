@@ -22,7 +22,7 @@ _SCHEMA = (
 
 @contextmanager
 def _transaction(folder: Path) -> Iterator[sqlite3.Connection]:
-    """One thread uses it, so nothing waits for a lock."""
+    """Only one thread uses the file, so no transaction waits for a lock."""
     folder.mkdir(0o700, exist_ok=True)
     with closing(sqlite3.connect(folder / FILE_NAME, isolation_level=None)) as db:
         db.execute("PRAGMA synchronous = EXTRA")
@@ -41,16 +41,16 @@ def _transaction(folder: Path) -> Iterator[sqlite3.Connection]:
 def list_owners(folder: Path, wanted: pb.ShelfListOwnersRequest) -> pb.ShelfListOwnersResponse:
     query = "SELECT * FROM owners WHERE ? IN ('', tenant_digest) AND ? IN ('', name)"
     with _transaction(folder) as db:
-        (own_id,) = db.execute("SELECT id FROM shelf").fetchone()
+        (store_id,) = db.execute("SELECT id FROM shelf").fetchone()
         rows = db.execute(query, (wanted.tenant_digest, wanted.name)).fetchall()
-    found = pb.ShelfListOwnersResponse(shelf_id=own_id)
+    found = pb.ShelfListOwnersResponse(shelf_id=store_id)
     for tenant, name, shelf_id in rows:
         found.recorded.add(tenant_digest=tenant, name=name, shelf_id=shelf_id)
     for path in folder.glob(f"*/{wanted.name.encode().hex() or '*'}.sqlite"):
         if wanted.tenant_digest in ("", tenant := path.parent.name):
-            with suppress(ValueError):  # it is not ours
+            with suppress(ValueError):  # a stray file, whose name is not hex
                 name = bytes.fromhex(path.stem).decode()
-                found.own.add(tenant_digest=tenant, name=name, shelf_id=own_id)
+                found.own.add(tenant_digest=tenant, name=name, shelf_id=store_id)
     return found
 
 

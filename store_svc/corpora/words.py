@@ -7,7 +7,7 @@ import unicodedata
 _UNSPACED = re.compile(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
 )
-_MOST_PHRASES = 128
+_MAX_PHRASES = 128
 
 
 def searchable(text: str) -> str:
@@ -15,10 +15,10 @@ def searchable(text: str) -> str:
 
 
 def query_phrases(query: str, length: int) -> list[str]:
-    """Runs of so many words. Of a long query the last, where the question usually is.
+    """The query's runs of `length` words. None has a quote in it, so FTS5 can take them quoted.
 
-    None has a quote in it.
+    A long query gives only its last runs, since the question usually comes at the end.
     """
     words = re.findall(r"\w+", searchable(query).lower())
     phrases = [" ".join(words[at : at + length]) for at in range(len(words) - length + 1)]
-    return list(dict.fromkeys(reversed(phrases)))[:_MOST_PHRASES]
+    return list(dict.fromkeys(reversed(phrases)))[:_MAX_PHRASES]

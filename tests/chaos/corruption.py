@@ -35,7 +35,7 @@ async def corrupt_memory(node, wanted, rng):
 
 
 async def _corrupt_last_stored_block(store, names, rng):
-    """Puts it back with one bit flipped, under the checksums that it had."""
+    """Stores the block again with one bit flipped, under the checksums that it had."""
     hold, key = Hold(store), secrets.token_hex(8)
     try:
         if not (end := await hold.open(key, names)):
@@ -64,7 +64,7 @@ def corrupt_disk(node, wanted, rng):
         if not (present := [path for path in paths if path.exists()]):
             continue
         path, how = rng.choice(present), rng.choice(["flip", "flip", "cut", "delete"])
-        with suppress(FileNotFoundError), path.open("r+b") as file:  # it may just have been evicted
+        with suppress(FileNotFoundError), path.open("r+b") as file:  # the block may just be evicted
             data = file.read()
             if how == "delete" or not data:
                 path.unlink()

@@ -26,8 +26,8 @@ class Fault:
 
     @property
     def deaths(self):
-        """How many workers' deaths one request may see in it."""
-        if self.role == "router":  # on waking, it has lost both of a request's workers
+        """How many deaths of workers this fault may count as, for one request."""
+        if self.role == "router":  # a thawed router has lost both of a request's workers
             return 2 * (self.kind in _STOPPED_SECONDS)
         return int(self.role in ("prefill", "decode") and self.kind in ("kill", "freeze"))
 
@@ -51,7 +51,7 @@ class Saboteur:
         self.done = Counter()
 
     async def inflict(self, faults):
-        """Overlaps them. Returns when every process is back."""
+        """Runs the faults, several at a time. Returns when every process is back."""
         waiting = list(faults)
         async with asyncio.TaskGroup() as group:
             while waiting:
@@ -65,7 +65,7 @@ class Saboteur:
         return [node for node in self._fleet.of(role) if node not in self._troubled]
 
     def _is_fair(self, fault):
-        """Two things fail a request by design: no router at all, and three deaths in a row."""
+        """False if it could fail a request by design: with no router, or three deaths in a row."""
         needed = 2 if fault.role == "router" else 1
         if len(self._troubled) >= _MOST_AT_ONCE or len(self._healthy(fault.role)) < needed:
             return False

@@ -18,7 +18,7 @@ ROLES = ("router", "prefill", "decode", "store", "redis")
 
 
 async def until(condition, what, seconds=60):
-    """Returns the first true value of an async `condition`. The limit only ends a hang."""
+    """Returns the first true value of an async `condition`. `seconds` only ends a hang."""
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             while not (value := await condition()):  # noqa: ASYNC110
@@ -28,13 +28,13 @@ async def until(condition, what, seconds=60):
 
 
 class Node:
-    """One address, and the process that has it now."""
+    """One address, and the latest of the processes that have listened on it."""
 
     def __init__(self, launcher, role, port, command):
         self.role, self.address, self._launcher = role, f"{HOST}:{port}", launcher
         self._command = command
         self.channel = None if role == "redis" else open_channel(self.address, None, "")
-        self.counters = {}  # the last seen of each process that it has been
+        self.counters = {}  # by process id: the last counters seen of each of those processes
         self.folder = None
         self.start()
 
@@ -48,7 +48,7 @@ class Node:
         assert self.process.popen.poll() is None, f"{self} ended by itself:\n{self.process.log}"
 
     async def status(self):
-        """None if it does not answer."""
+        """The process's status, or None if it does not answer."""
         with suppress(grpc.aio.AioRpcError):
             status = await self._describe()
             self.counters[status.id] = Counter({k: int(n) for k, n in status.counters.items()})
@@ -91,13 +91,13 @@ class Fleet:
         launcher, port = self._launcher, free_port()
         folder = launcher.folder / f"store-{port}"
         if role == "store":
-            own = as_flags(store_memory="12MiB", store_disk="64MiB", data_dir=folder)
+            arguments = as_flags(store_memory="12MiB", store_disk="64MiB", data_dir=folder)
         elif role == "router":
-            own = [launcher.model, *as_flags(port=free_port())]
+            arguments = [launcher.model, *as_flags(port=free_port())]
         else:
-            own = [launcher.model, *as_flags(kv_cache_memory="10MiB", threads=1)]
+            arguments = [launcher.model, *as_flags(kv_cache_memory="10MiB", threads=1)]
         shared = as_flags(grpc_port=port, redis_url=self._redis_url)
-        node = Node(launcher, role, port, [*KVRELAY, role, *own, *shared])
+        node = Node(launcher, role, port, [*KVRELAY, role, *arguments, *shared])
         node.folder = folder
         return node
 
@@ -137,7 +137,7 @@ class Fleet:
             await until(lists_no_hold, "Redis to list no hold", 30)
 
     async def counters(self):
-        """Of routers and stores, past and present."""
+        """The sum of every router's and store's counters, those that have died included."""
         nodes = self.of("router") + self.of("store")
         await asyncio.gather(*(node.status() for node in nodes))
         return sum((each for node in nodes for each in node.counters.values()), Counter())

@@ -20,7 +20,7 @@ class Request:
 
 
 def make_requests(total, seed):
-    """Most begin with part of one of a few long texts. The others share nothing."""
+    """Most prompts begin with part of one of a few long texts. The others share nothing."""
     rng = random.Random(seed)
 
     def text(length):
@@ -52,8 +52,8 @@ class Load:
         self._client, self._requests = client, requests
         self._started, self._stopping = 0, False
         self.tally, self.failures = Counter(), []
-        self.deadly_faults = set()  # those under way that a router may count as a worker's death
-        self.exposure = {}  # for each open request, those since its last token
+        self.deadly_faults = set()  # faults under way that a router may count as a worker's death
+        self.exposure = {}  # for each open request, the deadly faults since its last token
 
     async def make_twins(self):
         numbers = count()
@@ -86,7 +86,7 @@ class Load:
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
     def stop(self):
-        """Once every request has been sent."""
+        """Ends `run`, but not before every request has been sent once."""
         self._stopping = True
 
     async def _compare(self, number):

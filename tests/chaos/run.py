@@ -1,4 +1,4 @@
-"""One run: twins, then the same requests under faults, then the verdict."""
+"""One run: requests with no faults (their twins), the same under faults, and the verdict."""
 
 import asyncio
 import random
@@ -11,7 +11,7 @@ from tests.chaos.faults import Fault, Saboteur
 from tests.chaos.fleet import Fleet
 from tests.chaos.load import Load, make_requests
 
-# What shows that faults reached requests, and a fault that brings it about.
+# Counters that show that faults reached requests, each with a fault that raises it.
 EFFECTS = {
     "resumes": ("kill", "decode"),
     "changed_router": ("kill", "router"),
@@ -64,7 +64,7 @@ async def run_chaos(launcher, redis_program, requests, faults, seed, say=print):
                 await saboteur.inflict(faults)
                 await _repeat_what_missed(fleet, load, saboteur, random.Random(seed))
                 load.stop()
-            # With the clients still connected, or their leaving would hide a leak.
+            # The clients are still connected here, since their leaving would hide a leak.
             await fleet.wait_until_whole()
             await fleet.wait_until_idle()
         counts = await fleet.counters() | load.tally
@@ -74,7 +74,7 @@ async def run_chaos(launcher, redis_program, requests, faults, seed, say=print):
 
 
 async def _repeat_what_missed(fleet, load, saboteur, rng):
-    """A hand-off lasts milliseconds, so a fault may fall between two."""
+    """Repeats faults that left no trace. A hand-off is brief, and easily missed."""
     for _ in range(_EXTRA_ROUNDS):
         counts = await fleet.counters() | load.tally
         missed = [cause for name, cause in EFFECTS.items() if not counts[name]]

@@ -13,7 +13,7 @@ import yaml
 import kvrelay
 from common.cluster.settings import DEFAULT_MODEL
 from kvrelay_cli.flags import variable
-from kvrelay_cli.main import app
+from kvrelay_cli.main import make_app
 from tests.chart.policies import allows
 from tests.chart.rendering import (
     CHART,
@@ -30,7 +30,7 @@ from tests.chart.rendering import (
     render,
 )
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = typer.main.get_command(make_app()).commands
 STRANGER = {"metadata": {"labels": {}}}
 
 

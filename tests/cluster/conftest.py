@@ -7,7 +7,7 @@ from tests.cluster.harness import REAL_MODEL, TINY_CONTEXT, Launcher
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """Its context is long so that a prompt or a reply can be made to last."""
+    """A tiny Llama, with a context so long that a prompt or a reply can be made to last."""
     from tests.tiny_models import save_tiny_llama
 
     return save_tiny_llama(tmp_path_factory.mktemp("tiny"), max_position_embeddings=TINY_CONTEXT)
@@ -23,7 +23,7 @@ def family_model(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def patient_clients(monkeypatch):
     """On a busy machine a router may take longer to restart than a client would wait for it."""
-    monkeypatch.setattr("kvrelay._calls._RESUME_SECONDS", 120.0)
+    monkeypatch.setattr("kvrelay.protocol.failover._RESUME_SECONDS", 120.0)
 
 
 def _launcher(scope):
@@ -53,6 +53,7 @@ def cluster(shared_cluster):
 
 @pytest.fixture(scope="session")
 def shared_real_cluster(session_launch):
+    """The default model. tests/scheduling.py has only one of pytest's workers start it."""
     return session_launch.serve(REAL_MODEL, served_model_name=None)
 
 

@@ -9,8 +9,8 @@ from tests.cluster.harness import SAMPLED, at_once, bits, new_salt
 
 
 def prose(seed, words):
-    own = random.Random(seed)
-    return " ".join("".join(own.choices("abcdefgh", k=5)) for _ in range(words)) + "."
+    rng = random.Random(seed)
+    return " ".join("".join(rng.choices("abcdefgh", k=5)) for _ in range(words)) + "."
 
 
 # The tiny model has a token for each byte.
@@ -32,7 +32,7 @@ def ask(client, name, prompt=QUESTION, salt=None, **corpus):
 def assert_reuse_is_right(cluster):
     client = cluster.client
     client.corpus.add("right", DOCUMENTS[:3])
-    # Where a passage was encoded, its KV is exact.
+    # A lone passage stands where it stood when it was encoded, so reusing its KV is exact.
     reused, exact = (ask(client, "right", top=1, mode=mode) for mode in ("reuse", "recompute"))
     assert reused.usage.cached_tokens > 200 > exact.usage.cached_tokens
     assert bits(reused) == bits(exact)
@@ -44,7 +44,7 @@ def assert_reuse_is_right(cluster):
 
 
 def assert_only_recompute_works(cluster, reason):
-    # Of only two documents, a word in one is as common as it is rare, and counts for nothing.
+    # All four documents, since among only two BM25 gives no weight to a word that one of them has.
     cluster.client.corpus.add("only", DOCUMENTS)
     sources = ask(cluster.client, "only", top=2).sources
     assert [source.id for source in sources] == ["valve", "pump"]

@@ -25,8 +25,8 @@ TINY_BLOCK_BYTES = 6144
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 SAMPLED = {"max_tokens": 24, "temperature": 0.9, "seed": 7, "logprobs": 3, "ignore_eos": True}
 
-# Nobody may take a port between our look and its use. So ours lie below those that the system
-# hands out, and each of pytest's N workers draws every Nth.
+# A port must stay free between `free_port` and the process that binds it. So the ports come from
+# below the range that the system hands out, and each of pytest's N workers takes every Nth.
 _WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
 _WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 _FIRST_PORT = random.SystemRandom().randrange(12_000, 28_000) // _WORKERS * _WORKERS + _WORKER
@@ -40,11 +40,13 @@ def free_port():
 
 
 def wait_for(condition, what, seconds=60):
-    """Returns the condition's first true value. The limit only ends a hang."""
-    deadline = time.monotonic() + seconds
+    """Returns the condition's first true value. `seconds` ends a hang, and asserts no speed."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {what}"
+        # Asking for a cluster's status 50 times a second takes a fifth of a core.
+        time.sleep(min(max(waited / 10, 0.02), 0.2))
     return value
 
 
@@ -58,7 +60,7 @@ def new_salt():
 
 
 def bits(reply):
-    """All of a reply that must never change."""
+    """The parts of a reply that must be the same however it was computed."""
     assert len(reply.logprobs) == len(reply.token_ids)
     return reply.token_ids, reply.logprobs, reply.text, reply.finish_reason
 
@@ -109,7 +111,7 @@ class Process:
 
 
 class Cluster:
-    """A router, from outside."""
+    """A cluster as a client sees it, through one router."""
 
     def __init__(self, process, port, grpc_port):
         self.process, self.port = process, port
@@ -186,7 +188,10 @@ class Launcher(ExitStack):
         log_path = self.folder / f"{next(self._numbers)}.log"
         return self.enter_context(closing(Process(command, log_path, self._env | (env or {}))))
 
-    def _front(self, command, env, settings):
+    def _new_data_dir(self):
+        return self.folder / f"data-{next(self._numbers)}"
+
+    def _start_router(self, command, env, settings):
         ports = {"port": free_port(), "grpc_port": free_port()}
         process = self.start(*command, *as_flags(**ports, **settings), env=env)
         return self.enter_context(closing(Cluster(process, **ports)))
@@ -194,27 +199,29 @@ class Launcher(ExitStack):
     def serve(self, model=None, *, command=KVRELAY, env=None, wait=True, **settings):
         defaults = {
             "served_model_name": "tiny",
-            "data_dir": self.folder / f"data-{next(self._numbers)}",
+            "data_dir": self._new_data_dir(),
             "kv_cache_memory": (memory := "128MiB" if model == REAL_MODEL else "64MiB"),
             "store_memory": memory,
             "redis_url": "none",
         }
         chosen = {name: v for name, v in (defaults | settings).items() if v is not None}
-        cluster = self._front([*command, "serve", model or self.model], env, chosen)
+        cluster = self._start_router([*command, "serve", model or self.model], env, chosen)
         return cluster.wait_until_ready() if wait else cluster
 
-    def router(self, **settings):
-        command = [*KVRELAY, "router", self.model]
-        return self._front(command, None, {"served_model_name": "tiny"} | settings)
+    def router(self, model=None, *, command=KVRELAY, **settings):
+        command = [*command, "router", model or self.model]
+        return self._start_router(command, None, {"served_model_name": "tiny"} | settings)
 
-    def service(self, role, model=None, *, env=None, **settings):
-        """Returns its address."""
-        own = ["--store-memory", "64MiB", "--data-dir", self.folder / f"data-{next(self._numbers)}"]
-        if role != "store":
-            own = [model or self.model, "--served-model-name", "tiny", "--kv-cache-memory", "64MiB"]
-        port = free_port()
-        self.start(*KVRELAY, role, *own, *as_flags(grpc_port=port, **settings), env=env)
-        return f"{HOST}:{port}"
+    def service(self, role, model=None, *, command=KVRELAY, env=None, **settings):
+        """Starts a worker or a store without waiting for it, and returns its address."""
+        if role == "store":
+            arguments = as_flags(store_memory="64MiB", data_dir=self._new_data_dir())
+        else:
+            flags = as_flags(served_model_name="tiny", kv_cache_memory="64MiB")
+            arguments = [model or self.model, *flags]
+        settings = {"grpc_port": free_port()} | settings
+        self.start(*command, role, *arguments, *as_flags(**settings), env=env)
+        return f"{HOST}:{settings['grpc_port']}"
 
     def redis(self, program, *flags):
         """Returns its URL."""

@@ -16,7 +16,7 @@ COMMIT = "c0ffee" + "0" * 34
 @contextmanager
 def mock_hub(folder, host=HOST):
     """Serves `folder` as test/open, and as test/gated without access. Yields its URL."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
     etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
 
     def as_json(value):

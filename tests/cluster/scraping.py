@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 
 def get(host, port, path, seconds=30):
-    """The status and the body; no status if nothing listens there."""
+    """Returns the status and the body. The status is None if nothing listens there."""
     try:
         with closing(HTTPConnection(host, port, timeout=seconds)) as connection:
             connection.request("GET", path)
@@ -23,8 +23,8 @@ class Scrape:
         self.samples = [sample for family in self.families for sample in family.samples]
 
     def values(self, name, **labels):
-        own = (sample for sample in self.samples if sample.name == f"kvrelay_{name}")
-        return [sample.value for sample in own if labels.items() <= sample.labels.items()]
+        named = (sample for sample in self.samples if sample.name == f"kvrelay_{name}")
+        return [sample.value for sample in named if labels.items() <= sample.labels.items()]
 
     def __call__(self, name, **labels):
         values = self.values(name, **labels)

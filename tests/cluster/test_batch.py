@@ -15,6 +15,7 @@ from common.machine.errors import StartupError
 from kvrelay_cli.batch.entries import open_batch
 from kvrelay_cli.batch.run import run_batch
 from kvrelay_cli.batch.settings import Batch
+from kvrelay_cli.connection import Connection
 from tests.cluster.harness import (
     HOST,
     KVRELAY,
@@ -205,12 +206,13 @@ class Job:
         self.cluster, self.source = cluster, folder / "in.jsonl"
         self.output = folder / "in.results.jsonl"
 
-    def run(self, *lines, client=None, **flags):
+    def run(self, *lines, target=None, **flags):
         """Returns how many requests failed, and how many the cluster answered."""
         self.source.write_text("\n".join(lines))
         before = self.cluster.counters("router")["replies"]
         settings = Batch(str(self.source), **flags)
-        failures = run_batch(client or self.cluster.client, settings, {"max_tokens": 4})
+        with closing(Connection(target or self.cluster.target).routers()) as routers:
+            failures = run_batch(routers, settings, {"max_tokens": 4})
         return failures, self.cluster.counters("router")["replies"] - before
 
 
@@ -234,6 +236,11 @@ def test_failures_are_tried_again_and_model_overrides_the_lines(job):
     assert job.run(*lines) == (1, 1)
     assert job.run(*lines, model="tiny") == (0, 1)
     assert [result["error"] for result in results_in(job.output)] == [None, None]
+
+
+def test_line_past_grpcs_size_limit_fails_and_is_not_taken_for_overload(job):
+    assert job.run(json.dumps("a" * (33 << 20)), '"b"') == (1, 1)
+    assert "too large" in results_in(job.output)[0]["error"]["message"]
 
 
 def test_results_of_other_weights_are_not_added_to_unless_that_is_allowed(job, capsys):
@@ -286,7 +293,7 @@ def test_file_that_is_not_json_lines_is_refused_whole(job, text, problem):
 def test_run_waits_out_overload_and_outage_and_says_how_far_it_is(job, monkeypatch, capsys):
     monkeypatch.setattr("kvrelay_cli.batch.run._RETRY_SECONDS", 0)
     monkeypatch.setattr("kvrelay_cli.batch.run._REPORT_SECONDS", -1)
-    monkeypatch.setattr("kvrelay._calls._RECONNECT_SECONDS", 0)
+    monkeypatch.setattr("kvrelay.protocol.failover._RECONNECT_SECONDS", 0)
     codes = [None, grpc.StatusCode.RESOURCE_EXHAUSTED, *[grpc.StatusCode.UNAVAILABLE] * 2, None]
 
     def pass_on(request, context):
@@ -307,9 +314,8 @@ def test_run_waits_out_overload_and_outage_and_says_how_far_it_is(job, monkeypat
         )
         proxy.start()
         try:
-            with kvrelay.Client(address) as client:
-                line = '{"prompt": "a", "seed": 1, "logprobs": 0, "ignore_eos": true}'
-                assert job.run(line, line, client=client, concurrency=1)[0] == 0
+            line = '{"prompt": "a", "seed": 1, "logprobs": 0, "ignore_eos": true}'
+            assert job.run(line, line, target=address, concurrency=1)[0] == 0
         finally:
             proxy.stop(0).wait()
     untroubled, troubled = choices_in(job.output)

@@ -6,7 +6,7 @@ import shutil
 import signal
 import socket
 import subprocess
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ import pytest
 
 import kvrelay
 from kvrelay_cli.flags import join_model_names
+from tests.cluster.disturbances import has_exited
 from tests.cluster.harness import HOST, KVRELAY, as_flags, free_port, run, tokens, wait_for
 from tests.cluster.mock_hub import COMMIT, mock_hub
 
@@ -257,12 +258,6 @@ def test_listening_beyond_loopback_needs_insecure(serve):
         assert_one_clear_line(alone, "--insecure")
 
 
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
-
-
 @pytest.mark.parametrize(
     "ending",
     [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGKILL],
@@ -276,7 +271,7 @@ def test_serve_owns_its_data_dir_and_leaves_no_process_behind(launch, serve, tmp
     assert {worker["pid"] for worker in cluster.workers()} <= {child.pid for child in children}
     popen.send_signal(ending)
     assert popen.wait(60) == (0 if ending == signal.SIGTERM else -ending)
-    wait_for(lambda: all(map(is_gone, children)), "its children to end")
+    wait_for(lambda: all(has_exited(child.pid) for child in children), "its children to end")
     assert all(LOG_LINE.match(line) for line in cluster.process.log.splitlines()), (
         cluster.process.log
     )

@@ -10,10 +10,10 @@ import psutil
 import pytest
 
 import kvrelay
-from common.engine.ops.interface import Span
+from common.corpora.passages import passage_salt, passage_sequence
+from common.engine.core.chunk import ScheduledChunk
 from common.kv.blocks import chain_root, extend_chain
 from common.kv.client import Hold, StoreClient
-from common.kv.grafts import alone, passage_salt
 from kvrelay.v1 import shelf_pb2
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from kvrelay.v1.store_pb2_grpc import StoreStub
@@ -85,9 +85,9 @@ def test_a_passages_kv_is_what_it_would_be_alone_however_it_was_packed(fleet, ti
     root = chain_root(fleet.worker("decode")["system_fingerprint"], passage_salt(b""))
     addresses = [store["address"] for store in fleet.workers("store")]
     for document in documents[::3]:
-        own = alone(head, client.tokenize(document["text"] + "\n\n")[1:])
+        own = passage_sequence(head, client.tokenize(document["text"] + "\n\n")[1:])
         hashes = extend_chain([], root, own)
-        decoder.queue([Span(own, 0, list(range(len(hashes))), 0)])
+        decoder.queue([ScheduledChunk(own, 0, list(range(len(hashes))), 0)])
         decoder.ops.run()
         places = [(layer, block) for layer in range(3) for block in range(len(hashes))]
         wanted = {(n, block): decoder.pages.read([n], [block]) for n, block in places}

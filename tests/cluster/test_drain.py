@@ -8,10 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import psutil
 import pytest
 
 import kvrelay
+from tests.cluster.disturbances import LONG_REPLY, busy_decode, has_exited, reply_despite
 from tests.cluster.harness import (
     ENDLESS,
     HOST,
@@ -26,33 +26,6 @@ from tests.cluster.harness import (
     tokens,
     wait_for,
 )
-
-LONG_REPLY = SAMPLED | {"max_tokens": 3000, "logprobs": 0}
-
-
-def has_exited(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def busy_decode(cluster):
-    (busy,) = [worker for worker in cluster.workers("decode") if worker["active_requests"]]
-    return busy
-
-
-def reply_despite(cluster, disturb):
-    """`disturb` is given the decode worker that has the reply."""
-    prompt = tokens(500)
-    expected = cluster.client.generate(prompt, cache_salt=new_salt(), **LONG_REPLY)
-    cluster.wait_until_idle()
-    chunks = cluster.client.stream(prompt, **LONG_REPLY)
-    next(chunks)
-    disturb(worker := busy_decode(cluster))
-    *_, last = chunks
-    assert bits(last.reply) == bits(expected)
-    return worker, last.reply.trace
 
 
 @pytest.fixture(scope="module")

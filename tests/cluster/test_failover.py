@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import kvrelay
+from tests.cluster.disturbances import LONG_PROMPT, undisturbed_bits
 from tests.cluster.harness import (
     HOST,
     KVRELAY,
@@ -22,6 +23,7 @@ from tests.cluster.harness import (
     wait_for,
 )
 
+PROMPT = tokens(200, seed=1)
 LONG_REPLY = SAMPLED | {"max_tokens": 2000, "logprobs": 0}
 
 
@@ -42,21 +44,30 @@ def victim(shared_victim):
     assert "Traceback" not in shared_victim.process.log
 
 
-def kill_in_mid_reply(cluster, pid):
-    prompt = tokens(200)
-    expected = cluster.client.generate(prompt, cache_salt=new_salt(), **LONG_REPLY)
-    for number, chunk in enumerate(cluster.client.stream(prompt, **LONG_REPLY)):
+@pytest.fixture(scope="module")
+def long_reply_bits(shared_victim):
+    return undisturbed_bits(shared_victim, PROMPT, LONG_REPLY)
+
+
+@pytest.fixture(scope="module")
+def long_prompt_bits(shared_victim):
+    return undisturbed_bits(shared_victim, LONG_PROMPT, SAMPLED)
+
+
+def kill_in_mid_reply(cluster, pid, expected_bits):
+    chunks = cluster.client.stream(PROMPT, cache_salt=new_salt(), **LONG_REPLY)
+    for number, chunk in enumerate(chunks):
         if number == 100:
             os.kill(pid, signal.SIGKILL)
         reply = chunk.reply
-    assert bits(reply) == bits(expected)
+    assert bits(reply) == expected_bits
     return reply
 
 
 @pytest.mark.parametrize("role", ["decode", "router"])
-def test_reply_is_unchanged_when_its_carrier_is_killed(victim, role):
+def test_reply_is_unchanged_when_its_carrier_is_killed(victim, long_reply_bits, role):
     killed = victim.worker(role)
-    reply = kill_in_mid_reply(victim, killed["pid"])
+    reply = kill_in_mid_reply(victim, killed["pid"], long_reply_bits)
     assert reply.trace.resumes >= 1
     assert reply.usage.cached_tokens == {"decode": 0, "router": None}[role]
     successor = victim.worker(role)
@@ -64,35 +75,35 @@ def test_reply_is_unchanged_when_its_carrier_is_killed(victim, role):
     assert successor["id"] != killed["id"]
 
 
-def test_reply_is_unchanged_when_redis_is_killed(victim):
+def test_reply_is_unchanged_when_redis_is_killed(victim, long_reply_bits):
     children = psutil.Process(victim.process.popen.pid).children()
     (redis,) = [child for child in children if child.name().startswith(("redis", "valkey"))]
-    trace = kill_in_mid_reply(victim, redis.pid).trace
+    trace = kill_in_mid_reply(victim, redis.pid, long_reply_bits).trace
     assert (trace.fallbacks, trace.resumes) == (0, 0)
     wait_for(lambda: "redis was killed" in victim.process.log, "the restart")
 
 
-def test_decode_worker_that_is_lost_once_prefill_has_begun_leaves_nothing_pinned(victim):
-    prompt, killed = tokens(16_000), victim.worker("decode")
-    expected = victim.client.generate(prompt, cache_salt=new_salt(), **SAMPLED)
+def test_decode_worker_that_is_lost_once_prefill_has_begun_leaves_nothing_pinned(
+    victim, long_prompt_bits
+):
+    killed = victim.worker("decode")
     with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(victim.client.generate, prompt, **SAMPLED)
+        pending = pool.submit(victim.client.generate, LONG_PROMPT, cache_salt=new_salt(), **SAMPLED)
         wait_for(lambda: victim.worker("prefill")["active_requests"], "prefill")
         os.kill(killed["pid"], signal.SIGKILL)
         wait_for(lambda: not victim.worker("store")["pinned_blocks"], "the hold to end")
-        assert (bits(pending.result()), pending.result().trace.resumes) == (bits(expected), 1)
+        assert (bits(pending.result()), pending.result().trace.resumes) == (long_prompt_bits, 1)
 
 
 @pytest.mark.parametrize("role", ["prefill", "store"])
-def test_reply_is_unchanged_when_the_handoff_is_cut(victim, role):
-    prompt, killed = tokens(16_000), victim.worker(role)
-    expected = victim.client.generate(prompt, cache_salt=new_salt(), **SAMPLED)
+def test_reply_is_unchanged_when_the_handoff_is_cut(victim, long_prompt_bits, role):
+    killed = victim.worker(role)
     before, fallbacks = victim.counters("store")["pulled_bytes"], victim.fallbacks()
     with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(victim.client.generate, prompt, **SAMPLED)
+        pending = pool.submit(victim.client.generate, LONG_PROMPT, cache_salt=new_salt(), **SAMPLED)
         wait_for(lambda: victim.counters("store")["pulled_bytes"] > before, "the transfer")
         os.kill(killed["pid"], signal.SIGKILL)
-        assert bits(pending.result()) == bits(expected)
+        assert bits(pending.result()) == long_prompt_bits
     assert pending.result().usage.cached_tokens == 0
     assert f"fallbacks.{role}_lost" in victim.fallbacks() - fallbacks
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import kvrelay
+from tests.cluster.disturbances import LONG_PROMPT, has_exited, reply_despite, undisturbed_bits
 from tests.cluster.harness import SAMPLED, bits, new_salt, tokens, wait_for
 from tests.cluster.sabotage.sitecustomize import POISON
-from tests.cluster.test_drain import has_exited, reply_despite
 
 
 def breakable(fault):
@@ -73,13 +73,16 @@ def test_decode_computes_the_prompt_when_prefill_is_frozen(spare):
     assert (bits(reply), reply.trace.fallbacks) == (bits(expected), 1)
 
 
+@pytest.fixture(scope="module")
+def long_prompt_bits(shared_spare):
+    return undisturbed_bits(shared_spare, LONG_PROMPT, SAMPLED)
+
+
 @pytest.mark.parametrize("role", ["prefill", "store", "decode"])
-def test_process_whose_event_loop_hangs_is_routed_around(spare, role):
-    prompt = tokens(16_000)
-    expected = spare.client.generate(prompt, cache_salt=new_salt(), **SAMPLED)
+def test_process_whose_event_loop_hangs_is_routed_around(spare, long_prompt_bits, role):
     before = spare.counters("store")["pulled_bytes"]
     with ThreadPoolExecutor(1) as pool:
-        pending = pool.submit(spare.client.generate, prompt, **SAMPLED)
+        pending = pool.submit(spare.client.generate, LONG_PROMPT, cache_salt=new_salt(), **SAMPLED)
         wait_for(lambda: spare.counters("store")["pulled_bytes"] > before, "the transfer")
         (hung,) = [worker for worker in spare.workers(role) if worker["active_requests"]]
         os.kill(hung["pid"], signal.SIGUSR1)
@@ -87,7 +90,7 @@ def test_process_whose_event_loop_hangs_is_routed_around(spare, role):
             reply = pending.result()
         finally:
             os.kill(hung["pid"], signal.SIGKILL)
-    assert bits(reply) == bits(expected)
+    assert bits(reply) == long_prompt_bits
     assert reply.trace.fallbacks + reply.trace.resumes >= 1
     assert f"{hung['id']} at {hung['address']}: it has said nothing" in spare.process.log
 

@@ -24,7 +24,7 @@ from kvrelay.v1 import prefill_pb2, store_pb2
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub, add_PrefillServicer_to_server
 from kvrelay.v1.store_pb2_grpc import StoreStub
 from prefill_svc.service import Prefill
-from store_svc.service import Store
+from store_svc.kv_store import KVStore
 from tests.cluster.harness import (
     ENDLESS,
     HOST,
@@ -96,7 +96,7 @@ def test_first_layer_can_be_pulled_before_prefill_computes_the_last(tiny_model, 
     async def scenario(stack):
         store_port, prefill_port = free_port(), free_port()
         store_service = Service("store", ServiceSettings(grpc_port=store_port))
-        Store(store_service, 1 << 20)
+        KVStore(store_service, 1 << 20)
         await stack.enter_async_context(store_service)
         engine = EngineSettings(kv_cache_memory="1MiB", cache_dir=str(tmp_path))
         settings = WorkerSettings(ModelSettings(str(tiny_model)), engine, ShardSettings(), False)

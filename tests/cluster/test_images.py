@@ -1,4 +1,4 @@
-"""Pictures go through prefill's tower, the store and decode."""
+"""Pictures go through prefill's encoder, the store and decode."""
 
 import base64
 import io
@@ -58,7 +58,7 @@ def test_logprobs_match_transformers(seeing, family_model, detail):
     )
 
 
-def test_second_question_skips_the_tower_and_another_picture_misses_the_cache(seeing):
+def test_second_question_skips_the_encoder_and_another_picture_misses_the_cache(seeing):
     picture, before = noise(), tiles_encoded(seeing)
     first = ask(seeing, picture, "What is it?")
     assert first.usage.prompt_tokens > 5 * TILE_TOKENS
@@ -191,7 +191,7 @@ def test_server_fetches_no_url_and_reads_no_path(seeing, tmp_path):
         assert (response.status, "fetches nothing" in response.text) == (400, True)
 
 
-def test_model_without_a_tower_refuses_pictures(cluster):
+def test_model_without_an_encoder_refuses_pictures(cluster):
     with pytest.raises(kvrelay.InvalidRequestError, match="image"):
         ask(cluster, noise())
 
@@ -209,6 +209,6 @@ def test_smolvlm_answers_as_it_does_under_transformers(launch):
         assert theirs[reply.usage.prompt_tokens :].tolist() == reply.token_ids
         assert colour in reply.text.lower()
         tiles += [tile.numpy().tobytes() for tile in inputs["pixel_values"][0]]
-    # The blank tiles are equal, and the tower sees them once.
+    # The blank tiles are equal, and the encoder sees them once.
     assert (len(tiles), tiles_encoded(cluster)) == (13 + 2, [len(set(tiles)), 0])
     cluster.assert_untroubled()

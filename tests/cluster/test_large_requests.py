@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import kvrelay
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.counting import JsonCount
+from router_svc.preprocess.size_limits import JsonCount
 from tests.cluster.harness import TINY_CONTEXT
 from tests.cluster.test_clients import answer
 from tests.cluster.test_malformed import JSON, code_of

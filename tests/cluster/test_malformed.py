@@ -9,8 +9,8 @@ from google.protobuf.descriptor import FieldDescriptor
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.api.openai.requests import ChatBody, CompletionBody
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.http.requests import ChatBody, CompletionBody
 from tests.chat_models import CLOCK, WEATHER
 
 CHAT = [{"role": "user", "content": "Hi"}]

@@ -112,7 +112,7 @@ def test_popular_prefix_does_not_make_a_hot_spot(fleet):
 def test_workers_that_differ_share_nothing_and_status_says_so(
     launch, tmp_path, cluster, difference
 ):
-    addresses = [launch.service(role) for role in ("store", "prefill", "decode")]
+    addresses = [cluster.worker(role)["address"] for role in ("store", "prefill", "decode")]
     if difference == "weights":
         other = save_tiny_llama(tmp_path, seed=1, max_position_embeddings=TINY_CONTEXT)
         addresses.append(launch.service("decode", other))

@@ -13,7 +13,7 @@ import openai
 import pytest
 
 import kvrelay
-from kvrelay._channels import Dialer
+from kvrelay.protocol.channels import Dialer
 from kvrelay.v1.cluster_pb2 import DescribeRequest
 from kvrelay.v1.cluster_pb2_grpc import WorkerStub
 from kvrelay.v1.inference_pb2 import GenerateRequest, Sampling

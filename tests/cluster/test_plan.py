@@ -5,12 +5,12 @@ import json
 import pytest
 from safetensors import safe_open
 
-from common.engine.decoder import Capacity, Decoder
-from common.engine.footprint import weight_values
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.runner.footprint import weight_values
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
 from common.model.shards import Shard
+from common.model.weights import Checkpoint
 from kvrelay_cli.plan import PlanSettings, make_plan
 from tests.cluster.harness import run
 from tests.engine.decoders import native_ops
@@ -39,7 +39,7 @@ def test_each_shard_reads_only_its_own_tensors_and_as_many_bytes_as_planned(fami
         assert {own[0] for own in numbers if own} == {str(layer)}
 
 
-def test_plan_counts_the_tower_and_prints_the_models_figures(family_model):
+def test_plan_counts_the_encoder_and_prints_the_models_figures(family_model):
     folder = family_model("idefics3")
     with safe_open(folder / "model.safetensors", "numpy") as file:
         parameters = sum(file.get_tensor(name).size for name in list(file.keys()))

@@ -10,7 +10,7 @@ import torch
 
 from common.cluster.credentials import ClusterCredentials
 from common.cluster.settings import ServiceSettings
-from common.engine.job import EngineError
+from common.engine.core.events import EngineError
 from common.engine.sharding.sockets import SocketTransport
 from common.worker.group.handshake import Handshake, Route
 from kvrelay.v1.group_pb2 import Meeting

@@ -30,6 +30,20 @@ def guessing(request, module_launch):
     return module_launch.serve(speculate=speculate, **SPLIT)
 
 
+@pytest.fixture(scope="module")
+def unguessed(shared_cluster):
+    """Generates on a cluster that does not guess, once for both kinds of guess."""
+    replies = {}
+
+    def generate(prompt, **options):
+        if (request := repr((prompt, options))) not in replies:
+            replies[request] = shared_cluster.client.generate(prompt, **options)
+            shared_cluster.assert_untroubled()
+        return replies[request]
+
+    return generate
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -56,12 +70,12 @@ def test_reply_is_the_same_with_guesses(guessing, tiny_model, options):
     ],
     ids=["stop-token", "stop-string", "choices", "grammar"],
 )
-def test_reply_ends_where_it_would_without_guesses(guessing, cluster, options):
-    def choices(own):
+def test_reply_ends_where_it_would_without_guesses(guessing, unguessed, options):
+    def choices(generate):
         asked = SAMPLED | NARROW | {"temperature": 0.4} | options
-        return [own.client.generate(prompt, **asked).choices for prompt in PROMPTS]
+        return [generate(prompt, **asked).choices for prompt in PROMPTS]
 
-    assert choices(guessing) == choices(cluster)
+    assert choices(guessing.client.generate) == choices(unguessed)
     guessing.assert_untroubled()
 
 
@@ -75,17 +89,17 @@ def test_guesses_stop_when_they_keep_failing(guessing):
     assert (guessing.counters("decode") - before)["speculation_drafted_tokens"] < 50
 
 
-def test_reply_with_guesses_survives_its_decode_worker(guessing, cluster):
-    prompt, options = tokens(200), SAMPLED | NARROW | {"temperature": 0.3, "max_tokens": 5000}
+def test_reply_with_guesses_survives_its_decode_worker(guessing, unguessed):
+    prompt, options = (
+        tokens(200, seed=1),
+        SAMPLED | NARROW | {"temperature": 0.3, "max_tokens": 5000},
+    )
     pid = guessing.worker("decode")["pid"]
     for number, chunk in enumerate(guessing.client.stream(prompt, **options)):
         if number == 300:
             os.kill(pid, signal.SIGKILL)
         reply = chunk.reply
-    assert (bits(reply), reply.trace.resumes) == (
-        bits(cluster.client.generate(prompt, **options)),
-        1,
-    )
+    assert (bits(reply), reply.trace.resumes) == (bits(unguessed(prompt, **options)), 1)
 
 
 def test_hidden_states_travel_with_each_block_and_survive_preemption(launch, head, cluster):

@@ -4,14 +4,14 @@ import random
 
 import numpy as np
 
-from common.engine.decoder import Capacity, Decoder
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops._native import runnable_kernels
-from common.engine.ops.interface import Span
 from common.engine.ops.native import NativeOps
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
 from common.kv.blocks import blocks_covering
 from common.model.families import read_spec
 from common.model.files import ModelFiles
+from common.model.weights import Checkpoint
 
 KERNELS = runnable_kernels()
 LLAMA3_ROPE = {
@@ -42,9 +42,9 @@ def random_tokens(count, seed=0, vocabulary=256):
     return random.Random(seed).choices(range(vocabulary), k=count)
 
 
-def step(decoder, spans):
-    decoder.queue(spans)
-    return decoder.ops.to_numpy(decoder.logits, sum(span.logits for span in spans))
+def step(decoder, chunks):
+    decoder.queue(chunks)
+    return decoder.ops.to_numpy(decoder.logits, sum(chunk.logits for chunk in chunks))
 
 
 def logits_after(decoder, tokens, ends, *, start=0, pages=None):
@@ -52,7 +52,7 @@ def logits_after(decoder, tokens, ends, *, start=0, pages=None):
     pages = pages or list(range(blocks_covering(len(tokens))))
     rows = []
     for end in ends:
-        rows.append(step(decoder, [Span(tokens[start:end], start, pages, True)])[0])
+        rows.append(step(decoder, [ScheduledChunk(tokens[start:end], start, pages, True)])[0])
         start = end
     return np.array(rows)
 
@@ -63,7 +63,7 @@ def last_logits(decoder, tokens, *, start=0, pages=None):
 
 def every_layer(decoder, pages):
     """The arguments with which to read or write all of these pages."""
-    layers = range(decoder.spec.layers)
+    layers = range(len(decoder.spec.layers))
     return [layer for _ in pages for layer in layers], [page for page in pages for _ in layers]
 
 

@@ -1,6 +1,7 @@
 """Logits against transformers, which is the oracle."""
 
 import json
+import tracemalloc
 from pathlib import Path
 
 import ml_dtypes
@@ -10,14 +11,15 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from common.engine.decoder import Capacity, Decoder
+from common.engine.layers.rope import rope_table, rotations
 from common.engine.ops.reference import TorchOps
-from common.engine.rope import rope_table
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
 from common.kv.blocks import blocks_covering
 from common.machine.limits import usable_cores
 from common.model.families import read_spec
 from common.model.files import find_model
+from common.model.spec import Rope
+from common.model.weights import Checkpoint
 from tests.engine.decoders import (
     LLAMA3_ROPE,
     last_logits,
@@ -51,7 +53,10 @@ REAL_CHECKPOINTS = {
     "HuggingFaceTB/SmolVLM-256M-Instruct": LONG_BANDS,
     "ibm-granite/granite-3.1-1b-a400m-instruct": LONG_BANDS,
     "openai-community/gpt2": LONG_BANDS[:2],  # its whole context
+    "EleutherAI/pythia-160m": LONG_BANDS,
 }
+# transformers' bfloat16 is so far off on Pythia that a wrong token would pass, so its bar is lower.
+SHARE_OF_THEIR_ERROR = {"EleutherAI/pythia-160m": 1 / 3}
 
 
 @pytest.mark.parametrize(
@@ -98,6 +103,8 @@ def test_real_logits_are_as_close_to_float32_as_transformers_own_bfloat16(name, 
         closer = (ours <= theirs)[mask].sum()
         print(f"{band[0]:4}-{band[-1]:<4}  {errors}  {closer} of {len(band)}")
     print(f"centred, over all bands: {rms(our_spread):.3f} and {rms(their_spread):.3f}")
+    share = SHARE_OF_THEIR_ERROR.get(name, 1)
+    theirs, their_spread = share * theirs, share * their_spread
     assert all(rms(our_spread[mask]) <= rms(their_spread[mask]) for mask in masks)
     assert np.median(ours) <= np.median(theirs)
     assert all(rms(ours[mask]) <= rms(theirs[mask]) for mask in masks)
@@ -228,9 +235,23 @@ def test_rope_table_matches_transformers(rope, head_dim):
     cos, sin = LlamaRotaryEmbedding(config)(torch.zeros(1), positions[None])
     expected = torch.cat([cos[0, :, : head_dim // 2], sin[0, :, : head_dim // 2]], 1).numpy()
 
-    table = rope_table(read_spec(config.to_dict()).rope, head_dim, len(positions))
+    table = rope_table(read_spec(config.to_dict()).mixers[0].rope, head_dim, len(positions))
 
     # torch's pow may be off by one in the last bit, and that grows with the position.
     allowed = 2e-7 * (1 + positions.numpy())
     assert (np.abs(table - expected).max(axis=1) <= allowed).all()
     assert (np.abs(table[1:] - expected[:-1]).max(axis=1) > allowed[1:]).all()
+
+
+def test_rope_table_of_a_long_context_needs_little_memory_beside_itself():
+    rope, positions = Rope(theta=500_000.0), 131_071
+    tracemalloc.start()
+    try:
+        table = rope_table(rope, 24, positions)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+
+    assert peak < 1.2 * table.nbytes
+    some = np.r_[0:positions:37, positions - 1]
+    assert np.array_equal(table[some], rotations(rope, 24, some).astype(np.float32))

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from common.engine.decoder import Capacity, Decoder
-from common.engine.stored_model import open_model
+from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.runner.stored_model import open_model
 from common.machine.errors import StartupError
 from common.model.families import FAMILIES
 from common.model.files import ModelFiles, find_model
@@ -74,6 +74,13 @@ def test_tied_head_is_compared_to_its_last_value(tmp_path):
 
     rewrite(folder, change_last)
     assert not opened(folder).spec.tied_embeddings
+
+
+def test_gpt_neox_may_have_its_head_under_either_name(tmp_path):
+    before = logits(folder := save_tiny("gpt_neox", tmp_path))
+    rewrite(folder, lambda own: {HEAD: own.pop("embed_out.weight")} | own)
+    assert same_bits(logits(folder), before)
+    assert is_as_in_transformers(before, folder)
 
 
 def stale_index(folder):

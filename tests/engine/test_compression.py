@@ -8,7 +8,7 @@ import pytest
 
 from common.engine.ops import _native
 from common.engine.ops.packing import packed_matrices
-from common.engine.weights import ByHead, Matrix, Part
+from common.model.tensors import ByHead, Matrix, Part
 from tests.engine.decoders import KERNELS, native_ops
 
 OUTPUTS, INPUTS = 1024, 256

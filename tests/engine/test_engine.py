@@ -8,10 +8,12 @@ from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
-from common.engine.engine import Engine
-from common.engine.job import EngineError, Job, NotFiniteError, Progress, Reservation, Scoring
-from common.engine.scheduler import Limits, Scheduler
-from common.worker.loading import new_pool, new_stepper
+from common.engine.client import EngineClient, Job
+from common.engine.core.events import EngineError, NotFiniteError, Progress, Reservation
+from common.engine.core.scheduler import Limits
+from common.engine.goals import Fill, Generation, Scoring
+from common.engine.speculation.speculator import Speculator
+from common.worker.loading import new_runner
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.engine.decoders import (
@@ -43,30 +45,38 @@ class GatedPolicy(SamplingPolicy):
         self.gate = threading.Event()
         self.gate.set()
 
-    def draw(self, tokens):
+    def sampling_params(self, tokens):
         assert self.gate.wait(60)
-        return super().draw(tokens)
+        return super().sampling_params(tokens)
 
 
 def new_job(prompt, *, so_far=(), root=b"root", **sampling):
     defaults = {"max_tokens": NEW_TOKENS, "temperature": 1.0, "top_p": 0.95, "seed": 7}
     policy = GatedPolicy(Sampling(**defaults | sampling, logprobs=3), len(prompt))
-    return Job([*prompt, *so_far], root, True, policy=policy)
+    return Job([*prompt, *so_far], root, Generation(policy))
 
 
 @asynccontextmanager
 async def running(
-    folder, *, ops=None, pages=128, step_tokens=1024, sequences=32, load=load_decoder, **options
+    folder,
+    *,
+    ops=None,
+    pages=128,
+    step_tokens=1024,
+    sequences=32,
+    load=load_decoder,
+    plugins=(),
+    **options,
 ):
     decoder = load(folder, ops, pages=pages)
-    scheduler = Scheduler(new_pool(decoder, pages), Limits(step_tokens, sequences))
-    stepper = new_stepper(decoder, scheduler, speculates="speculator" in options)
-    engine = Engine(decoder, scheduler, lambda changes: None, stepper=stepper, **options)
+    speculates = any(isinstance(plugin, Speculator) for plugin in plugins)
+    runner = new_runner(decoder, pages, Limits(step_tokens, sequences), speculates=speculates)
+    engine = EngineClient(runner, lambda changes: None, plugins, **options)
     try:
         yield engine
         if not engine.failed.is_set():
             await settled(engine)
-            assert scheduler.pool.pinned == 0
+            assert engine.scheduler.pool.pinned == 0
     finally:
         await engine.stop()
 
@@ -80,7 +90,7 @@ async def settled(engine):
 async def next_result(engine, job):
     """Starts it again whenever it has been preempted, as its worker would."""
     while isinstance(event := await job.next_event(), Reservation):
-        await engine.start(job, event.lease, event.cached_blocks)
+        await engine.start(job, event.page_generation, event.cached_blocks)
     return event
 
 
@@ -99,8 +109,12 @@ async def generate(engine, job, kv=b""):
         while True:
             reservation = await job.next_event()
             pulled = len(kv) // engine.decoder.layout.block_bytes
-            engine.write(job, reservation.lease, *every_layer(engine.decoder, range(pulled)), kv)
-            if await engine.start(job, reservation.lease, max(pulled, reservation.cached_blocks)):
+            engine.write(
+                job, reservation.page_generation, *every_layer(engine.decoder, range(pulled)), kv
+            )
+            if await engine.start(
+                job, reservation.page_generation, max(pulled, reservation.cached_blocks)
+            ):
                 return await samples_of(engine, job)
 
 
@@ -113,23 +127,23 @@ async def generate_together(engine, jobs):
 
     stacks, starts = [ExitStack() for _ in jobs], []
     for job, stack in zip(jobs, stacks, strict=True):
-        job.policy.gate.clear()
+        job.goal.policy.gate.clear()
         stack.enter_context(engine.admit(job))
         reservation = await job.next_event()
-        starts.append(engine.start(job, reservation.lease, reservation.cached_blocks))
+        starts.append(engine.start(job, reservation.page_generation, reservation.cached_blocks))
     started = asyncio.gather(*starts)
     await asyncio.sleep(0)
     for job in jobs:
-        job.policy.gate.set()
+        job.goal.policy.gate.set()
     assert all(await started)
     return await asyncio.gather(*map(finish, jobs, stacks))
 
 
 async def prefill(engine, prompt):
     """The KV of the prompt's full blocks, and the progress that was reported on the way."""
-    with engine.admit(Job(list(prompt), b"root", False)) as job:
+    with engine.admit(Job(list(prompt), b"root", Fill())) as job:
         reservation = await job.next_event()
-        assert await engine.start(job, reservation.lease, reservation.cached_blocks)
+        assert await engine.start(job, reservation.page_generation, reservation.cached_blocks)
         blocks, events = len(job.hashes), []
         while Progress(blocks, blocks, 0) not in events:
             events.append(await job.next_event())
@@ -138,7 +152,7 @@ async def prefill(engine, prompt):
 
 async def score(engine, tokens, first):
     """The samples that report on `tokens[first:]`."""
-    job = Job(tokens[:-1], b"root", False, scoring=Scoring(first - 1, tokens[-1], 3))
+    job = Job(tokens[:-1], b"root", Scoring(first - 1, tokens[-1], 3))
     with engine.admit(job):
         samples = []
         while len(samples) < len(tokens) - first:
@@ -267,12 +281,12 @@ async def test_score_is_unchanged_when_it_is_preempted(llama, replies):
         expected = await score(engine, tokens, 1)
     async with running(llama, pages=35, step_tokens=2) as engine:
         stream = new_job(PROMPTS[3])
-        stream.policy.gate.clear()
+        stream.goal.policy.gate.clear()
         with engine.admit(stream):
-            assert await engine.start(stream, (await stream.next_event()).lease, 0)
+            assert await engine.start(stream, (await stream.next_event()).page_generation, 0)
             scoring = asyncio.create_task(score(engine, tokens, 1))
             await asyncio.sleep(0)
-            stream.policy.gate.set()
+            stream.goal.policy.gate.set()
             assert await samples_of(engine, stream) == replies[3]
         assert await scoring == expected
         assert engine.scheduler.preemptions > 0
@@ -283,9 +297,9 @@ async def test_score_is_unchanged_when_it_is_preempted(llama, replies):
 async def test_policy_that_is_slow_to_prepare_holds_up_only_its_own_job(llama, replies, fails):
     async with running(llama) as engine:
         slow, pending = new_job(PROMPTS[3]), Future()
-        slow.policy.prepare = lambda tokens: pending
+        slow.goal.policy.prepare = lambda tokens: pending
         with engine.admit(slow):
-            assert await engine.start(slow, (await slow.next_event()).lease, 0)
+            assert await engine.start(slow, (await slow.next_event()).page_generation, 0)
             first = (await slow.next_event()).sample
             assert await generate(engine, new_job(PROMPTS[4])) == replies[4]
             assert slow.events.empty()
@@ -301,7 +315,7 @@ async def test_policy_that_is_slow_to_prepare_holds_up_only_its_own_job(llama, r
 
 @on_a_loop
 async def test_prefill_reports_each_layer_of_each_chunk(llama, monkeypatch):
-    monkeypatch.setattr("common.engine.engine._REPORT_SECONDS", 0)  # as if layers were slow
+    monkeypatch.setattr("common.engine.core.loop._REPORT_SECONDS", 0)  # as if layers were slow
     async with running(llama, step_tokens=40) as engine:
         _, events = await prefill(engine, random_tokens(70))
     chunks = [Progress(*blocks, layers) for blocks in [(0, 2), (2, 4)] for layers in (1, 2, 3)]
@@ -321,14 +335,14 @@ async def test_write_after_a_job_has_ended_touches_no_page(llama):
     async with running(llama, pages=2) as engine:
         piece = b"\x01" * engine.decoder.layout.piece_bytes
         with engine.admit(new_job(PROMPTS[3])) as job:
-            lease = (await job.next_event()).lease
+            page_generation = (await job.next_event()).page_generation
             empty = read_kv(engine.decoder, [0, 1])
-            engine.write(job, lease, [0], [0], piece)
+            engine.write(job, page_generation, [0], [0], piece)
             written = read_kv(engine.decoder, [0, 1])
             assert written != empty
-        engine.write(job, lease, [1], [0], piece)
+        engine.write(job, page_generation, [1], [0], piece)
         await settled(engine)
-        engine.write(job, lease, [1], [0], piece)
+        engine.write(job, page_generation, [1], [0], piece)
         assert read_kv(engine.decoder, [0, 1]) == written
 
 
@@ -344,30 +358,30 @@ async def test_write_for_pages_that_were_taken_back_touches_no_page(llama, repli
             fresh = await victim.next_event()
             before = read_kv(engine.decoder, pages)
 
-            engine.write(victim, stale.lease, [0], [0], piece)
+            engine.write(victim, stale.page_generation, [0], [0], piece)
             assert read_kv(engine.decoder, pages) == before
-            assert not await engine.start(victim, stale.lease, 1)
+            assert not await engine.start(victim, stale.page_generation, 1)
 
-            engine.write(victim, fresh.lease, [0], [0], piece)
+            engine.write(victim, fresh.page_generation, [0], [0], piece)
             assert read_kv(engine.decoder, pages) != before
-            assert await engine.start(victim, fresh.lease, 0)
+            assert await engine.start(victim, fresh.page_generation, 0)
             assert await samples_of(engine, victim) == replies[3]
 
-            # Once it has run, its pages may be shared, so even its own lease is no use.
+            # Once it has run, its pages may be shared, so even its own page_generation is no use.
             before = read_kv(engine.decoder, pages)
-            engine.write(victim, fresh.lease, [0], [0], piece)
+            engine.write(victim, fresh.page_generation, [0], [0], piece)
             assert read_kv(engine.decoder, pages) == before
 
 
 @on_a_loop
 async def test_pages_cannot_be_read_for_a_push_once_they_are_released(llama):
     async with running(llama) as engine:
-        with engine.admit(Job(list(PROMPTS[5]), b"root", False)) as job:
-            lease = (await job.next_event()).lease
-            with job.leased_pages(lease) as pages:
+        with engine.admit(Job(list(PROMPTS[5]), b"root", Fill())) as job:
+            page_generation = (await job.next_event()).page_generation
+            with job.locked_pages(page_generation) as pages:
                 assert len(pages) == 3
         await settled(engine)
-        with pytest.raises(EngineError, match="lost its pages"), job.leased_pages(lease):
+        with pytest.raises(EngineError, match="lost its pages"), job.locked_pages(page_generation):
             pass
 
 
@@ -379,7 +393,7 @@ async def test_jobs_that_leave_at_any_stage_leave_no_trace(llama, replies):
                 if stages > 0:
                     reservation = await job.next_event()
                 if stages > 1:
-                    await engine.start(job, reservation.lease, reservation.cached_blocks)
+                    await engine.start(job, reservation.page_generation, reservation.cached_blocks)
                 if stages > 2:
                     await job.next_event()
             await settled(engine)
@@ -420,13 +434,13 @@ async def test_engine_whose_thread_dies_fails_every_job(llama):
         with engine.admit(new_job(PROMPTS[1])) as bystander:
             reservation = await bystander.next_event()
             fatal = new_job(PROMPTS[2])
-            fatal.policy.draw = lambda tokens: 1 / 0
+            fatal.goal.policy.sampling_params = lambda tokens: 1 / 0
             with pytest.raises(EngineError, match="ZeroDivisionError"):
                 await generate(engine, fatal)
             with pytest.raises(EngineError, match="died"):
                 await bystander.next_event()
             with pytest.raises(EngineError):
-                await engine.start(bystander, reservation.lease, 0)
+                await engine.start(bystander, reservation.page_generation, 0)
         assert engine.failed.is_set()
         with pytest.raises(EngineError):
             await generate(engine, new_job(PROMPTS[1]))
@@ -438,5 +452,5 @@ async def test_reply_is_unchanged_while_decode_gives_way_to_prefill(llama, repli
         with engine.admit(new_job([1] * 40)) as first, engine.admit(new_job([2] * 40)) as second:
             await first.next_event()
             await second.next_event()
-            assert engine._should_give_way()
+            assert engine.pacing.should_give_way()
             assert await generate(engine, new_job(PROMPTS[3])) == replies[3]

@@ -1,17 +1,21 @@
 """Every family against transformers, and bit for bit against itself."""
 
-from dataclasses import replace
+import shutil
 from functools import cache
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
-from common.engine.decoder import Capacity, Decoder
-from common.engine.ops.interface import Span
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops.reference import TorchOps
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.selftest.tiny_model import NoiseWeights
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
+from common.model.tensors import Matrix, Part
+from common.model.weights import Checkpoint
 from tests.engine.decoders import (
     KERNELS,
     last_logits,
@@ -26,6 +30,7 @@ from tests.engine.decoders import (
     write_kv,
 )
 from tests.engine.test_accuracy import transformers_logits
+from tests.specs import changed
 from tests.tiny_families import save_tiny
 
 TOKENS = random_tokens(600)  # past every window, and into a third attention segment
@@ -80,27 +85,39 @@ def test_float32_inputs_come_closer(model, family):
     assert kept < 0.9 * rounded
 
 
-def routed(**change):
-    return lambda spec: {
-        "experts": replace(spec.experts, routing=replace(spec.experts.routing, **change))
-    }
+def test_large_key_bias_costs_no_precision_where_rope_leaves_it_alone(model, tmp_path):
+    """Pythia's is like this. In the rotated dimensions, which are the control, it must be kept."""
+    folder, _ = model("gpt_neox")
+    shutil.copy(folder / "config.json", tmp_path)
+
+    def error_with_bias_in(dimensions):
+        tensors = load_file(folder / "model.safetensors")
+        for name in (name for name in tensors if name.endswith("query_key_value.bias")):
+            tensors[name].view(4, 3, 16)[:, 1, dimensions] = 200
+        save_file(tensors, tmp_path / "model.safetensors")
+        return error(load_decoder(tmp_path), transformers_logits(tmp_path, TOKENS, ENDS))
+
+    assert error_with_bias_in(slice(4, None)) < 0.02 < error_with_bias_in(slice(4))
 
 
 MISTAKES = {
-    "no yarn": ("llama", lambda spec: {"rope": replace(spec.rope, scaling=None)}),
-    "no bias": ("qwen2", lambda _: {"qkv_bias": False}),
-    "window too wide by one": ("mistral", lambda _: {"windows": (21,) * 3}),
-    "window in every layer": ("qwen2", lambda _: {"windows": (40,) * 3}),
-    "no norm on heads": ("qwen3", lambda _: {"qk_norm": False}),
-    "attention multiplier": ("granite", lambda _: {"attention_scale": None}),
-    "embedding multiplier": ("granite", lambda _: {"embedding_scale": 2.5}),
-    "residual multiplier": ("granitemoe", lambda _: {"residual_scale": 0.5}),
-    "logit multiplier": ("granite", lambda _: {"logit_scale": 0.55}),
-    "no mean or bias in norms": ("gpt2", lambda _: {"layer_norm": False}),
-    "one expert fewer": ("mixtral", routed(per_token=1)),
-    "weights normalized": ("qwen3_moe", routed(normalize=True)),
-    "groups ignored": ("deepseek_v3", routed(groups_per_token=4)),
-    "halves rotated": ("deepseek_v2", lambda s: {"latent": replace(s.latent, interleaved=False)}),
+    "no yarn": ("llama", {"scaling": None}),
+    "no bias": ("qwen2", {"qkv_bias": False}),
+    "window too wide by one": ("mistral", {"window": 21}),
+    "window in every layer": ("qwen2", {"window": 40}),
+    "no norm on heads": ("qwen3", {"qk_norm": False}),
+    "attention multiplier": ("granite", {"scale": None}),
+    "embedding multiplier": ("granite", {"embedding_scale": 2.5}),
+    "residual multiplier": ("granitemoe", {"residual_scale": 0.5}),
+    "logit multiplier": ("granite", {"logit_scale": 0.55}),
+    "no mean or bias in norms": ("gpt2", {"centred": False}),
+    "residual not parallel": ("gpt_neox", {"parallel": False}),
+    "whole head rotated": ("gpt_neox", {"partial_rope": 0}),
+    "qkv not by head": ("gpt_neox", {"qkv_by_head": False}),
+    "one expert fewer": ("mixtral", {"per_token": 1}),
+    "weights normalized": ("qwen3_moe", {"normalize": True}),
+    "groups ignored": ("deepseek_v3", {"groups_per_token": 4}),
+    "halves rotated": ("deepseek_v2", {"interleaved": False}),
 }
 
 
@@ -110,7 +127,7 @@ def test_that_bar_is_tight_enough_to_notice(model, mistake):
     folder, expected = model(family)
     files = ModelFiles(folder, "")
     spec, weights = read_spec(files.json("config.json")), Checkpoint(files.weight_files(), folder)
-    wrong = Decoder(replace(spec, **change(spec)), weights, native_ops(), Capacity(600, 1, 600, 38))
+    wrong = Decoder(changed(spec, **change), weights, native_ops(), Capacity(600, 1, 600, 38))
     assert error(wrong, expected) > 0.04
 
 
@@ -132,8 +149,11 @@ def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, o
     everywhere, moved = list(range(128)), list(range(90, 128))
     write_kv(second, everywhere, b"\xff" * (128 * second.layout.block_bytes))  # NaN
     write_kv(second, moved[:37], read_kv(first, PAGES[:37]))
-    others = [Span(random_tokens(count, count), 0, [count, 50 + count], 1) for count in (1, 7, 30)]
-    logits = step(second, [*others[:2], Span(TOKENS[592:], 592, moved, 1), others[2]])
+    others = [
+        ScheduledChunk(random_tokens(count, count), 0, [count, 50 + count], 1)
+        for count in (1, 7, 30)
+    ]
+    logits = step(second, [*others[:2], ScheduledChunk(TOKENS[592:], 592, moved, 1), others[2]])
     assert same_bits(logits[2], expected)
 
 
@@ -146,6 +166,23 @@ def test_torch_ops_read_the_same_wire_layout(model, family, int8):
     write_kv(reference, PAGES[:37], read_kv(native, PAGES[:37]))
     assert rms(last_logits(reference, TOKENS, start=592) - expected[-1]) < 0.03 * rms(expected[-1])
     assert list(native.layout.parts) == (["k", "v", "k_scale", "v_scale"] if int8 else ["latent"])
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_exact_gelu_is_within_rounding_of_torchs_and_the_approximation_is_not(kernels):
+    values = np.float32([[*np.linspace(-9, 9, 61), -1e30, 1e30, -0.0]])
+    expected = torch.nn.functional.gelu(torch.tensor(values).double()).numpy()
+
+    def is_close(activation):
+        ops, weights = native_ops(kernels, float32_inputs=True), NoiseWeights()
+        weights.tensor = lambda *_, **__: np.eye(64, dtype=np.float32)
+        (weight,) = ops.matrices(weights, [Matrix((Part("w", (64, 64)),), activation)])
+        ops.to_operand(rows := ops.constant(values), x := ops.operand(1, 64), 1)
+        ops.activate(x, weight, activated := ops.operand(1, 64), 1)
+        ops.to_rows(activated, rows, 1)
+        return np.allclose(ops.to_numpy(rows, 1), expected, rtol=2e-7, atol=5e-7)
+
+    assert is_close("gelu_erf") and not is_close("gelu")
 
 
 def test_routed_tokens_are_counted_by_layer_and_expert(model):

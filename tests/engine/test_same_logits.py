@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from common.engine.backends import choose_ops
-from common.engine.numerics import numerics_digest
-from common.engine.ops.interface import Span
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops.reference import TorchOps
+from common.engine.selftest.numerics import numerics_digest
 from common.machine.errors import StartupError
 from tests.engine.decoders import (
     KERNELS,
@@ -78,16 +78,16 @@ def test_ragged_batches_on_scattered_pages_change_no_bit(any_llama, kernels, thr
     shuffled = chance.sample(range(340), 340)
     done = dict.fromkeys(range(len(prompts)), 0)
     while done:
-        spans, prefixes = [], []
+        chunks, prefixes = [], []
         for index in chance.sample(list(done), len(done)):
             prompt, start = prompts[index], done.pop(index)
             end = min(len(prompt), start + chance.choice([1, 1, 5, 16, 90]))
             wanted = end == len(prompt) or chance.random() < 0.5
-            spans.append(Span(prompt[start:end], start, shuffled[index::10], wanted))
+            chunks.append(ScheduledChunk(prompt[start:end], start, shuffled[index::10], wanted))
             prefixes += [prompt[:end]] * wanted
             if end < len(prompt):
                 done[index] = end
-        for row, prefix in zip(step(batched, spans), prefixes, strict=True):
+        for row, prefix in zip(step(batched, chunks), prefixes, strict=True):
             assert same_bits(row, last_logits(alone, prefix))
 
 
@@ -130,12 +130,12 @@ def test_poison_in_unused_slots_has_no_effect(any_llama, kernels, poison):
 def test_poison_in_one_sequence_does_not_reach_its_neighbours(any_llama, expected):
     decoder = load_decoder(any_llama)
     write_kv(decoder, [9], b"\xc0\x7f" * (decoder.layout.block_bytes // 2))
-    spans = [
-        Span(TOKENS[:3], 0, [0], True),
-        Span([1, 2], 16, [9, 10], True),
-        Span(TOKENS[:1], 0, [1], True),
+    chunks = [
+        ScheduledChunk(TOKENS[:3], 0, [0], True),
+        ScheduledChunk([1, 2], 16, [9, 10], True),
+        ScheduledChunk(TOKENS[:1], 0, [1], True),
     ]
-    logits = step(decoder, spans)
+    logits = step(decoder, chunks)
     assert not np.isfinite(logits[1]).any()
     assert same_bits(logits[[0, 2]], expected[0][[2, 0]])
 

@@ -1,4 +1,4 @@
-"""Shaping and suppression, then temperature, top-k, top-p and min-p, on every back end."""
+"""Adjustments and suppression, then temperature, top-k, top-p and min-p, on every back end."""
 
 from collections import Counter
 
@@ -7,7 +7,12 @@ import pytest
 import torch
 import transformers
 
-from common.engine.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw, Shaping
+from common.engine.core.sampling import (
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    LogitAdjustments,
+    SamplingParams,
+)
 from common.engine.ops.reference import TorchOps
 from decode_svc.sampling import SamplingPolicy, uniform
 from kvrelay.v1.inference_pb2 import Sampling
@@ -18,25 +23,32 @@ GRID = [0.0, *((index + 0.5) / 200 for index in range(200)), ALMOST_ONE]
 HISTORY = np.random.default_rng(1).integers(0, 99, 150, np.int32)
 BIAS = [(3, 6.0), (int(HISTORY[-1]), 4.5), (98, -100.0)]
 DRAWS = [
-    Draw(1.0),
-    Draw(0.3),
-    Draw(2.5, top_k=7),
-    Draw(1.0, top_k=1),
-    Draw(0.8, top_p=0.9),
-    Draw(1.0, top_p=0.05),
-    Draw(1.7, top_k=40, top_p=0.6),
-    Draw(0.7, top_k=20, top_p=0.8, suppress=range(0, 99, 2)),
-    Draw(1.0, min_p=0.1),
-    Draw(2.0, min_p=1.0),
-    Draw(3.0, top_k=50, top_p=0.9, min_p=0.2),
-    Draw(3.0, top_p=0.3, min_p=0.02),
-    Draw(1.0, shaping=Shaping(BIAS)),
-    Draw(1.0, shaping=Shaping((), HISTORY, 100, repetition_penalty=1.8)),
-    Draw(1.0, shaping=Shaping((), HISTORY, 100, repetition_penalty=0.6)),
-    Draw(1.0, shaping=Shaping((), HISTORY, 20, frequency_penalty=-1.5)),
-    Draw(1.0, shaping=Shaping((), HISTORY, 20, presence_penalty=-2.0)),
-    Draw(1.0, shaping=Shaping(allowed=b"\x25\xff\x00" * 2048)),
-    Draw(1.4, 30, 0.95, suppress=[5], min_p=0.01, shaping=Shaping(BIAS, HISTORY, 70, 1.3, 0.4, 1)),
+    SamplingParams(1.0),
+    SamplingParams(0.3),
+    SamplingParams(2.5, top_k=7),
+    SamplingParams(1.0, top_k=1),
+    SamplingParams(0.8, top_p=0.9),
+    SamplingParams(1.0, top_p=0.05),
+    SamplingParams(1.7, top_k=40, top_p=0.6),
+    SamplingParams(0.7, top_k=20, top_p=0.8, suppress=range(0, 99, 2)),
+    SamplingParams(1.0, min_p=0.1),
+    SamplingParams(2.0, min_p=1.0),
+    SamplingParams(3.0, top_k=50, top_p=0.9, min_p=0.2),
+    SamplingParams(3.0, top_p=0.3, min_p=0.02),
+    SamplingParams(1.0, adjustments=LogitAdjustments(BIAS)),
+    SamplingParams(1.0, adjustments=LogitAdjustments((), HISTORY, 100, repetition_penalty=1.8)),
+    SamplingParams(1.0, adjustments=LogitAdjustments((), HISTORY, 100, repetition_penalty=0.6)),
+    SamplingParams(1.0, adjustments=LogitAdjustments((), HISTORY, 20, frequency_penalty=-1.5)),
+    SamplingParams(1.0, adjustments=LogitAdjustments((), HISTORY, 20, presence_penalty=-2.0)),
+    SamplingParams(1.0, adjustments=LogitAdjustments(allowed=b"\x25\xff\x00" * 2048)),
+    SamplingParams(
+        1.4,
+        30,
+        0.95,
+        suppress=[5],
+        min_p=0.01,
+        adjustments=LogitAdjustments(BIAS, HISTORY, 70, 1.3, 0.4, 1),
+    ),
 ]
 
 
@@ -61,15 +73,15 @@ def tokens_over(ops, logits, draw, uniforms=GRID):
 
 def draw_for(**sampling):
     resolved = Sampling(**{"temperature": 1.0, "top_p": 1.0} | sampling)
-    return SamplingPolicy(resolved, 1).draw([0])
+    return SamplingPolicy(resolved, 1).sampling_params([0])
 
 
-def openai_penalties(shaping):
+def openai_penalties(adjustments):
     """transformers has no processor for these, so this is the formula in OpenAI's guide."""
 
     def process(ids, scores):
-        for token, uses in Counter(ids[0, shaping.prompt_tokens :].tolist()).items():
-            scores[0, token] -= uses * shaping.frequency_penalty + shaping.presence_penalty
+        for token, uses in Counter(ids[0, adjustments.prompt_tokens :].tolist()).items():
+            scores[0, token] -= uses * adjustments.frequency_penalty + adjustments.presence_penalty
         return scores
 
     return process
@@ -77,15 +89,17 @@ def openai_penalties(shaping):
 
 def transformers_probabilities(logits, draw):
     """The processors are in the order in which `generate` applies them."""
-    shaping, processors, ids = draw.shaping or Shaping(), [], [0]
-    if shaping.bias:
-        bias = {(token,): value for token, value in shaping.bias}
+    adjustments, processors, ids = draw.adjustments or LogitAdjustments(), [], [0]
+    if adjustments.bias:
+        bias = {(token,): value for token, value in adjustments.bias}
         processors.append(transformers.SequenceBiasLogitsProcessor(bias))
-    if shaping.history is not None:
-        ids = shaping.history.tolist()
-        processors.append(transformers.RepetitionPenaltyLogitsProcessor(shaping.repetition_penalty))
-        processors.append(openai_penalties(shaping))
-    if mask := int.from_bytes(shaping.allowed, "little"):
+    if adjustments.history is not None:
+        ids = adjustments.history.tolist()
+        processors.append(
+            transformers.RepetitionPenaltyLogitsProcessor(adjustments.repetition_penalty)
+        )
+        processors.append(openai_penalties(adjustments))
+    if mask := int.from_bytes(adjustments.allowed, "little"):
         allowed = [token for token in range(len(logits)) if mask >> token & 1]
         processors.append(transformers.PrefixConstrainedLogitsProcessor(lambda *_: allowed, 1))
     if draw.suppress:
@@ -118,9 +132,9 @@ def test_distribution_is_that_of_transformers_processors(ops, vocabulary):
         logits = random_logits(vocabulary, seed)
         tokens = tokens_over(ops, logits, draw)
         assert follows(tokens, transformers_probabilities(logits, draw)), draw
-        assert not follows(tokens, transformers_probabilities(logits, Draw(1.2))), draw
-        if draw.shaping:
-            unshaped = draw._replace(shaping=None)
+        assert not follows(tokens, transformers_probabilities(logits, SamplingParams(1.2))), draw
+        if draw.adjustments:
+            unshaped = draw._replace(adjustments=None)
             assert not follows(tokens, transformers_probabilities(logits, unshaped)), draw
 
 
@@ -129,7 +143,7 @@ def test_native_samplers_agree_exactly_and_torch_picks_the_same_tokens(vocabular
     logits = random_logits(vocabulary)
     draws = [
         draw._replace(uniform=number, top_logprobs=5)
-        for draw in [Draw(), *DRAWS]
+        for draw in [SamplingParams(), *DRAWS]
         for number in (0.0, 0.13, 0.42, 0.77)
     ]
     expected = sample(native_ops(), logits, draws)
@@ -143,19 +157,19 @@ def test_native_samplers_agree_exactly_and_torch_picks_the_same_tokens(vocabular
 def test_ties_go_to_the_lowest_id(ops):
     logits = np.zeros(100)
     logits[[90, 17, 40, 18]] = 5
-    (greedy,) = sample(ops, logits, [Draw(top_logprobs=6)])
+    (greedy,) = sample(ops, logits, [SamplingParams(top_logprobs=6)])
     assert greedy.token == 17
     assert [token for token, _ in greedy.top] == [17, 18, 40, 90, 0, 1]
-    assert set(tokens_over(ops, logits, Draw(1.0, top_k=3))) == {17, 18, 40}
-    assert set(tokens_over(ops, logits, Draw(1.0, top_p=0.3))) == {17, 18}
-    assert sample(ops, logits, [Draw(suppress=[17])])[0].token == 18
+    assert set(tokens_over(ops, logits, SamplingParams(1.0, top_k=3))) == {17, 18, 40}
+    assert set(tokens_over(ops, logits, SamplingParams(1.0, top_p=0.3))) == {17, 18}
+    assert sample(ops, logits, [SamplingParams(suppress=[17])])[0].token == 18
 
 
 def test_logprobs_are_the_models_own(ops):
     logits = random_logits(1000)
     exact = torch.tensor(logits).double().log_softmax(0).numpy()
     likeliest = np.argsort(-logits)[:4].tolist()
-    (drawn,) = sample(ops, logits, [Draw(0.5, 10, 0.9, 0.6, 4, likeliest[:1])])
+    (drawn,) = sample(ops, logits, [SamplingParams(0.5, 10, 0.9, 0.6, 4, likeliest[:1])])
     assert drawn.token != likeliest[0]
     assert drawn.logprob == pytest.approx(exact[drawn.token], abs=1e-5)
     assert [token for token, _ in drawn.top] == likeliest
@@ -164,9 +178,13 @@ def test_logprobs_are_the_models_own(ops):
 
 def test_logprob_of_a_shaped_or_given_token_is_the_models_own(ops):
     logits = random_logits(99)
-    favoured = Draw(top_logprobs=2, shaping=Shaping([(7, 100.0)], HISTORY, 0, 1.5, 1, 1))
+    favoured = SamplingParams(
+        top_logprobs=2, adjustments=LogitAdjustments([(7, 100.0)], HISTORY, 0, 1.5, 1, 1)
+    )
     drawn, given, plain = sample(
-        ops, logits, [favoured, Draw(top_logprobs=2, given=7), Draw(top_logprobs=2)]
+        ops,
+        logits,
+        [favoured, SamplingParams(top_logprobs=2, forced_token=7), SamplingParams(top_logprobs=2)],
     )
     assert drawn == given
     assert (drawn.token, drawn.top) == (7, plain.top)
@@ -176,10 +194,10 @@ def test_logprob_of_a_shaped_or_given_token_is_the_models_own(ops):
 @pytest.mark.parametrize(
     "draw",
     [
-        Draw(given=99),
-        Draw(shaping=Shaping([(99, 1.0)])),
-        Draw(shaping=Shaping(history=np.array([-1], np.int32))),
-        Draw(shaping=Shaping(allowed=b"\xff" * 12)),
+        SamplingParams(forced_token=99),
+        SamplingParams(adjustments=LogitAdjustments([(99, 1.0)])),
+        SamplingParams(adjustments=LogitAdjustments(history=np.array([-1], np.int32))),
+        SamplingParams(adjustments=LogitAdjustments(allowed=b"\xff" * 12)),
     ],
 )
 def test_native_sampler_refuses_what_would_reach_past_its_row(draw):
@@ -189,8 +207,8 @@ def test_native_sampler_refuses_what_would_reach_past_its_row(draw):
 
 def test_padding_is_never_chosen_when_every_logit_is_negative(ops):
     logits = [-50.0, -49.0, -51.0]
-    assert set(tokens_over(ops, logits, Draw(1.0))) == {0, 1, 2}
-    (greedy,) = sample(ops, logits, [Draw(top_logprobs=20)])
+    assert set(tokens_over(ops, logits, SamplingParams(1.0))) == {0, 1, 2}
+    (greedy,) = sample(ops, logits, [SamplingParams(top_logprobs=20)])
     assert [token for token, _ in greedy.top] == [1, 0, 2]
 
 
@@ -199,10 +217,12 @@ def test_seeded_draws_pass_a_chi_square_test(varying):
     logits, count = np.linspace(0, 3, 20, dtype=np.float32), 20_000
     key = {"seed": 0, "choice": 0, "position": 0}
     numbers = [uniform(**key | {varying: index}) for index in range(count)]
-    seen = np.bincount(tokens_over(native_ops(), logits, Draw(0.8), numbers), minlength=20)
+    seen = np.bincount(
+        tokens_over(native_ops(), logits, SamplingParams(0.8), numbers), minlength=20
+    )
 
     def chi_square(temperature):
-        expected = count * transformers_probabilities(logits, Draw(temperature))
+        expected = count * transformers_probabilities(logits, SamplingParams(temperature))
         return ((seen - expected) ** 2 / expected).sum()
 
     # The 99.9th percentile for 19 degrees of freedom.
@@ -211,7 +231,9 @@ def test_seeded_draws_pass_a_chi_square_test(varying):
 
 def test_seeded_draws_through_every_filter_pass_a_chi_square_test():
     logits, count = np.linspace(0, 2, 99, dtype=np.float32), 20_000
-    draw = Draw(1.4, 20, 0.999, min_p=0.001, shaping=Shaping(BIAS, HISTORY, 70, 1.3, 0.4, 0.2))
+    draw = SamplingParams(
+        1.4, 20, 0.999, min_p=0.001, adjustments=LogitAdjustments(BIAS, HISTORY, 70, 1.3, 0.4, 0.2)
+    )
     numbers = [uniform(5, 0, position) for position in range(count)]
     seen = np.bincount(tokens_over(native_ops(), logits, draw, numbers), minlength=99)
     kept = transformers_probabilities(logits, draw) > 0
@@ -228,10 +250,10 @@ def test_seeded_draws_through_every_filter_pass_a_chi_square_test():
 def test_random_number_depends_on_the_position_and_not_on_earlier_draws(seed):
     sampling = Sampling(seed=seed, temperature=1, top_p=1)
     policy = SamplingPolicy(sampling, 1)
-    numbers = [policy.draw([0] * length).uniform for length in range(1, 50)]
+    numbers = [policy.sampling_params([0] * length).uniform for length in range(1, 50)]
     assert len(set(numbers)) == len(numbers)
     assert all(0 <= number < 1 for number in numbers)
-    assert SamplingPolicy(sampling, 1).draw([9] * 49).uniform == numbers[-1]
+    assert SamplingPolicy(sampling, 1).sampling_params([9] * 49).uniform == numbers[-1]
 
 
 @pytest.mark.parametrize(
@@ -270,7 +292,7 @@ def test_huge_temperature_is_uniform_over_what_is_not_suppressed(ops, temperatur
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize(
     "draw",
-    [Draw(), Draw(top_logprobs=2), Draw(1.0, uniform=0.5)],
+    [SamplingParams(), SamplingParams(top_logprobs=2), SamplingParams(1.0, uniform=0.5)],
     ids=["greedy", "logprobs", "random"],
 )
 def test_logits_that_are_not_finite_give_no_token(ops, bad, draw):
@@ -283,5 +305,7 @@ def test_logits_that_are_not_finite_give_no_token(ops, bad, draw):
 def test_suppressing_all_but_one_token_picks_it_and_all_picks_none(ops):
     logits = random_logits(40)
     logits[39] = -1000
-    assert set(tokens_over(ops, logits, Draw(1.0, suppress=range(39)))) == {39}
-    assert sample(ops, logits, [Draw(1.0, suppress=range(40))])[0].token == NOTHING_ALLOWED
+    assert set(tokens_over(ops, logits, SamplingParams(1.0, suppress=range(39)))) == {39}
+    assert (
+        sample(ops, logits, [SamplingParams(1.0, suppress=range(40))])[0].token == NOTHING_ALLOWED
+    )

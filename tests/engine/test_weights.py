@@ -9,12 +9,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from common.engine.matrices import model_matrices
+from common.engine.layers.parameters import matrices_of
 from common.engine.ops.packing import packed_matrices
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Decoder
 from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.files import ModelFiles
+from common.model.weights import Checkpoint
 from tests.engine.decoders import load_decoder
 
 
@@ -38,7 +39,7 @@ def open_weights(model):
 def pack(model):
     """The packed bytes, and how many tensors had to be read for them."""
     weights, spec = open_weights(model), read_spec(ModelFiles(model, "").json("config.json"))
-    return b"".join(packed_matrices(weights, model_matrices(spec))), weights.reads
+    return b"".join(packed_matrices(weights, matrices_of(Decoder.tensors(spec)))), weights.reads
 
 
 def flip(data, at):
@@ -138,7 +139,7 @@ def test_wrong_tensor_is_refused_by_name_and_leaves_no_cache(model, head, messag
 
 
 def test_cache_keeps_to_its_budget_but_never_drops_what_is_in_use(llama, tmp_path):
-    matrices = model_matrices(read_spec(ModelFiles(llama, "").json("config.json")))
+    matrices = matrices_of(Decoder.tensors(read_spec(ModelFiles(llama, "").json("config.json"))))
     data, folder = (llama / "model.safetensors").read_bytes(), tmp_path / "weights"
     names = {}
 

@@ -9,45 +9,48 @@ import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 import triton
 from triton.backends.compiler import GPUTarget
 
-from common.engine.decoder import Capacity, Decoder
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import SamplingParams
 from common.engine.ops.cuda.attention import PagedAttention
 from common.engine.ops.cuda.device import Card, Device
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.sampling import Sampler
-from common.engine.ops.interface import Draw, Span
-from common.model.spec import Experts, Latent, ModelSpec, Rope, Routing
+from common.engine.runner.decoder import Capacity, Decoder
+from common.model.spec import ExpertsSpec, LatentAttentionSpec, Rope, Routing
+from tests.specs import changed, llama_spec
 
 # Multiprocessors, and the shared memory that a program may use: an A100, an L40S and an H100.
 CARDS = {80: (108, 166_912), 89: (142, 101_376), 90: (132, 232_448)}
 
-_LLAMA = ModelSpec(1024, 4096, 14_336, 1, 32, 8, 128, 2048, 1e-5, Rope(5e5), False)
-_SMALL = replace(_LLAMA, hidden_size=768, mlp_size=3072, heads=12, kv_heads=12, head_dim=64)
+_LLAMA = llama_spec(1024, 4096, 14_336, 32, 8, 128, 5e5)
+_SMALL = changed(_LLAMA, hidden_size=768, size=3072, heads=12, kv_heads=12, head_dim=64)
 _GROUPED = Routing(8, sigmoid=True, groups=8, groups_per_token=4)
 _EVERY_SIZE = (1, 24, 64, 128, 256, 512, 2048)
 # Each with the sizes of its steps, and whether its KV is int8.
 MODELS = {
     "llama": (_LLAMA, _EVERY_SIZE, False),
     "quick": (_LLAMA, (1,), False),
-    "int8": (replace(_LLAMA, qk_norm=True, qkv_bias=True, heads=28, kv_heads=4), (1, 64), True),
-    "gelu": (replace(_SMALL, gelu=True, layer_norm=True, rope=None), (1, 2048), False),
-    "odd": (replace(_SMALL, hidden_size=576, mlp_size=1000, head_dim=80), (1, 2048), False),
-    "wide heads": (replace(_SMALL, kv_heads=2, head_dim=256), (1, 64), False),
-    "experts": (replace(_SMALL, experts=Experts(16, 768, Routing(8))), _EVERY_SIZE, False),
+    "int8": (changed(_LLAMA, qk_norm=True, qkv_bias=True, heads=28, kv_heads=4), (1, 64), True),
+    "gelu": (
+        changed(_SMALL, activation="gelu", centred=True, rope=None, learned_positions=True),
+        (1, 2048),
+        False,
+    ),
+    "neox": (changed(_SMALL, activation="gelu_erf", partial_rope=16), (1, 2048), False),
+    "odd": (changed(_SMALL, hidden_size=576, size=1000, head_dim=80), (1, 2048), False),
+    "wide heads": (changed(_SMALL, kv_heads=2, head_dim=256), (1, 64), False),
+    "experts": (changed(_SMALL, feed_forward=ExpertsSpec(16, 768, Routing(8))), _EVERY_SIZE, False),
     "latent": (
-        replace(
+        changed(
             _SMALL,
-            heads=16,
-            kv_heads=1,
-            head_dim=576,
-            latent=Latent(512, 64, 128, 128, 1536, True),
-            experts=Experts(256, 64, _GROUPED),
+            mixer=LatentAttentionSpec(16, 512, 64, 128, 128, 1536, True, Rope(5e5)),
+            feed_forward=ExpertsSpec(256, 64, _GROUPED),
         ),
         (1, 64),
         False,
@@ -108,11 +111,11 @@ def main(arch, *names):
         ops = CudaOps(device, 1, int8=int8)
         decoder = Decoder(spec, Zeros(), ops, Capacity(2048, 2048, 2048, 128))
         for rows in sizes:
-            decoder.queue([Span([0] * rows, 0, list(range(128)), rows)])
-        Sampler(device).queue(decoder.logits, [Draw(top_logprobs=0)])
+            decoder.queue([ScheduledChunk([0] * rows, 0, list(range(128)), rows)])
+        Sampler(device).queue(decoder.logits, [SamplingParams(top_logprobs=0)])
         if spec is _LLAMA and len(sizes) > 1:
             ops.attention = PagedAttention(device, one_shape=True)
-            decoder.queue([Span([0], 0, [0], 1)])
+            decoder.queue([ScheduledChunk([0], 0, [0], 1)])
     for kernel, constants in device.kernels.values():
         spills, in_loops = spills_in_innermost_loops(kernel.asm["cubin"])
         usage = {"shared": kernel.metadata.shared, "spills": spills, "in_loops": in_loops}

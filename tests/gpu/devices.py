@@ -7,16 +7,16 @@ import os
 
 import pytest
 
+from common.engine.core.wide_pool import WIDE_PAGES
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.ops.cuda.device import Card, Device
 from common.engine.ops.cuda.ops import CudaOps
-from common.engine.wide_pool import WIDE_PAGES
-from common.model.spec import ModelSpec, Rope
 from tests.engine.decoders import load_decoder
+from tests.specs import llama_spec
 
 ON_CARD = os.environ.get("TEST_DEVICE") == "cuda"
 ChosenDevice = Card if ON_CARD else Device
-SMALL_SPEC = ModelSpec(99, 48, 80, 1, 2, 1, 16, 2048, 1e-5, Rope(1e4), False)
+SMALL_SPEC = llama_spec(99, 48, 80, 2, 1, 16, 1e4)
 
 slow = pytest.mark.slow
 

@@ -7,17 +7,18 @@ import numpy as np
 import pytest
 import torch
 
-from common.engine.decoder import Capacity, Decoder
-from common.engine.numerics import NoiseWeights
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import SamplingParams
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.sampling import Sampler
-from common.engine.ops.interface import Draw, Span
-from common.engine.tower import Tower
-from common.engine.weights import Checkpoint
+from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.runner.vision_encoder import VisionEncoder
+from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.tiles import Tile
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
-from common.model.spec import Experts, Routing
+from common.model.spec import ExpertsSpec, Routing
+from common.model.weights import Checkpoint
 from tests.engine.decoders import (
     last_logits,
     load_decoder,
@@ -32,6 +33,7 @@ from tests.engine.decoders import (
 from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
 from tests.engine.test_sampler import DRAWS
 from tests.gpu.devices import SMALL_SPEC, cuda_ops, pages_of, slow
+from tests.specs import changed
 
 PAGES = pages_of(5, 0, 3)
 
@@ -50,7 +52,7 @@ def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
     found = errors(logits_after(decoder, TOKENS, ENDS, pages=PAGES), expected)
     assert np.isfinite(found).all()
     assert np.median(found) < 0.02
-    assert decoder.spec.experts or found.max() < 0.05  # a near tie may go to another expert
+    assert decoder.routed_tokens() or found.max() < 0.05  # a near tie may go to another expert
 
 
 @slow
@@ -60,16 +62,16 @@ def test_streams_drafts_and_prompts_share_a_step(model, family):  # noqa: F811
     decoder = load_decoder(folder, cuda_ops(), pages=20 * 16)
     # How much of the text each has had, and will have after the step.
     ranges = [(0, 1), (256, 257), (599, 600), (16, 17), (97, 100), (267, 270), (20, 21), (200, 400)]
-    free, spans = iter(range(19, -1, -1)), []
+    free, chunks = iter(range(19, -1, -1)), []
     for start, end in ranges:
         pages = pages_of(*(next(free) for _ in range(0, end, 256)))
         if start:
             last_logits(decoder, TOKENS[:start], pages=pages)
-        spans.append(Span(TOKENS[start:end], start, pages, 1))
+        chunks.append(ScheduledChunk(TOKENS[start:end], start, pages, 1))
     wanted = expected[[ENDS.index(end) for _, end in ranges]]
-    assert errors(step(decoder, spans), wanted).max() < 0.04
-    spans[2] = replace(spans[2], pages=spans[7].pages[16:] + spans[2].pages[16:])
-    assert (errors(step(decoder, spans), wanted)[2] > 0.1) == (family == "llama")  # or its window
+    assert errors(step(decoder, chunks), wanted).max() < 0.04
+    chunks[2] = replace(chunks[2], pages=chunks[7].pages[16:] + chunks[2].pages[16:])
+    assert (errors(step(decoder, chunks), wanted)[2] > 0.1) == (family == "llama")  # or its window
 
 
 @slow
@@ -90,16 +92,18 @@ def test_kv_goes_to_and_from_the_native_ops(model, family, int8):  # noqa: F811
 
 
 @slow
-def test_vision_tower_gives_the_native_ops_features(model):  # noqa: F811
+def test_vision_encoder_gives_the_native_ops_features(model):  # noqa: F811
     files = ModelFiles(model("idefics3")[0], "")
     spec = read_spec(files.json("config.json"))
     weights, levels = Checkpoint(files.weight_files(), files.folder), np.linspace(-1, 1, 256)
 
     def features(ops, seed):
-        tower = Tower(spec.vision, spec.hidden_size, weights, ops, np.float32([levels] * 3))
+        encoder = VisionEncoder(
+            spec.vision, spec.hidden_size, weights, ops, np.float32([levels] * 3)
+        )
         pixels = random.Random(seed).randbytes(3 * spec.vision.tile_size**2)
         with pytest.raises(StopIteration) as end:
-            encoding = tower.encode(Tile.of(0, pixels))
+            encoding = encoder.encode(Tile.of(0, pixels))
             while True:
                 next(encoding)
         return end.value.value
@@ -120,7 +124,9 @@ def test_routed_tokens_are_counted_as_on_the_native_ops(model):  # noqa: F811
 
 
 def test_model_of_odd_sizes_gives_the_native_ops_logits():
-    spec = replace(SMALL_SPEC, hidden_size=42, head_dim=20, experts=Experts(3, 21, Routing(2), 13))
+    spec = changed(
+        SMALL_SPEC, hidden_size=42, head_dim=20, feed_forward=ExpertsSpec(3, 21, Routing(2), 13)
+    )
     ours, native = (
         last_logits(Decoder(spec, NoiseWeights(), ops, Capacity(32, 1, 32, 16)), list(range(19)))
         for ops in (cuda_ops(), native_ops())
@@ -146,8 +152,13 @@ def test_step_and_its_sampling_never_look_at_a_value_on_the_host(model, family, 
         Checkpoint(files.weight_files(), files.folder),
     )
     decoder = Decoder(spec, weights, cuda_ops(device, int8=int8), Capacity(99, 32, 512, 48))
-    draws = [Draw(top_logprobs=3), Draw(given=4), *DRAWS]
-    decoder.queue([Span([1], 9, pages_of(0), 1), Span(random_tokens(40), 250, pages_of(2, 1), 20)])
+    draws = [SamplingParams(top_logprobs=3), SamplingParams(forced_token=4), *DRAWS]
+    decoder.queue(
+        [
+            ScheduledChunk([1], 9, pages_of(0), 1),
+            ScheduledChunk(random_tokens(40), 250, pages_of(2, 1), 20),
+        ]
+    )
     results = Sampler(device).queue(decoder.logits, draws)
     assert (results.shape, results.dtype) == ((21, 8), torch.float64)
     with pytest.raises(NotImplementedError):

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from common.engine.job import EngineError
+from common.engine.core.events import EngineError
+from common.engine.images import ImageFeatures
 from common.engine.ops.cuda.ops import JUST_SAMPLED
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Speculator
@@ -92,7 +93,7 @@ async def test_twins_share_work_and_a_full_pool_preempts(llama):
 @on_a_loop
 async def test_drafts_are_checked_across_the_end_of_a_wide_page(llama):
     prompt, speculator = [5, 6] * 125, Speculator(NgramDrafter(), 0.08)
-    async with on_graphs(llama, speculator=speculator) as engine:
+    async with on_graphs(llama, plugins=[speculator]) as engine:
         reply = await generate(engine, job_for(prompt, max_tokens=24, logit_bias={9: 50}))
         assert engine.counters["speculation_accepted_tokens"] > 10
     await assert_right(llama, [prompt], [reply])
@@ -103,9 +104,9 @@ def note_steps(engine):
     """Each step's first token, which shows whether it was queued ahead, and its rows."""
     steps, forward = [], engine.decoder.forward
 
-    def noted(spans):
-        steps.append((spans[0].tokens[0], len(spans)))
-        return forward(spans)
+    def noted(chunks):
+        steps.append((chunks[0].tokens[0], len(chunks)))
+        return forward(chunks)
 
     engine.decoder.forward = noted
     return steps
@@ -158,7 +159,7 @@ class Cramped(ChosenDevice):
 @slow
 @on_a_loop
 async def test_out_of_memory_preempts_and_shrinks_steps_and_no_reply_is_lost(llama, monkeypatch):
-    monkeypatch.setattr("common.engine.pressure._STEPS_TO_DOUBLE", 6)
+    monkeypatch.setattr("common.engine.core.pressure._STEPS_TO_DOUBLE", 6)
     prompts, device = [TEXT[:300], TEXT[1:90], TEXT[2:9]], Cramped()
     async with on_graphs(llama, ops=cuda_ops(device), step_tokens=256) as engine:
         device.room = 70
@@ -195,12 +196,13 @@ async def test_request_ends_if_not_even_one_token_fits_and_the_worker_lives_on(l
 
 @on_a_loop
 async def test_request_ends_if_its_picture_runs_out_of_memory_and_the_worker_lives_on(llama):
-    class FullTower:
+    class FullEncoder:
         def encode(self, tile):
             yield
             raise torch.OutOfMemoryError
 
-    async with running(llama, ops=cuda_ops(), tower=FullTower()) as engine:
+    images, job = ImageFeatures(FullEncoder()), job_for([1])
+    async with running(llama, ops=cuda_ops(), plugins=[images]) as engine:
         with pytest.raises(EngineError, match="out of device memory"):
-            await engine.encode(job_for([1]), Tile.of(0, b""))
+            await engine.run_between_steps(job, images.encode(job, Tile.of(0, b"")))
         assert len(await generate(engine, job_for([1]))) == NEW

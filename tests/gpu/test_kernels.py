@@ -1,21 +1,20 @@
 """Each kernel against the reference ops, on awkward shapes, and bit for bit against itself."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.gpu.trials import ROWS, attention_trials, other_trials
-from common.engine.numerics import NoiseWeights
 from common.engine.ops.cuda.attention import PagedAttention
 from common.engine.ops.cuda.tiles import SAFE_TILE, TILES
-from common.engine.ops.interface import Span
 from common.engine.ops.reference import TorchOps
-from common.engine.weights import ByHead, Matrix, Part
+from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.layout import KvLayout
-from common.model.spec import Experts, Latent, Routing
+from common.model.spec import ExpertsSpec, LatentAttentionSpec, Rope, Routing
+from common.model.tensors import ByHead, Matrix, Part
 from tests.engine.decoders import rms, same_bits
 from tests.gpu.devices import SMALL_SPEC, cuda_ops, one_quick, pages_of, slow
+from tests.specs import changed
 
 NOISE = NoiseWeights()
 
@@ -60,10 +59,10 @@ def test_every_tile_gives_a_row_the_same_right_product_wherever_it_is(matrix, ad
 
 
 def check(trial, **options):
-    whole = [range(trial.chunks[-1].stop)]
+    whole = [range(trial.steps[-1].stop)]
     found = trial.run(ops := cuda_ops(**options), whole)
     assert_close(found, trial.run(reference(**options), whole), trial.tolerance)
-    assert same_bits(trial.run(ops, trial.chunks), found)
+    assert same_bits(trial.run(ops, trial.steps), found)
     return found
 
 
@@ -71,18 +70,19 @@ def check(trial, **options):
 @pytest.mark.parametrize(
     ("changes", "int8"),
     [
-        ({"heads": 7, "head_dim": 24, "windows": (1,)}, False),
+        ({"heads": 7, "head_dim": 24, "window": 1}, False),
         ({"heads": 2, "kv_heads": 2, "head_dim": 20, "rope": None}, False),
         ({"heads": 3, "head_dim": 80}, True),
+        ({"head_dim": 80, "partial_rope": 20}, False),
         ({"heads": 4, "head_dim": 128}, False),
         ({"heads": 1, "head_dim": 256}, False),
         ({"heads": 18, "head_dim": 8}, False),
-        ({"heads": 1, "head_dim": 576, "latent": Latent(512, 64, 8, 8, 0, False)}, False),
+        ({"mixer": LatentAttentionSpec(1, 512, 64, 8, 8, 0, False, Rope(1e4))}, False),
     ],
     ids=str,
 )
 def test_attention_is_right_and_the_same_for_streams_and_prompts(changes, int8):
-    for trial in attention_trials(replace(SMALL_SPEC, **changes)):
+    for trial in attention_trials(changed(SMALL_SPEC, **changes)):
         found = check(trial, int8=int8)
     ops = cuda_ops(int8=int8)
     ops.attention = PagedAttention(ops.device, one_shape=True)
@@ -93,9 +93,9 @@ def attended(ops, start, count, window, causal=True):
     layout, pages = KvLayout(1, 1, 16, "bfloat16"), pages_of(*range(9, -1, -1))
     stored, rope = ops.pages(layout, 160), ops.constant(np.float32([[1, 0]] * 2560))
     noise, out = NOISE.tensor("qkv", 2560, 64), ops.operand(count, 32)
-    everything = ops.batch([Span([0] * (start + count), 0, pages, 0)])
+    everything = ops.batch([ScheduledChunk([0] * (start + count), 0, pages, 0)])
     ops.rope_and_store(ops.constant(noise), rope, stored, 0, everything)
-    batch = ops.batch([Span([0] * count, start, pages, 0)], causal=causal)
+    batch = ops.batch([ScheduledChunk([0] * count, start, pages, 0)], causal=causal)
     ops.attend(ops.constant(noise[start:]), stored, 0, batch, 2.0, window, out)
     ops.to_rows(out, widened := ops.rows(count, 32), count)
     return ops.to_numpy(widened, count)
@@ -123,7 +123,7 @@ def test_attention_at_the_edges_of_tiles_segments_and_windows(start, count, wind
 def test_streams_beyond_the_room_for_their_segments_pass_for_prompts(monkeypatch):
     usual = attended(ops := cuda_ops(), 1030, 3, 0)
     monkeypatch.setattr("common.engine.ops.cuda.batch.MOST_PARTIALS", 5)
-    (call,) = ops.batch([Span([0] * 3, 1030, pages_of(*range(5)), 0)]).calls
+    (call,) = ops.batch([ScheduledChunk([0] * 3, 1030, pages_of(*range(5)), 0)]).calls
     assert call.partial_starts is None
     assert same_bits(attended(ops, 1030, 3, 0), usual)
 
@@ -132,16 +132,22 @@ def test_streams_beyond_the_room_for_their_segments_pass_for_prompts(monkeypatch
     "changes",
     one_quick(
         {"hidden_size": 42, "qk_norm": True, "head_dim": 24},
-        {"hidden_size": 4100, "layer_norm": True, "gelu": True, "vocab_size": 50_257},
-        {"experts": Experts(5, 0, Routing(2))},
-        {"experts": Experts(6, 0, Routing(1, normalize=False, scale=2.5))},
-        {"experts": Experts(12, 0, Routing(3, groups=4, groups_per_token=2))},
-        {"experts": Experts(12, 0, Routing(3, sigmoid=True, groups=3, groups_per_token=2))},
+        {"hidden_size": 4100, "centred": True, "activation": "gelu", "vocab_size": 50_257},
+        {"activation": "gelu_erf"},
+        {"feed_forward": ExpertsSpec(5, 0, Routing(2))},
+        {"feed_forward": ExpertsSpec(6, 0, Routing(1, normalize=False, scale=2.5))},
+        {"feed_forward": ExpertsSpec(12, 0, Routing(3, groups=4, groups_per_token=2))},
+        {
+            "feed_forward": ExpertsSpec(
+                12, 0, Routing(3, sigmoid=True, groups=3, groups_per_token=2)
+            )
+        },
+        {"mixer": LatentAttentionSpec(1, 64, 32, 8, 8, 0, False, None), "learned_positions": True},
     ),
     ids=str,
 )
 def test_norms_activations_experts_and_sampling(changes):
-    for trial in other_trials(replace(SMALL_SPEC, **changes)):
+    for trial in other_trials(changed(SMALL_SPEC, **changes)):
         check(trial)
 
 

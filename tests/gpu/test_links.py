@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from common.engine.job import EngineError
+from common.engine.core.events import EngineError
 from common.engine.sharding.links import Links
 from common.model.shards import Grid
 

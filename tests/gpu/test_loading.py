@@ -7,8 +7,8 @@ import torch
 from safetensors.numpy import save_file
 
 from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
-from common.engine.decoder import Decoder
 from common.engine.ops.cuda.device import Memory
+from common.engine.runner.decoder import Decoder
 from common.machine.errors import StartupError
 from common.worker.gpu_memory import kv_budget
 from common.worker.loading import load_model
@@ -43,9 +43,9 @@ def test_pool_is_sized_after_the_largest_steps_and_the_log_says_what_runs(
 ):
     most_rows, queue = [0], Decoder.queue
 
-    def watched_queue(self, spans):
-        most_rows[0] = max(most_rows[0], sum(len(span.tokens) for span in spans))
-        queue(self, spans)
+    def watched_queue(self, chunks):
+        most_rows[0] = max(most_rows[0], sum(len(chunk.tokens) for chunk in chunks))
+        queue(self, chunks)
 
     monkeypatch.setattr(Decoder, "queue", watched_queue)
     monkeypatch.setattr(
@@ -54,7 +54,7 @@ def test_pool_is_sized_after_the_largest_steps_and_the_log_says_what_runs(
     with caplog.at_level(logging.INFO):
         loaded = load(llama)
     assert loaded.pages == (9 * MIB - MIB - 30 * 100_000) // WIDE_PAGE_BYTES * 16
-    assert loaded.decoder.own_pages.count == loaded.pages
+    assert loaded.decoder.kv_pages.count == loaded.pages
     assert (loaded.identity.backend, loaded.identity.reproducible) == ("cuda", True)
     assert loaded.decoder.graphs
     assert "passed the self-test in" in caplog.text

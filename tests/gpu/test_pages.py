@@ -6,9 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops.cuda.batch import upload_batch
 from common.engine.ops.cuda.pages import DevicePages
-from common.engine.ops.interface import Span
 from common.kv.layout import KvLayout
 from tests.engine.decoders import load_decoder, random_tokens
 from tests.gpu.devices import ChosenDevice, cuda_ops, pages_of
@@ -17,13 +17,13 @@ LAYOUT = KvLayout(3, 2, 64, "bfloat16")
 
 
 def test_tables_and_lengths_are_as_flash_attn_asks():
-    spans = [
-        Span([7], 256, pages_of(4, 2), 1),
-        Span([7], 3, pages_of(9, 8, 6), 1),  # with room to grow
-        Span([7] * 19, 494, pages_of(4, 1, 3), 1),
-        Span([7], 0, pages_of(5), 1),
+    chunks = [
+        ScheduledChunk([7], 256, pages_of(4, 2), 1),
+        ScheduledChunk([7], 3, pages_of(9, 8, 6), 1),  # with room to grow
+        ScheduledChunk([7] * 19, 494, pages_of(4, 1, 3), 1),
+        ScheduledChunk([7], 0, pages_of(5), 1),
     ]
-    batch = upload_batch(spans, True, ChosenDevice())
+    batch = upload_batch(chunks, True, ChosenDevice())
     streams, prompts = batch.calls
     assert batch.positions.tolist() == [256, 3, *range(494, 513), 0]
     assert batch.slots.tolist() == [2 * 256, 9 * 256 + 3, *range(494, 512), 3 * 256, 5 * 256]
@@ -42,7 +42,7 @@ def test_tables_and_lengths_are_as_flash_attn_asks():
 @pytest.mark.parametrize("pages", [[1, 2], [0, 2]])
 def test_pages_that_are_not_a_wide_page_are_refused(pages):
     with pytest.raises(ValueError, match="whole wide pages"):
-        upload_batch([Span([7], 16, pages, 1)], True, ChosenDevice())
+        upload_batch([ScheduledChunk([7], 16, pages, 1)], True, ChosenDevice())
 
 
 def test_a_piece_lands_where_flash_attn_looks_for_it():
@@ -83,23 +83,23 @@ class Watched(ChosenDevice):
         self.waits = []
         super().__init__()
 
-    def mark(self):
-        event = super().mark()
+    def record_event(self):
+        event = super().record_event()
         wait = event.synchronize
         event.synchronize = lambda: (self.waits.append(event), wait())
         return event
 
     @contextmanager
-    def aside(self, after=()):
+    def on_side_stream(self, after=()):
         self.after = list(after)
-        with super().aside(self.after):
+        with super().on_side_stream(self.after):
             yield
 
 
 def test_transfer_waits_for_its_own_layer_and_the_engine_stays_a_layer_ahead(llama):
     decoder, marks = load_decoder(llama, cuda_ops(device := Watched())), []
     waits = device.waits
-    for layer in decoder.forward([Span(random_tokens(30), 0, pages_of(1, 0), 0)]):
+    for layer in decoder.forward([ScheduledChunk(random_tokens(30), 0, pages_of(1, 0), 0)]):
         waits.clear()
         decoder.ops.run()
         marks.append(decoder.pages.stored[layer])

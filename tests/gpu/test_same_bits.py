@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from common.engine.ops.interface import Span
+from common.engine.core.chunk import ScheduledChunk
 from common.model.families import FAMILIES
 from tests.engine.decoders import (
     last_logits,
@@ -28,17 +28,17 @@ TOKENS = random_tokens(LENGTH)
 def test_chunks_company_pages_and_graphs_change_no_bit(model, family, int8):  # noqa: F811
     folder, chance = model(family)[0], random.Random(family)
     alone = load_decoder(folder, cuda_ops(int8=int8))
-    expected = step(alone, [Span(TOKENS[:32], 0, own_pages := pages_of(0, 1, 2, 3), 32)])
+    expected = step(alone, [ScheduledChunk(TOKENS[:32], 0, own_pages := pages_of(0, 1, 2, 3), 32)])
     last = last_logits(alone, TOKENS, pages=own_pages)
 
     busy, pages = graph_decoder(folder, cuda_ops(int8=int8)), pages_of(6, 2, 7, 4)
     start = 0
     for count, company in ((1, 0), (2, 1), (1, 30), (17, 0), (3, 2), (LENGTH - 25, 1), (1, 0)):
         wanted = count if start + count < 32 else 1
-        other = Span(random_tokens(company, 1), 0, pages_of(0), min(company, 2))
-        spans = [Span(TOKENS[start : start + count], start, pages, wanted)]
-        spans.insert(at := chance.randrange(2) if company else 1, other)
-        found = step(busy, [span for span in spans if span.tokens])
+        other = ScheduledChunk(random_tokens(company, 1), 0, pages_of(0), min(company, 2))
+        chunks = [ScheduledChunk(TOKENS[start : start + count], start, pages, wanted)]
+        chunks.insert(at := chance.randrange(2) if company else 1, other)
+        found = step(busy, [chunk for chunk in chunks if chunk.tokens])
         found = found[:wanted] if at else found[-wanted:]
         if wanted == count and start < 32:
             assert same_bits(found, expected[start : start + count])
@@ -54,7 +54,7 @@ def test_padding_of_a_graph_stores_nothing_and_goes_to_no_expert(model):  # noqa
     decoder, replayed = graph_decoder(model("mixtral")[0]), []
     graph = decoder.graphs[4]
     decoder.graphs[4] = graph._replace(replay=lambda: replayed.append(graph.replay()))
-    found = step(decoder, [Span(TOKENS[:3], 0, pages_of(1), 3)])
+    found = step(decoder, [ScheduledChunk(TOKENS[:3], 0, pages_of(1), 3)])
     assert len(replayed) == 1
     assert sum(decoder.routed_tokens()[0]) == 3 * 2
     assert not any(read_kv(decoder, [page for page in range(128) if page != 16]))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from common.engine.ops.interface import Draw
+from common.engine.core.sampling import SamplingParams
 from tests.engine.decoders import native_ops
 from tests.engine.test_sampler import (  # noqa: F401 (they run again here, with this file's `ops`)
     DRAWS,
@@ -36,7 +36,12 @@ def test_batch_of_every_kind_of_draw_is_the_native_samplers_in_one_copy(vocabula
             copies.append(values.shape)
             return super().begin_download(values)
 
-    kinds = [Draw(), Draw(given=5), Draw(suppress=range(vocabulary)), *DRAWS]
+    kinds = [
+        SamplingParams(),
+        SamplingParams(forced_token=5),
+        SamplingParams(suppress=range(vocabulary)),
+        *DRAWS,
+    ]
     draws = [
         draw._replace(uniform=number, top_logprobs=top)
         for number, top in ((0.0, -1), (0.13, 0), (0.42, 2), (0.77, 5))

@@ -2,21 +2,21 @@
 
 import logging
 import sys
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from common.engine.decoder import Capacity
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.gpu.selftest import certify_kernels, certify_model
-from common.engine.numerics import NoiseWeights
 from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
 from common.engine.ops.cuda.tiles import SAFE_TILE, TILES
+from common.engine.runner.decoder import Capacity
+from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.layout import KvLayout
 from common.machine.errors import StartupError
 from tests.gpu.devices import ON_CARD, SMALL_SPEC, ChosenDevice, cuda_ops, slow
+from tests.specs import changed
 
 RESULTS = {"linear": 3, "norm": 2, "merge_segments": 1}  # which argument of each is its output
 
@@ -171,7 +171,7 @@ def test_flash_attn_is_chosen_only_if_it_passes(kind, stream_factor, monkeypatch
     monkeypatch.setitem(sys.modules, kind.module, stand_in(kind.package, stream_factor))
     monkeypatch.setattr("common.engine.ops.cuda.flash.metadata.version", lambda _: "9")
     with caplog.at_level(logging.WARNING):
-        certify_kernels(ops := cuda_ops(), replace(SMALL_SPEC, windows=(50,)))
+        certify_kernels(ops := cuda_ops(), changed(SMALL_SPEC, window=50))
     assert isinstance(ops.attention, kind) == (stream_factor == 1) == (not caplog.text)
 
 
@@ -184,5 +184,5 @@ def test_flash_attn_that_is_installed_passes(kind, monkeypatch):
     except ImportError as error:
         pytest.skip(str(error))
     monkeypatch.setattr("common.engine.gpu.selftest.FLASH_ATTENTIONS", [kind])
-    certify_kernels(ops := cuda_ops(), replace(SMALL_SPEC, head_dim=128, windows=(50,)))
+    certify_kernels(ops := cuda_ops(), changed(SMALL_SPEC, head_dim=128, window=50))
     assert isinstance(ops.attention, kind)

@@ -14,7 +14,7 @@ import typer
 import yaml
 
 import kvrelay
-from kvrelay_cli.main import app
+from kvrelay_cli.main import make_app
 from tests.chart.rendering import CHART, render
 from tests.cluster.scraping import scrape
 from tests.released.stored import CORPUS
@@ -147,7 +147,7 @@ def _command_names(subject, command):
 
 
 def command_line():
-    return typer.main.get_command(app)
+    return typer.main.get_command(make_app())
 
 
 def command_names(command):
@@ -257,7 +257,7 @@ _ENUMERATED = ("role", "cause", "tier", "state", "stage", "le")
 
 
 def metric_names(cluster):
-    """Of a cluster that has replied, since some have no sample until then."""
+    """The cluster must have replied, since some metrics have no sample until then."""
     cluster.client.generate("Every metric has a sample now. " * 9, max_tokens=2)
     cluster.wait_until_idle()
     found = set()

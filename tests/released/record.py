@@ -19,7 +19,7 @@ from tests.tiny_models import BOS, EOS
 
 ROOT = Path(__file__).parents[2]
 
-_DTYPES = {"gpt2": "F32", "mistral": "F16"}  # the others' is BF16
+_DTYPES = {"gpt2": "F32", "mistral": "F16"}  # the other families are saved in BF16
 _WITH_INT8 = ("llama", "gpt2", "granitemoe")
 _STORED_CONFIG = {
     "vocab_size": 258,

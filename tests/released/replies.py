@@ -43,12 +43,12 @@ def recorded(release):
 
 
 def digest(value):
-    """JSON writes a float with all its bits."""
+    """Covers every bit of a float, since JSON writes them all."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
 
 
 def whole_digest(reply):
-    """Of every choice's tokens, logprobs, text and ending."""
+    """A digest of every choice's tokens, logprobs, text and ending."""
     assert reply.reproducible
     return digest(
         [

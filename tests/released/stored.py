@@ -14,7 +14,7 @@ PROMPT, SALT = list(noise("stored", 36)), "pepper"
 
 CORPUS = "harbour"
 _TIMETABLE = (f"Boat {n} sails from pier {n % 4} at {n + 6}:40 on weekdays." for n in range(14))
-# The disk tier has the KV of only these.
+# The disk tier has the KV of only these documents.
 CACHED_DOCUMENTS = [
     {"id": "library", "text": "The library is closed on Mondays."},
     {"id": "tides", "text": "High tide floods the causeway."},
@@ -31,7 +31,7 @@ CORPUS_OPTIONS = {
     "reuse": {"documents": ["tides", "library"], "mode": "reuse"},
 }
 
-# Few tokens, since the small head learns no more of a random model.
+# Few tokens to choose from, since the small head can learn no more of a random model.
 HEAD_TOKENS = 8
 GUESSABLE = OPTIONS | {
     "temperature": 0,

@@ -6,18 +6,18 @@ from types import SimpleNamespace
 import pytest
 
 import kvrelay
-from router_svc import admission as module
-from router_svc.admission import Admission, Capacity
+from router_svc.dispatch import admission as module
+from router_svc.dispatch.admission import Admission, Capacity
 
 
 class Queue:
     """An Admission whose workers and clock the test controls."""
 
-    def __init__(self, monkeypatch, most_queued=100, seconds=30):
+    def __init__(self, monkeypatch, max_queued=100, seconds=30):
         self.now, self.capacity = 0.0, Capacity(1, 1000.0, {"old"})
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
         self.counters = Counter()
-        self.admission = Admission(lambda: self.capacity, most_queued, seconds, self.counters)
+        self.admission = Admission(lambda: self.capacity, max_queued, seconds, self.counters)
 
     async def send(self, tenant="", tokens=100, fingerprint="", size=0, is_sibling=False):
         request = SimpleNamespace(claims=ExitStack())
@@ -67,7 +67,7 @@ async def test_long_prompts_that_wait_for_pages_do_not_hold_up_a_short_one(queue
     short = await own.send_many(6, tokens=10)
     assert states(long) == states(short) == {"in": 4, "queued": 2}
     for request in (*short[:4], long[0], *short[4:]):
-        own.admission.started(request.ticket)
+        own.admission.mark_started(request.ticket)
     assert (states(long), states(short)) == ({"in": 5, "queued": 1}, {"in": 6})
 
 
@@ -76,7 +76,7 @@ async def test_only_a_few_requests_wait_for_pages_on_each_worker(queue):
     own = queue()
     requests = await own.send_many(10)
     assert states(requests) == {"in": 4, "queued": 6}
-    own.admission.placed(requests[0].ticket, 100)
+    own.admission.mark_placed(requests[0].ticket, 100)
     assert [state(request) for request in requests[4:6]] == ["in", "queued"]
     own.capacity = Capacity(2, 1000.0, {"old"})
     own.admission.workers_changed()
@@ -90,7 +90,7 @@ async def test_prefill_backlog_is_bounded_and_cached_prompts_do_not_count(queue)
         requests = await own.send_many(10, tokens=2000)
         for request in requests:
             if state(request) == "in":
-                own.admission.placed(request.ticket, uncached)
+                own.admission.mark_placed(request.ticket, uncached)
         assert states(requests)["in"] == admitted
 
 
@@ -105,7 +105,7 @@ async def test_tenant_that_is_served_least_goes_first(queue):
 
 @in_a_loop
 async def test_full_queue_refuses_the_tenant_with_most_in_it(queue):
-    own = queue(most_queued=5)
+    own = queue(max_queued=5)
     greedy = await own.send_many(10, tenant="a")
     assert states(greedy) == {"in": 4, "queued": 5, "refused": 1}
     with pytest.raises(kvrelay.OverloadedError, match="5 requests"):
@@ -170,10 +170,10 @@ async def test_resumed_reply_goes_first_but_holds_up_nobody_if_its_weights_are_g
 
 @in_a_loop
 async def test_requests_that_leave_at_any_stage_leave_nothing(queue):
-    own = queue(most_queued=5)
+    own = queue(max_queued=5)
     requests = await own.send_many(12)
-    own.admission.placed(requests[0].ticket, 50)
-    own.admission.started(requests[1].ticket)
+    own.admission.mark_placed(requests[0].ticket, 50)
+    own.admission.mark_started(requests[1].ticket)
     for request in reversed(requests):
         request.wait.cancel()
         with suppress(asyncio.CancelledError, kvrelay.Error):
@@ -185,7 +185,7 @@ async def test_requests_that_leave_at_any_stage_leave_nothing(queue):
 
 @in_a_loop
 async def test_choices_of_a_request_push_nobody_out_and_are_not_pushed_out(queue):
-    own = queue(most_queued=5)
+    own = queue(max_queued=5)
     others = await own.send_many(8) + await own.send_many(1, tenant="b")
     choices = await own.send_many(127, tokens=100_000, fingerprint="old", is_sibling=True)
     assert (states(others), states(choices)) == ({"in": 4, "queued": 5}, {"queued": 127})

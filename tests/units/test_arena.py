@@ -12,21 +12,21 @@ from store_svc.blocks import BlockCache
 BUDGET = 4 << 20
 
 
-def lend(arena, size):
-    arena.lend(occupant := SimpleNamespace(), size)
+def allocate(arena, size):
+    arena.allocate(occupant := SimpleNamespace(), size)
     return occupant.memory
 
 
 def test_slots_do_not_overlap_and_are_reused():
     arena = Arena(1 << 20)
-    for _ in arena.touch_chunks():
+    for _ in arena.prefault_chunks():
         pass
-    slots = [lend(arena, size) for size in (1000, 30_000) for _ in range(100)]
+    slots = [allocate(arena, size) for size in (1000, 30_000) for _ in range(100)]
     for number, slot in enumerate(slots):
         slot[:] = bytes([number]) * len(slot)
     assert [set(slot) for slot in slots] == [{number} for number in range(200)]
-    arena.give_back(slots[7])
-    assert lend(arena, 1000) is slots[7]
+    arena.free(slots[7])
+    assert allocate(arena, 1000) is slots[7]
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def mappings(monkeypatch):
 @pytest.mark.parametrize("sizes", [(2048, 24_576), (32_768, 6144), (4096, 50_000), (50_000, 6144)])
 def test_two_block_sizes_stay_within_the_budget_and_keep_their_bytes(mappings, sizes):
     cache = BlockCache(BUDGET, lambda changes: None)
-    list(cache.arena.touch_chunks())
+    list(cache.arena.prefault_chunks())
 
     def contents(name, size):
         return name.ljust(8) * (size // 8)

@@ -20,14 +20,14 @@ from kvrelay import InvalidRequestError, OverloadedError
 from kvrelay._messages import join_tool_calls
 from kvrelay._requests import generate_request
 from kvrelay.v1.decode_pb2 import Token
-from router_svc.choice import Choice
-from router_svc.defaults import sampling_defaults
-from router_svc.served_model import ServedModel
-from router_svc.validation import resolve
-from router_svc.vocabulary import Vocabulary
+from router_svc.output.choice import Choice
+from router_svc.preprocess.sampling_defaults import sampling_defaults
+from router_svc.preprocess.served_model import ServedModel
+from router_svc.preprocess.validation import resolve
+from router_svc.preprocess.vocabulary import Vocabulary
 from tests.chat_models import CLOCK, VOCAB_SIZE, WEATHER, check_call, save_chat_tokenizer, tool
+from tests.cluster.disturbances import has_exited
 from tests.cluster.harness import wait_for
-from tests.cluster.test_cli import is_gone
 from tests.tiny_models import EOS, byte_tokenizer
 from tests.units.test_vocabulary import byte_fallback_tokenizer
 
@@ -156,7 +156,7 @@ def test_template_variables_reach_the_template_as_data(models):
 
 def test_no_reasoning_cannot_be_asked_of_a_template_that_always_starts_it(models):
     model, asked = models("hermes"), {"reasoning_effort": "none"}
-    assert not model.resolve(chat_template_kwargs=asked).dialect.thinking
+    assert not model.resolve(chat_template_kwargs=asked).reply_format.thinking
     with refused("reasoning_effort", "always starts it reasoning"):
         model.resolve(chat_template_kwargs=asked | {"thinking": "open"})
 
@@ -297,7 +297,7 @@ def test_matcher_whose_processes_are_killed_goes_on_from_its_tokens(tmp_path):
         for process in own:
             process.kill()
         assert len(own) == 2
-        wait_for(lambda: all(map(is_gone, own)), "them to end")
+        wait_for(lambda: all(has_exited(process.pid) for process in own), "them to end")
         matcher.advance(b).result()
         with model.matcher(request, [a, b]) as fresh:
             fresh.ready.result()
@@ -325,13 +325,13 @@ def test_process_that_stops_running_is_ended(tmp_path, monkeypatch, is_abandoned
         else:
             answered.result(timeout=60)
             assert int.from_bytes(matcher.mask, "little") == 1 << b
-        wait_for(lambda: is_gone(stopped), "it to end")
+        wait_for(lambda: has_exited(stopped.pid), "it to end")
 
 
 def test_only_a_few_large_grammars_run_at_once_and_others_do_not_wait(models, monkeypatch):
     monkeypatch.setattr("common.grammar.matchers._LARGE_WAIT_SECONDS", 0.1)
     model = models("plain")
-    monkeypatch.setattr(model.matchers, "large_places", threading.Semaphore(1))
+    monkeypatch.setattr(model.matchers, "large_slots", threading.Semaphore(1))
     large, usual = (
         model.resolve("a", structured_outputs={"regex": regex}) for regex in (r"\pL" * 20_000, "ab")
     )
@@ -340,7 +340,7 @@ def test_only_a_few_large_grammars_run_at_once_and_others_do_not_wait(models, mo
         with model.matcher(large) as second, pytest.raises(OverloadedError, match="as large"):
             second.ready.result()
         assert model.walk(usual, 0)[1] == "ab"
-    assert model.matchers.large_places.acquire(timeout=60)
+    assert model.matchers.large_slots.acquire(timeout=60)
 
 
 def test_choices_share_processes_and_each_goes_its_own_way_even_if_one_is_killed(models):
@@ -366,8 +366,8 @@ def test_choices_share_processes_and_each_goes_its_own_way_even_if_one_is_killed
         own = set(psutil.Process().children(recursive=True)) - others
         assert len(own) == 3
         (killed := own.pop()).kill()
-        wait_for(lambda: is_gone(killed), "it to end")
+        wait_for(lambda: has_exited(killed.pid), "it to end")
         for matcher in matchers[::3]:
             matcher.advance(a).result()
             assert matcher.mask == masks[1]
-    wait_for(lambda: all(map(is_gone, own)), "the others to end")
+    wait_for(lambda: all(has_exited(process.pid) for process in own), "the others to end")

@@ -5,14 +5,17 @@ import json
 import re
 from contextlib import closing
 from datetime import datetime
+from functools import partial
+from unittest.mock import Mock
 
 import pytest
 
 from common.model.files import find_model
-from kvrelay._calls import Generation
+from kvrelay._generation import Generation
 from kvrelay._requests import generate_request
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.validation import resolve
+from router_svc.preprocess.chat.clock import pin_clock
+from router_svc.preprocess.validation import resolve
 from tests.chat_models import CLOCK, TEMPLATES, WEATHER, check_call
 from tests.tiny_models import CHAT_TEMPLATE, byte_tokenizer
 from tests.units.test_chat import CHAT, Model, refused
@@ -119,6 +122,31 @@ def test_resumed_reply_keeps_the_date_that_its_prompt_began_with(model):
     resumed = asyncio.run(resolve(generation.request, dated.served))
     assert b"".join(map(dated.vocabulary.token_bytes, resumed.prompt[:4])) == b"1999"
     assert resumed.template_time == resolved.template_time
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "\n{{ strftime_now('%Y') }}",
+        "  {% if strftime_now is defined %}\n{{ strftime_now( \"%d %b %Y\" ) + '.' }}{% endif %}",
+        "{% macro day() %}{{ strftime_now('%Y') }}{% endmacro %}{{ day() | int + 1 }}",
+        "{% for _ in 'ab' %}{% generation %}{{ strftime_now('%Y') }}{% endgeneration %}"
+        "{% break %}{% endfor %}",
+        "{{ \"strftime_now('%d')\" }} {{ strftime_now(format='%Y\\n') }}",
+    ],
+)
+def test_pinned_clock_renders_as_transformers_own_would_at_that_time(start, monkeypatch):
+    then, template = datetime(1999, 12, 31), start + CHAT_TEMPLATE
+    render = partial(byte_tokenizer().apply_chat_template, CHAT, tokenize=False)
+    pinned, variables = pin_clock(template, then)
+    ours, today = render(chat_template=pinned, **variables), render(chat_template=template)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Mock(now=lambda: then))
+    assert ours == render(chat_template=template) != today
+
+
+def test_format_that_a_template_computes_is_read_from_the_live_clock(model):
+    template = "{% set year = '%Y' %}{{ strftime_now(year) }} {{ strftime_now('%%') }}"
+    assert model(template + CHAT_TEMPLATE).prompt().startswith(f"{datetime.now().year} %")
 
 
 ANSWER = {"role": "assistant", "content": "Hello"}

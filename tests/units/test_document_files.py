@@ -6,7 +6,7 @@ import json
 import pytest
 
 from kvrelay import Document, InvalidRequestError
-from kvrelay._adding import Addition
+from kvrelay._adding import Upload
 from kvrelay._document_files import Entry, read_path
 
 TEXT = "# Café\n\nThe “naïve” pump costs 5 €.\n"
@@ -107,8 +107,8 @@ def test_a_folder_gives_its_text_files_and_says_what_it_skipped(read, tmp_path):
 
 def test_an_addition_goes_in_calls_and_refuses_a_second_text_for_an_id():
     documents = [Document(id=str(number), text="t") for number in range(1500)]
-    addition = Addition("c", [*documents, documents[0], {"id": "1", "text": "u"}, 3], None)
-    assert [result.outcome for result in addition.results] == ["skipped", "failed", "failed"]
-    assert len(addition.next_request().documents) == 1000
+    upload = Upload("c", [*documents, documents[0], {"id": "1", "text": "u"}, 3], None)
+    assert [result.outcome for result in upload.results] == ["skipped", "failed", "failed"]
+    assert len(upload.next_request().documents) == 1000
     with pytest.raises(InvalidRequestError, match="no encoding"):
-        Addition("c", documents, "klingon")
+        Upload("c", documents, "klingon")

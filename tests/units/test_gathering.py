@@ -6,10 +6,11 @@ import orjson
 import pytest
 
 import kvrelay
+from common.api.openai.gathering import MAX_BYTES
+from common.api.openai.replies import ChatReplies
+from common.api.openai.requests import ChatBody
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.http.gathering import MAX_BYTES, Holdings
-from router_svc.http.replies import ChatReplies
-from router_svc.http.requests import ChatBody
+from router_svc.api.http.generation import unsent_replies_budget
 
 LOGPROB = pb.Logprob(token_bytes=b"word", logprob=-1.25)
 TOKEN = pb.GenerateResponse(text="word", logprobs=[{"chosen": LOGPROB, "top": [LOGPROB] * 20}])
@@ -36,14 +37,14 @@ def test_memory_is_about_that_of_the_json():
 
 
 def test_reply_that_outgrows_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("router_svc.http.replies.MAX_BYTES", 2000)
+    monkeypatch.setattr("common.api.openai.replies.MAX_BYTES", 2000)
     (replies := begun()).gather(TOKEN)
     with pytest.raises(kvrelay.InvalidRequestError, match="not streamed may have at most"):
         replies.gather(TOKEN)
 
 
 def test_one_tenants_replies_are_limited_together_for_as_long_as_they_are_held():
-    holdings = Holdings()
+    holdings = unsent_replies_budget()
     with holdings.holding("a") as first, holdings.holding("b") as another_tenants:
         first(MAX_BYTES)
         another_tenants(MAX_BYTES)

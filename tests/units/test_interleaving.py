@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from kvrelay import InvalidRequestError, OverloadedError
-from router_svc.interleaving import interleave
+from router_svc.dispatch.interleaving import interleave
 
 
 class Server:

@@ -8,7 +8,7 @@ import pytest
 
 from common.machine import limits
 from common.machine.errors import StartupError
-from common.machine.folders import cache_folder, own_folder, replacing
+from common.machine.folders import cache_folder, lock_data_folder, replacing
 from common.machine.sizes import format_size, parse_size
 
 GIB = 1 << 30
@@ -103,9 +103,13 @@ def test_cache_folder_is_the_setting_or_else_under_xdg(tmp_path, monkeypatch):
 
 
 def test_data_folder_has_one_owner_at_a_time(tmp_path):
-    with own_folder(tmp_path), pytest.raises(StartupError, match="another"), own_folder(tmp_path):
+    with (
+        lock_data_folder(tmp_path),
+        pytest.raises(StartupError, match="another"),
+        lock_data_folder(tmp_path),
+    ):
         pass
-    with own_folder(tmp_path):
+    with lock_data_folder(tmp_path):
         pass
 
 

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from kvrelay._messages import join_tool_calls
 from kvrelay.v1.inference_pb2 import GenerateResponse
-from router_svc.chat.formats import HERMES, LLAMA, MISTRAL, MISTRAL_BY_NAME, Thinking
-from router_svc.chat.parsing import ReplyParser
-from router_svc.chat.prompt import Dialect
-from router_svc.chat.tools import Tool, ToolUse
+from router_svc.output.parsing import ReplyParser
+from router_svc.preprocess.chat.formats import HERMES, LLAMA, MISTRAL, MISTRAL_BY_NAME, Thinking
+from router_svc.preprocess.chat.prompt import ReplyFormat
+from router_svc.preprocess.chat.tools import Tool, ToolUse
 
 TOOLS = [Tool(name, "", None, False) for name in ("f", "g.h")]
 MAY_THINK, THINKING = Thinking("<think>", "</think>"), Thinking("<think>", "</think>", True)
@@ -19,8 +19,8 @@ BOTH = [("f", TRICKY), ("g.h", "{}")]
 
 
 def messages(pieces, form=None, thinking=None, parallel=True):
-    dialect = Dialect(ToolUse(TOOLS, TOOLS, False, parallel), form, thinking)
-    parser, responses = ReplyParser(dialect, lambda index: f"id{index}"), []
+    reply_format = ReplyFormat(ToolUse(TOOLS, TOOLS, False, parallel), form, thinking)
+    parser, responses = ReplyParser(reply_format, lambda index: f"id{index}"), []
     for count, piece in enumerate(pieces, 1):
         responses.append(GenerateResponse())
         parser.add(piece, responses[-1], last=count == len(pieces))

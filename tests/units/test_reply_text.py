@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from router_svc.reply_text import ReplyText
+from router_svc.output.reply_text import ReplyText
 
 
 def stream(tokens, stops=()):

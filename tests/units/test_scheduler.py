@@ -13,8 +13,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from common.engine.page_pool import PagePool
-from common.engine.scheduler import Limits, Scheduler, Sequence, State
+from common.engine.core.page_pool import PagePool
+from common.engine.core.scheduler import Limits, Scheduler
+from common.engine.core.sequence import Sequence, State
+from common.engine.goals import Fill, Generation
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 
 
@@ -56,14 +58,14 @@ def test_prefix_ends_at_the_first_missing_block():
 
 
 def add(scheduler, length, token, *, samples=True):
-    sequence = Sequence([token] * length, b"root", samples)
+    sequence = Sequence([token] * length, b"root", Generation(None) if samples else Fill())
     scheduler.add(sequence)
     return sequence
 
 
 def start(scheduler, sequence):
     scheduler.reserve()
-    assert scheduler.start(sequence, sequence.lease, sequence.computed // BLOCK_TOKENS)
+    assert scheduler.start(sequence, sequence.page_generation, sequence.computed // BLOCK_TOKENS)
     return sequence
 
 
@@ -103,7 +105,7 @@ def test_endless_short_requests_do_not_starve_a_long_one(samples):
     for token in range(4, 7):  # each arrives before the last has left
         short.append(add(scheduler, 5, token, samples=samples))
         for sequence in scheduler.reserve():
-            scheduler.start(sequence, sequence.lease, 0)
+            scheduler.start(sequence, sequence.page_generation, 0)
         scheduler.remove(short.pop(0))
     assert scheduler.running == [long]
 
@@ -115,7 +117,7 @@ def test_fill_that_has_started_keeps_its_pages_from_an_older_stream():
     fill.paused, pages = True, list(fill.pages)
     while not scheduler.preemptions:
         run_step(scheduler)
-    assert (scheduler.waiting, fill.pages, fill.lease) == ([stream], pages, 0)
+    assert (scheduler.waiting, fill.pages, fill.page_generation) == ([stream], pages, 0)
 
 
 @pytest.mark.parametrize("step_tokens", [1, 3, 8])
@@ -188,7 +190,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     def build(self, pages, step_tokens, sequences, loading):
         self.pool = self.pool_type(pages)
         self.scheduler = Scheduler(self.pool, Limits(step_tokens, sequences, loading))
-        self.ends, self.slots, self.announced, self.fill_leases = {}, {}, set(), {}
+        self.ends, self.slots, self.announced, self.fill_generations = {}, {}, set(), {}
 
     def slot(self, sequence, position):
         return sequence.pages[position // BLOCK_TOKENS], position % BLOCK_TOKENS
@@ -206,7 +208,7 @@ class SchedulerMachine(RuleBasedStateMachine):
     )
     def arrive(self, blocks, tail, new):
         tokens = [token for token in blocks for _ in range(BLOCK_TOKENS)] + [0] * tail
-        sequence = Sequence(tokens, b"root", samples=new > 0)
+        sequence = Sequence(tokens, b"root", Generation(None) if new else Fill())
         self.ends[sequence] = len(tokens) + new
         self.scheduler.add(sequence)
         self.scheduler.reserve()
@@ -217,8 +219,8 @@ class SchedulerMachine(RuleBasedStateMachine):
         sequence = self.scheduler.loading[index % len(self.scheduler.loading)]
         blocks = min(sequence.computed // BLOCK_TOKENS + pulled, sequence.reusable)
         self.fill(sequence, blocks * BLOCK_TOKENS)
-        assert not self.scheduler.start(sequence, sequence.lease - 1, blocks)
-        assert self.scheduler.start(sequence, sequence.lease, blocks)
+        assert not self.scheduler.start(sequence, sequence.page_generation - 1, blocks)
+        assert self.scheduler.start(sequence, sequence.page_generation, blocks)
 
     @rule(steps=st.sampled_from([1, 3, 20]))
     def compute(self, steps):
@@ -229,10 +231,10 @@ class SchedulerMachine(RuleBasedStateMachine):
             for sequence, count in step:
                 self.fill(sequence, sequence.computed + count)
             for sequence, count in step:
-                assert count or not sequence.samples
+                assert count or not sequence.goal.generates
                 self.scheduler.advance(sequence, count)
                 if sequence.remaining == 0:
-                    if sequence.samples:
+                    if sequence.goal.generates:
                         sequence.append(0)
                     if len(sequence.tokens) == self.ends[sequence]:
                         self.scheduler.finish(sequence)
@@ -248,9 +250,12 @@ class SchedulerMachine(RuleBasedStateMachine):
 
     @invariant()
     def started_fills_keep_their_pages(self):
-        for fill in (each for each in self.ends if each.is_fill):
-            if fill.loaded or fill in self.fill_leases:
-                assert self.fill_leases.setdefault(fill, fill.lease) == fill.lease
+        for fill in (each for each in self.ends if each.goal.is_fill):
+            if fill.loaded or fill in self.fill_generations:
+                assert (
+                    self.fill_generations.setdefault(fill, fill.page_generation)
+                    == fill.page_generation
+                )
 
     @invariant()
     def every_sequence_sees_its_own_kv(self):

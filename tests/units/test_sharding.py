@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.engine.ops.interface import Span
-from common.engine.sharding.halves import split_step
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.sharding.microbatches import split_step
 from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.plans import choose_grid, cut_layers
@@ -92,7 +92,7 @@ def test_wrong_plan_is_refused(tmp_path, text, problem):
 @st.composite
 def steps(draw):
     """Each sequence has a page of its own, which names it."""
-    spans = []
+    chunks = []
     for number in range(draw(st.integers(1, 5))):
         start, tokens, features = draw(st.integers(0, 99)), [], []
         for is_image, size in draw(
@@ -102,19 +102,19 @@ def steps(draw):
                 features.append((start + len(tokens), np.full((size, 1), size, np.float32)))
             tokens += range(len(tokens), len(tokens) + size)
         logits = draw(st.integers(0, len(tokens)))
-        spans.append(Span(tokens, start, [number], logits, tuple(features)))
-    return spans
+        chunks.append(ScheduledChunk(tokens, start, [number], logits, tuple(features)))
+    return chunks
 
 
-def rows(spans):
+def rows(chunks):
     """All that the decoder is told of each token."""
     found = []
-    for span in spans:
-        end = span.start + len(span.tokens)
-        assert all(span.start <= at <= end - len(own) for at, own in span.features)
-        images = {at + row: own[row, 0] for at, own in span.features for row in range(len(own))}
-        for at, token in enumerate(span.tokens, span.start):
-            found.append((span.pages, at, token, at >= end - span.logits, images.get(at)))
+    for chunk in chunks:
+        end = chunk.start + len(chunk.tokens)
+        assert all(chunk.start <= at <= end - len(own) for at, own in chunk.features)
+        images = {at + row: own[row, 0] for at, own in chunk.features for row in range(len(own))}
+        for at, token in enumerate(chunk.tokens, chunk.start):
+            found.append((chunk.pages, at, token, at >= end - chunk.logits, images.get(at)))
     return found
 
 
@@ -124,10 +124,10 @@ def test_halves_are_the_step_nearly_equal_and_cut_no_image(step, least):
     halves = split_step(step, least)
     assert rows(step) == before == [row for half in halves for row in rows(half)]
     sizes = [len(rows(half)) for half in halves]
-    assert all(span.tokens for half in halves for span in half)
+    assert all(chunk.tokens for half in halves for chunk in half)
     if not 0 < least <= len(before):
         assert sizes == [len(before)]
     else:
-        image = max((len(own) for span in step for _, own in span.features), default=0)
+        image = max((len(own) for chunk in step for _, own in chunk.features), default=0)
         assert len(sizes) <= 2
         assert abs(2 * sizes[0] - len(before)) <= image + 1

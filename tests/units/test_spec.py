@@ -6,6 +6,7 @@ from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.files import ModelFiles, find_model
 from common.model.generation import configured_end_tokens
+from common.model.identity import spec_identity
 
 CONFIG = {
     "model_type": "llama",
@@ -24,12 +25,24 @@ def test_options_left_out_mean_what_they_do_in_transformers():
     assert read_spec(CONFIG) == read_spec(LlamaConfig(**options).to_dict())
 
 
+@pytest.mark.parametrize("older", [{}, {"rotary_pct": 0.5, "rotary_emb_base": 500}])
+def test_gpt_neox_reads_its_older_options_as_transformers_does(older):
+    from transformers import GPTNeoXConfig
+
+    options = {name: value for name, value in CONFIG.items() if name != "model_type"} | older
+    spec = read_spec(options | {"model_type": "gpt_neox"})
+    assert spec == read_spec(GPTNeoXConfig(**options).to_dict())
+    assert spec.mixers[0].rope_dim == (8 if older else 4)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"model_type": "mamba"}, "'mamba'.*llama"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"model_type": "gpt2", "activation_function": "relu"}, "activation_function.*gelu_new"),
+        ({"model_type": "gpt_neox", "hidden_act": "relu"}, "hidden_act.*relu"),
+        ({"model_type": "gpt_neox", "rotary_pct": 0.2}, "rope covers 0.2 of a head of 16.*even"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"num_attention_heads": 0}, "num_attention_heads"),
         ({"vocab_size": "100"}, "vocab_size"),
@@ -53,10 +66,10 @@ def test_missing_size_is_named(missing):
 
 
 def test_identity_covers_only_what_changes_the_arithmetic():
-    identity = read_spec(CONFIG).identity()
-    assert read_spec(CONFIG | {"transformers_version": "9"}).identity() == identity
+    identity = spec_identity(read_spec(CONFIG))
+    assert spec_identity(read_spec(CONFIG | {"transformers_version": "9"})) == identity
     for change in ({"rope_theta": 5}, {"rms_norm_eps": 0.1}, {"tie_word_embeddings": True}):
-        assert read_spec(CONFIG | change).identity() != identity
+        assert spec_identity(read_spec(CONFIG | change)) != identity
 
 
 def test_context_may_be_lowered_but_not_raised():

@@ -1,4 +1,4 @@
-"""The disk tier, on real files. The tests choose when its lanes do their work."""
+"""The disk tier, on real files. The tests choose when its reader and writer do their work."""
 
 import errno
 import shutil
@@ -6,11 +6,11 @@ import stat
 
 import pytest
 
-from store_svc.block_files import BlockFiles, DiskError
-from store_svc.disk import DiskTier
+from store_svc.disk.files import BlockFiles, DiskError
+from store_svc.disk.io_thread import run_job
+from store_svc.disk.restoring import Restorer
+from store_svc.disk.tier import DiskTier
 from store_svc.holds import Hold
-from store_svc.lane import attempt
-from store_svc.restoring import Restorer
 from tests.units.test_store_cache import (
     BLOCK_BYTES,
     LAYERS,
@@ -28,7 +28,7 @@ FILE_BYTES = 4096
 E, F = b"e", b"f"
 
 
-class SteppedLane:
+class SteppedRunner:
     def __init__(self):
         self.busy_since = None
 
@@ -41,7 +41,7 @@ class SteppedLane:
         if self.busy_since is None:
             return
         if self._jobs:
-            self._results.append(attempt(self._jobs.pop(0)))
+            self._results.append(run_job(self._jobs.pop(0)))
         else:
             self.busy_since = None
             self._done(self._results)
@@ -50,7 +50,7 @@ class SteppedLane:
 class Tiers:
     def __init__(self, folder, cache, disk=100, queue=100, files=BlockFiles):
         self.cache, self.files = cache, files(folder)
-        self.writer, self.reader = SteppedLane(), SteppedLane()
+        self.writer, self.reader = SteppedRunner(), SteppedRunner()
         self.disk = DiskTier(cache, self.files, self.writer, disk * FILE_BYTES, queue * BLOCK_BYTES)
         self.restorer = Restorer(cache, self.disk, self.reader)
 

@@ -36,11 +36,11 @@ class AuditedArena:
     def slack_bytes(self, size):
         return 0
 
-    def lend(self, block, size):
+    def allocate(self, block, size):
         block.memory = slot = memoryview(bytearray(size))
         self.lent[id(slot)] = slot
 
-    def give_back(self, slot):
+    def free(self, slot):
         """Whoever still reads this memory gets wrong bytes."""
         self.lent.pop(id(slot))[:] = b"?" * len(slot)
 
@@ -77,10 +77,10 @@ class TieredMachine(StoreMachine):
         if aborted:
             self.release(-1)
 
-    @rule(lanes=st.lists(st.sampled_from(["writer", "reader"]), min_size=1, max_size=8))
-    def do_disk_work(self, lanes):
-        for lane in lanes:
-            getattr(self.tiers, lane).step()
+    @rule(runners=st.lists(st.sampled_from(["writer", "reader"]), min_size=1, max_size=8))
+    def do_disk_work(self, runners):
+        for runner in runners:
+            getattr(self.tiers, runner).step()
 
     @rule()
     def finish_disk_work(self):
@@ -204,7 +204,7 @@ def test_that_check_notices_memory_that_the_disk_never_gives_back():
     machine.build_store(blocks=2, disk=2, queue=2)
     machine.store_and_evict([A, B])
     machine.disk_and_queue_are_within_budget_and_no_memory_leaks()
-    machine.cache.arena.give_back = lambda slot: None
+    machine.cache.arena.free = lambda slot: None
     machine.teardown()
     with pytest.raises(AssertionError, match="memory leaked"):
         machine.disk_and_queue_are_within_budget_and_no_memory_leaks()

@@ -3,7 +3,8 @@ import pytest
 import kvrelay
 from common.cluster.settings import RouterSettings
 from common.machine.errors import StartupError
-from router_svc.tenants import Tenant, Tenants
+from router_svc.api.tenants import Tenants
+from router_svc.preprocess.caller import Tenant
 
 KEYS = "# key tenant\n\nsk-a#1 acme\n  sk-b\tblüm admin  # theirs\nsk-a#1 acme\n"
 

@@ -22,9 +22,9 @@ from tokenizers import (
 from common.model.files import find_model
 from common.telemetry import scope
 from kvrelay import ContextLengthError
-from router_svc import tokenizing
-from router_svc.tokenizing import Segmenter
-from router_svc.turns import Turns
+from router_svc.preprocess import tokenizing
+from router_svc.preprocess.threads import FairThreadPool
+from router_svc.preprocess.tokenizing import Segmenter
 
 BITS = [
     *("the", "cat", "a", "-", "a-", "It", "'s", "'", "ll", "1", "234", ".", "...", "/", "_", "é"),
@@ -107,7 +107,7 @@ class Watched:
 
 def test_tokenizer_is_given_little_of_a_huge_text():
     segmenter, text = Segmenter(backend := Watched(smollm2())), "GET /a/1f 200\n" * 700_000
-    assert asyncio.run(segmenter.encode(text, special=True, most=50_000)) is None
+    assert asyncio.run(segmenter.encode(text, special=True, limit=50_000)) is None
     assert len(asyncio.run(segmenter.tail(text, special=True, length=50_000))) == 50_000
     with pytest.raises(ContextLengthError, match="over 1 MiB with no break"):
         asyncio.run(segmenter.encode("x" * 10_000_000, special=True))
@@ -116,7 +116,7 @@ def test_tokenizer_is_given_little_of_a_huge_text():
 
 
 def test_tenant_with_much_work_does_not_keep_another_waiting():
-    turns, order, go = Turns(1), [], threading.Event()
+    turns, order, go = FairThreadPool(1), [], threading.Event()
 
     def work(tenant):
         go.wait()

@@ -11,10 +11,11 @@ from common.machine.errors import StartupError
 from common.model.files import ModelFiles, find_model
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1.inference_pb2 import GenerateRequest, Message, Sampling
-from router_svc.defaults import sampling_defaults
-from router_svc.served_model import ServedModel, load_served_model
-from router_svc.validation import fit_length, resolve
-from router_svc.vocabulary import Vocabulary
+from router_svc.preprocess.request import fit_length
+from router_svc.preprocess.sampling_defaults import sampling_defaults
+from router_svc.preprocess.served_model import ServedModel, load_served_model
+from router_svc.preprocess.validation import resolve
+from router_svc.preprocess.vocabulary import Vocabulary
 from tests.tiny_models import BOS, EOS, byte_tokenizer
 
 TEXTS = [

@@ -5,8 +5,10 @@ from collections import Counter
 
 import pytest
 
-from common.engine.scheduler import Limits, Scheduler, Sequence, State
-from common.engine.wide_pool import WidePool
+from common.engine.core.scheduler import Limits, Scheduler
+from common.engine.core.sequence import Sequence, State
+from common.engine.core.wide_pool import WidePool
+from common.engine.goals import Fill, Generation
 from common.kv.blocks import BLOCK_TOKENS
 
 
@@ -33,7 +35,8 @@ class World:
             self.write(sequence.pages[block], sequence.hashes[block] if is_whole else sequence)
 
     def add(self, tokens, samples=True):
-        self.live.append(sequence := Sequence(list(tokens), b"root", samples))
+        goal = Generation(None) if samples else Fill()
+        self.live.append(sequence := Sequence(list(tokens), b"root", goal))
         self.scheduler.add(sequence)
         self.scheduler.reserve()
         return sequence
@@ -47,12 +50,12 @@ class World:
         for sequence in list(self.scheduler.loading):
             blocks = min(sequence.computed // BLOCK_TOKENS + pulled, sequence.reusable)
             self.fill(sequence, blocks * BLOCK_TOKENS)
-            assert self.scheduler.start(sequence, sequence.lease, blocks)
+            assert self.scheduler.start(sequence, sequence.page_generation, blocks)
         for sequence, count in self.scheduler.plan():
             self.fill(sequence, sequence.computed + count)
             self.scheduler.advance(sequence, count)
             if sequence.remaining == 0:
-                sequence.append(0) if sequence.samples else self.scheduler.finish(sequence)
+                sequence.append(0) if sequence.goal.generates else self.scheduler.finish(sequence)
         self.check()
 
     def run(self, tokens):

@@ -5,56 +5,62 @@ the host has seen those tokens, so penalties and grammars need nothing special. 
 that has ended meanwhile is dropped. A newcomer waits for the step that is already running.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import Sample, SamplingParams
+from common.engine.core.scheduler import Plan, Scheduler
+from common.engine.core.sequence import Sequence, Step
 from common.engine.gpu.graphs import GraphDecoder
-from common.engine.job import Job
 from common.engine.ops.cuda.ops import JUST_SAMPLED
 from common.engine.ops.cuda.pages import DevicePages
-from common.engine.ops.interface import Draw, Sample, Span
-from common.engine.scheduler import Scheduler
-from common.engine.stepper import Step, Stepper
+from common.engine.runner.model_runner import ModelRunner
 from common.kv.blocks import BLOCK_TOKENS
 
 
-class AheadStepper(Stepper):
-    _decoder: GraphDecoder
+class AheadRunner(ModelRunner):
+    decoder: GraphDecoder
 
-    def __init__(self, decoder: GraphDecoder, scheduler: Scheduler[Job]) -> None:
+    def __init__(self, decoder: GraphDecoder, scheduler: Scheduler) -> None:
         super().__init__(decoder, scheduler)
-        self._ahead: list[tuple[Job, int]] = []  # each row's job, and its lease at the time
-        self._ready_rows: list[int] = []  # of the logits, if the planned step has been queued
+        # For each row of the step that is queued ahead: its sequence, and its page_generation then.
+        self._ahead: list[tuple[Sequence, int]] = []
+        self._ready_rows: list[int] = []  # of the logits, if the planned step is already queued
 
-    def plan(self) -> Step:
-        step, ahead, self._ahead = super().plan(), self._ahead, []
-        planned = {(job, job.lease) for job, _ in step}
-        self._ready_rows = [row for row, own in enumerate(ahead) if own in planned]
-        return [(ahead[row][0], 1) for row in self._ready_rows] or step
+    def schedule(self) -> Plan:
+        plan, ahead, self._ahead = super().schedule(), self._ahead, []
+        planned = {(sequence, sequence.page_generation) for sequence, _ in plan}
+        self._ready_rows = [row for row, queued in enumerate(ahead) if queued in planned]
+        return [(ahead[row][0], 1) for row in self._ready_rows] or plan
 
-    def forward(self, spans: Sequence[Span]) -> Iterator[int]:
+    def forward(self, chunks: list[ScheduledChunk]) -> Iterator[int]:
         if not self._ready_rows:
-            return super().forward(spans)
-        self._decoder.ops.keep_rows(self._decoder.logits, self._ready_rows)
+            return super().forward(chunks)
+        self.decoder.ops.keep_rows(self.decoder.logits, self._ready_rows)
         return iter(())
 
-    def sample(self, step: Step, draws: Sequence[Draw]) -> list[Sample]:
+    def sample(self, step: Step, params: list[SamplingParams]) -> list[Sample]:
         if not self._can_go_on(step):
-            return super().sample(step, draws)
-        decoder, pages = self._decoder, self._decoder.own_pages
-        samples = decoder.ops.begin_sample(decoder.logits, draws)
-        spans = [Span([JUST_SAMPLED], len(job.tokens), job.pages, 1) for job, _ in step]
-        decoder.queue(spans)
+            return super().sample(step, params)
+        decoder, pages, streams = (
+            self.decoder,
+            self.decoder.kv_pages,
+            [own.sequence for own in step],
+        )
+        samples = decoder.ops.begin_sample(decoder.logits, params)
+        chunks = [ScheduledChunk([JUST_SAMPLED], len(own.tokens), own.pages, 1) for own in streams]
+        decoder.queue(chunks)
         assert isinstance(pages, DevicePages)
-        pages.note_step_ahead(span.pages[span.start // BLOCK_TOKENS] for span in spans)
-        self._ahead = [(job, job.lease) for job, _ in step]
+        pages.note_step_ahead(chunk.pages[chunk.start // BLOCK_TOKENS] for chunk in chunks)
+        self._ahead = [(stream, stream.page_generation) for stream in streams]
         return samples()
 
     def _can_go_on(self, step: Step) -> bool:
-        """Whether the next step would be of these jobs alone, one token each, if none ends."""
-        scheduler, decoder = self._scheduler, self._decoder
+        """Whether the next step would be of these sequences alone, a token each, if none ends."""
+        scheduler, decoder = self.scheduler, self.decoder
         return (
             len(step) == len(scheduler.running) <= max(decoder.graphs, default=0)
-            and all(job.policy and count == job.remaining for job, count in step)
-            and all(len(job.tokens) < decoder.capacity.context for job, _ in step)
-            and all(scheduler.make_room(job, 1) for job, _ in step)
+            and all(own.sequence.goal.generates and own.logits for own in step)
+            and all(len(own.sequence.tokens) < decoder.capacity.context for own in step)
+            and all(scheduler.make_room(own.sequence, 1) for own in step)
         )

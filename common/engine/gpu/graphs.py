@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from common.engine.decoder import Capacity, Decoder
+from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops.cuda.batch import BatchPlan, PaddedBatch
 from common.engine.ops.cuda.ops import CudaOps
-from common.engine.ops.interface import Ops, Span
-from common.engine.weights import Weights
+from common.engine.ops.interface import Ops
+from common.engine.runner.decoder import Capacity, Decoder
 from common.model.spec import ModelSpec
+from common.model.weights import Weights
 
 # A step is padded to the next of these, which changes no bit of its own rows.
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -24,7 +25,6 @@ class GraphDecoder(Decoder):
 
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops, capacity: Capacity) -> None:
         super().__init__(spec, weights, ops, capacity)
-        self.capacity = capacity
         self.graphs: dict[int, Graph] = {}  # by their rows, in rising order
 
     def capture_graphs(self) -> None:
@@ -39,20 +39,20 @@ class GraphDecoder(Decoder):
         batch = PaddedBatch(rows, self.capacity.context, self.ops.device)
 
         def queue() -> None:
-            for _ in self._run_layers([Span([0] * rows, 0, [], rows)], batch):
+            for _ in self._stack.forward([ScheduledChunk([0] * rows, 0, [], rows)], batch):
                 pass
             self._queue_head(rows)
 
         return Graph(batch, self.ops.capture(batch, queue))
 
-    def forward(self, spans: Sequence[Span]) -> Iterator[int]:
-        """A graph is queued whole, so it yields no layer."""
-        if all(span.logits == len(span.tokens) for span in spans):
-            plan = BatchPlan(spans, causal=True)
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[int]:
+        """Replays a captured pass if one fits the step. That is one call, and yields no layer."""
+        if all(chunk.logits == len(chunk.tokens) for chunk in chunks):
+            plan = BatchPlan(chunks, causal=True)
             graph = next((own for rows, own in self.graphs.items() if rows >= plan.rows), None)
-            if graph and plan.streams == len(spans):
-                self._embed(spans)
+            if graph and plan.streams == len(chunks):
+                self._read_input(chunks)
                 graph.batch.fill(plan)
                 graph.replay()
                 return
-        yield from super().forward(spans)
+        yield from super().forward(chunks)

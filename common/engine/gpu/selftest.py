@@ -9,16 +9,17 @@ import numpy as np
 import torch
 import triton
 
-from common.engine.decoder import kv_layout
+from common.engine.core.cache_groups import block_layout
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.gpu.trials import MATMUL, Trial, attention_trials, other_trials
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.tiles import SAFE_TILE
-from common.engine.ops.interface import Floats, Span
+from common.engine.ops.interface import Floats
 from common.engine.ops.reference import TorchOps
-from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.machine.errors import StartupError
 from common.model.spec import ModelSpec
 
@@ -34,7 +35,7 @@ class SelfTestError(StartupError):
 
 
 def certify_kernels(ops: CudaOps, spec: ModelSpec) -> str:
-    """Settles the ops on tiles and an attention that pass. Returns the name of their arithmetic."""
+    """Chooses tiles and an attention that pass, and returns the digest of their arithmetic."""
     test = _KernelTest(ops)
     results = [test.choose_tiles(), *test.choose_attention(spec)]
     results += map(test.run, other_trials(spec))
@@ -52,7 +53,7 @@ class _KernelTest:
 
     def run(self, trial: Trial) -> Floats:
         try:
-            whole, chunked = (trial.run(self._ops, own) for own in (_whole(trial), trial.chunks))
+            whole, chunked = (trial.run(self._ops, own) for own in (_whole(trial), trial.steps))
         except self._ops.out_of_memory:
             raise
         except Exception as error:  # Triton, its C compiler and flash-attn each have their own
@@ -92,7 +93,7 @@ class _KernelTest:
         return list(map(self.run, trials))
 
     def _flash_attentions(self, spec: ModelSpec) -> Iterator[Attention]:
-        if reason := why_not_flash(kv_layout(spec, self._ops.kv_dtype)):
+        if reason := why_not_flash(block_layout(spec, self._ops.kv_dtype).kv):
             log.info("%s", reason)
             return
         for kind in FLASH_ATTENTIONS:
@@ -103,7 +104,7 @@ class _KernelTest:
 
 
 def _whole(trial: Trial) -> list[range]:
-    return [range(trial.chunks[-1].stop)]
+    return [range(trial.steps[-1].stop)]
 
 
 def certify_model(decoder: GraphDecoder) -> None:
@@ -113,13 +114,15 @@ def certify_model(decoder: GraphDecoder) -> None:
     """
     capacity = decoder.capacity
     count = min(_PROBE_TOKENS, capacity.step_tokens, capacity.context - 1)
-    probe = Span(list(range(count)), 0, list(range(WIDE_PAGES)), count)
+    probe = ScheduledChunk(list(range(count)), 0, list(range(WIDE_PAGES)), count)
     room = min(capacity.context, WIDE_TOKENS) - count
 
-    def logits(rows: int, span_tokens: int) -> bytes:
-        """The company shares the probe's page. Single tokens are streams, and want logits."""
-        sizes = [min(span_tokens, rows - done) for done in range(count, rows, span_tokens)]
-        company = [Span([1] * size, count, probe.pages, int(span_tokens == 1)) for size in sizes]
+    def logits(rows: int, chunk_tokens: int) -> bytes:
+        """The probe's logits, in a step padded to `rows` with other chunks on its own pages."""
+        sizes = [min(chunk_tokens, rows - done) for done in range(count, rows, chunk_tokens)]
+        company = [
+            ScheduledChunk([1] * size, count, probe.pages, int(chunk_tokens == 1)) for size in sizes
+        ]
         decoder.queue([probe, *company])
         return decoder.ops.to_numpy(decoder.logits, count).tobytes()
 
@@ -136,6 +139,6 @@ def certify_model(decoder: GraphDecoder) -> None:
 
 
 def _step_sizes(most: int) -> Sequence[int]:
-    """Close enough together that every tile is chosen for one of them."""
+    """Sizes close enough together that every shape of tile is chosen for one of them."""
     sizes = (size << shift for shift in range(most.bit_length()) for size in (16, 24))
     return [*(size for size in sizes if size < most), most]

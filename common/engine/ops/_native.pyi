@@ -4,8 +4,8 @@ from enum import Enum
 import numpy as np
 from numpy.typing import NDArray
 
-from common.engine.ops.interface import Draw
-from common.engine.weights import ByHead
+from common.engine.core.sampling import SamplingParams
+from common.model.tensors import ByHead
 
 def runnable_kernels() -> list[str]: ...
 
@@ -97,5 +97,5 @@ class Stream:
     def keep_rows(self, x: Rows, rows: list[int]) -> None: ...
     def run(self) -> None: ...
     def draw(
-        self, logits: Rows, draws: Sequence[Draw]
+        self, logits: Rows, params: Sequence[SamplingParams]
     ) -> list[tuple[int, float, list[tuple[int, float]]]]: ...

@@ -1,70 +1,25 @@
 """What every back end provides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from common.engine.weights import Matrix, Weights
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import Sample, SamplingParams
 from common.kv.layout import KvLayout
 from common.model.spec import Routing
+from common.model.tensors import Matrix
+from common.model.weights import Weights
 
-# Each back end has its own types for these, which only it looks into.
+# Each back end has its own types for these buffers, and no other code looks inside them.
 Rows = Any  # float32 activations
 Operand = Any  # activations as a matmul reads them
 Weight = Any
 Batch = Any
 
 Floats = NDArray[np.float32]
-
-
-@dataclass(frozen=True, slots=True)
-class Span:
-    """Consecutive tokens of one sequence in a step."""
-
-    tokens: list[int]
-    start: int  # the first one's position
-    pages: list[int]
-    logits: int  # how many of its tokens, from the last, want theirs
-    # Rows that stand in for tokens' embeddings, each from a position of the sequence on.
-    features: tuple[tuple[int, Floats], ...] = ()
-
-
-class Shaping(NamedTuple):
-    """Changes to the logits before a draw, in this order."""
-
-    bias: Sequence[tuple[int, float]] = ()
-    history: NDArray[np.int32] | None = None  # the prompt, then the reply so far
-    prompt_tokens: int = 0
-    repetition_penalty: float = 1.0  # for tokens anywhere in the history
-    frequency_penalty: float = 0.0  # for each use in the reply
-    presence_penalty: float = 0.0  # for any use in the reply
-    allowed: bytes = b""  # a bit for each token, lowest first; empty allows all
-
-
-class Draw(NamedTuple):
-    """How to choose one token: shape and suppress, then temperature, top-k, top-p and min-p."""
-
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is no limit
-    top_p: float = 1.0
-    uniform: float = 0.0  # the random number, in [0, 1)
-    top_logprobs: int = -1  # negative for no logprobs at all
-    suppress: Sequence[int] = ()
-    min_p: float = 0.0
-    shaping: Shaping | None = None
-    given: int = -1  # a token to report on, in place of drawing one
-
-
-NOT_FINITE, NOTHING_ALLOWED = -1, -2
-
-
-class Sample(NamedTuple):
-    token: int  # or NOT_FINITE or NOTHING_ALLOWED
-    logprob: float
-    top: list[tuple[int, float]]
 
 
 class Pages(Protocol):
@@ -76,21 +31,21 @@ class Pages(Protocol):
 
 class Experts(Protocol):
     def routed_tokens(self) -> list[int]:
-        """For each expert, since it was made. It may be called from any thread."""
+        """How many tokens have been routed to each expert. Safe to call from any thread."""
 
 
 class Ops(Protocol):
-    """An op may only be queued: its result is certain after `run` or `sample`, and whatever it
-    was given must stay alive until then. Ops work on the first `rows` rows of their buffers.
+    """The fused ops that layers are written in. Each works on the first `rows` of its buffers.
+
+    A back end may only queue an op. Its result is certain after `run` or `sample`, and whatever
+    it was given must stay alive until then.
     """
 
     backend: str
     isa: str
     kv_dtype: str
     reproducible: bool  # bits do not depend on the batch, the chunk or the threads
-    out_of_memory: tuple[
-        type[Exception], ...
-    ]  # what an op may raise, after which others still work
+    out_of_memory: tuple[type[Exception], ...]  # errors after which later ops still work
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[Weight]: ...
     def constant(self, values: NDArray[np.float32]) -> Rows: ...
@@ -98,8 +53,8 @@ class Ops(Protocol):
     def operand(self, capacity: int, width: int) -> Operand: ...
     def pages(self, layout: KvLayout, count: int) -> Pages: ...
 
-    def batch(self, spans: Sequence[Span], *, causal: bool = True) -> Batch:
-        """If it is not causal, each token attends to all of its span."""
+    def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> Batch:
+        """Describes a step to the ops. Without `causal`, a token attends to its whole chunk."""
 
     def experts(
         self,
@@ -109,7 +64,7 @@ class Ops(Protocol):
         bias: list[float],
         first: int,
     ) -> Experts:
-        """`bias` covers all of the layer's. The weights are of some, from `first` on."""
+        """`ups` and `downs` are for the experts from `first` on. `bias` covers every expert."""
 
     def embed(self, table: Weight, tokens: list[int], scale: float, out: Rows) -> None: ...
     def embed_add(self, table: Weight, tokens: list[int], out: Rows) -> None: ...
@@ -121,26 +76,33 @@ class Ops(Protocol):
     def norm_heads(
         self, x: Rows, gain: Rows, eps: float, first_column: int, heads: int, rows: int
     ) -> None:
-        """RMS norm in place, over each of so many heads as wide as `gain`."""
+        """RMS norm in place on each of `heads` heads, as wide as `gain`, from `first_column`."""
 
     def linear(self, x: Operand, weight: Weight, out: Rows, rows: int) -> None: ...
     def linear_add(self, x: Operand, weight: Weight, out: Rows, rows: int) -> None: ...
 
     def activate(self, x: Operand, weight: Weight, out: Operand, rows: int) -> None:
-        """A linear with the weight's activation, whose result is another's input."""
+        """A product with the weight's activation, written as the input of another product."""
 
     def add_experts(self, x: Operand, scores: Rows, experts: Any, out: Rows, rows: int) -> None: ...
 
     def expert_terms(
         self, x: Operand, scores: Rows, experts: Any, chosen: Rows, terms: Rows, rows: int
     ) -> None:
-        """Each row's experts, and in that order the weighted result of each that is here."""
+        """Writes each row's experts to `chosen`, for a layer whose experts are sharded.
+
+        The weighted results of the experts that this process holds go to consecutive rows of
+        `terms`, in the same order.
+        """
 
     def to_operand(self, x: Rows, out: Operand, rows: int) -> None: ...
     def to_rows(self, x: Operand, out: Rows, rows: int) -> None: ...
 
     def rope_and_store(self, qkv: Rows, rope: Rows, pages: Any, layer: int, batch: Batch) -> None:
-        """Rotates each query and key head, as far as `rope` is wide, and stores keys and values."""
+        """Applies rope to each query and key head, and stores the keys and values in the pages.
+
+        Only a head's first dimensions are rotated, as many as `rope` is wide.
+        """
 
     def attend(
         self,
@@ -152,15 +114,15 @@ class Ops(Protocol):
         window: int,
         out: Operand,
     ) -> None:
-        """Attention over the keys and values as stored: the last `window`, or all."""
+        """Attends to the stored KV: the last `window` tokens, or all if `window` is 0."""
 
     def keep_rows(self, x: Rows, rows: list[int]) -> None:
-        """Moves these rows, in rising order, to the top."""
+        """Moves these rows, whose indices must rise, to the start of `x`."""
 
     def run(self) -> None: ...
-    def sample(self, logits: Rows, draws: Sequence[Draw]) -> list[Sample]: ...
+    def sample(self, logits: Rows, params: Sequence[SamplingParams]) -> list[Sample]: ...
     def to_numpy(self, x: Rows, rows: int) -> Floats: ...
     def from_numpy(self, values: Floats, out: Rows, first_row: int = 0) -> None: ...
 
     def rest(self) -> None:
-        """There is no work for now, so other workers may have this one's cores."""
+        """Says that the engine is idle, so that other workers may borrow this worker's cores."""

@@ -6,12 +6,14 @@ from dataclasses import astuple
 import numpy as np
 from numpy.typing import NDArray
 
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
-from common.engine.ops.interface import Draw, Sample, Span
 from common.engine.ops.packing import packed_matrices
-from common.engine.weights import Matrix, Weights
 from common.kv.layout import KvLayout
 from common.model.spec import Routing
+from common.model.tensors import Matrix
+from common.model.weights import Weights
 
 
 class NativeOps(_native.Stream):
@@ -35,8 +37,10 @@ class NativeOps(_native.Stream):
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[_native.Weight]:
         packed = [
-            _native.Weight(squares, own.read_bias(weights), own.scale, own.activation, own.by_head)
-            for squares, own in zip(packed_matrices(weights, wanted), wanted, strict=True)
+            _native.Weight(
+                squares, matrix.read_bias(weights), matrix.scale, matrix.activation, matrix.by_head
+            )
+            for squares, matrix in zip(packed_matrices(weights, wanted), wanted, strict=True)
         ]
         if self._compress:
             pairs = zip(packed, wanted, strict=True)
@@ -66,16 +70,16 @@ class NativeOps(_native.Stream):
     ) -> _native.Experts:
         return _native.Experts(ups, downs, astuple(routing), bias, first)
 
-    def batch(self, spans: Sequence[Span], *, causal: bool = True) -> _native.Batch:
+    def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> _native.Batch:
         return _native.Batch(
-            [span.start for span in spans],
-            [len(span.tokens) for span in spans],
-            [span.pages for span in spans],
+            [chunk.start for chunk in chunks],
+            [len(chunk.tokens) for chunk in chunks],
+            [chunk.pages for chunk in chunks],
             causal,
         )
 
-    def sample(self, logits: _native.Rows, draws: Sequence[Draw]) -> list[Sample]:
-        return [Sample(*fields) for fields in self.draw(logits, draws)]
+    def sample(self, logits: _native.Rows, params: Sequence[SamplingParams]) -> list[Sample]:
+        return [Sample(*fields) for fields in self.draw(logits, params)]
 
     def to_numpy(self, x: _native.Rows, rows: int) -> NDArray[np.float32]:
         self.run()

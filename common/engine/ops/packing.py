@@ -14,23 +14,25 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
-from common.engine.weight_cache import WeightCache
-from common.engine.weights import Matrix, Weights
 from common.machine.folders import replacing
+from common.model.tensors import Matrix
+from common.model.weight_cache import WeightCache
+from common.model.weights import Weights
 
 log = logging.getLogger(__name__)
 
 Squares = NDArray[np.uint32]
 
 _VERSION = 1
-# The file is the matrices, end to end, then this: a name, the version, and their checksum.
+# A packed file is the matrices, end to end, and then this trailer: `_NAME`, `_VERSION` and the
+# matrices' checksum.
 _TRAILER = struct.Struct("<16sIQ")
 _NAME = b"kvrelay weights\0"
 _SMALLEST = (127 - 56) << 7  # kMinExponent in csrc/arithmetic.h, as bf16 bits
 
 
 def _shape(matrix: Matrix) -> tuple[int, int, int]:
-    """Panels, steps, and the words of a square; see csrc/kernels.h."""
+    """A packed matrix's shape: panels, steps, and words in a square. See csrc/kernels.h."""
     panel_pairs = math.ceil(matrix.outputs / 32)
     return 2 * panel_pairs, math.ceil(matrix.inputs / 16), 128
 
@@ -44,7 +46,7 @@ def _pack(weights: Weights, matrix: Matrix) -> Squares:
     padded = np.zeros((panels * 16, steps * 16), np.uint16)
     values = matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
     if matrix.activation == "swiglu":
-        # Gate and up panels alternate, so that one tile has both halves of its outputs.
+        # Gate and up panels alternate, so that one tile has both factors of each swiglu output.
         rows = np.arange(matrix.outputs // 2)
         for side, part in enumerate(np.split(values, 2)):
             padded[rows // 16 * 32 + side * 16 + rows % 16, : matrix.inputs] = part
@@ -67,18 +69,18 @@ def _write(path: Path, weights: Weights, wanted: Sequence[Matrix]) -> None:
                 log.info("packed %d%%", done * 100 // len(wanted))
         file.write(_TRAILER.pack(_NAME, _VERSION, digest.intdigest()))
     if hasattr(os, "posix_fadvise"):
-        # Dropped from memory, so that mapping it reads it back in huge pages.
+        # Drop the file from the page cache, so that mapping it reads it back in huge pages.
         with path.open("rb") as written:
             os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _map(cache: WeightCache, path: Path, wanted: Sequence[Matrix]) -> list[Squares] | None:
-    """None unless the file is there and sound."""
+    """Maps a packed file's matrices. Returns None if the file is missing or damaged."""
     sizes = [math.prod(_shape(matrix)) for matrix in wanted]
     if not path.exists() or path.stat().st_size != _file_bytes(wanted):
         return None
     mapped = cache.map(path)
-    with suppress(AttributeError, OSError):  # only some systems have it
+    with suppress(AttributeError, OSError):  # only some systems have MADV_HUGEPAGE
         mapped.madvise(mmap.MADV_HUGEPAGE)
     words = np.frombuffer(mapped, np.uint32, sum(sizes))
     trailer = _TRAILER.unpack(mapped[-_TRAILER.size :])

@@ -9,16 +9,24 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from common.engine.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw, Sample, Shaping, Span
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import (
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    LogitAdjustments,
+    Sample,
+    SamplingParams,
+)
 from common.engine.ops.reference_experts import TorchExperts
 from common.engine.ops.reference_pages import TorchBatch, TorchPages
-from common.engine.weights import Matrix, Weights
 from common.kv.blocks import blocks_covering
 from common.kv.layout import KvLayout
 from common.model.spec import Routing
+from common.model.tensors import Matrix
+from common.model.weights import Weights
 
-# MKL picks its kernels in the first call of any function like this one. If several threads make
-# that call together, one may get a kernel with half the precision (pytorch/pytorch#188792).
+# MKL picks its kernels in the first call of a function such as exp. If several threads make that
+# call together, one may get a kernel with half the precision (pytorch/pytorch#188792).
 torch.ones(1).exp()
 
 
@@ -29,24 +37,30 @@ class TorchWeight:
     matrix: Matrix
 
     def apply(self, x: Tensor) -> Tensor:
-        """The outputs, side by side whether or not they are by head."""
-        cut, inputs = self.matrix.by_head, self.matrix.inputs
-        starts = (cut.input_first + head * cut.input_stride for head in range(cut.heads or 1))
+        """The product. If the weight is by head, the heads' outputs are concatenated."""
+        by_head, inputs = self.matrix.by_head, self.matrix.inputs
+        starts = (
+            by_head.input_first + head * by_head.input_stride for head in range(by_head.heads or 1)
+        )
         products = [
-            functional.linear(x[:, start : start + inputs], own, self.bias)
-            for start, own in zip(starts, self.values.chunk(cut.heads or 1), strict=True)
+            functional.linear(x[:, start : start + inputs], weight, self.bias)
+            for start, weight in zip(starts, self.values.chunk(by_head.heads or 1), strict=True)
         ]
         result = (products[0] if len(products) == 1 else torch.cat(products, 1)) * self.matrix.scale
         if self.matrix.activation == "swiglu":
             gate, up = result.chunk(2, dim=1)
             return functional.silu(gate) * up
-        return functional.gelu(result, approximate="tanh") if self.matrix.activation else result
+        approximate = "tanh" if self.matrix.activation == "gelu" else "none"
+        return (
+            functional.gelu(result, approximate=approximate) if self.matrix.activation else result
+        )
 
     def place(self, result: Tensor, out: Tensor) -> None:
-        cut = self.matrix.by_head
-        for head, own in enumerate(result.chunk(cut.heads or 1, dim=1)):
-            first = cut.output_first + head * cut.output_stride
-            out[: len(own), first : first + own.shape[1]] = own
+        """Writes the result of `apply` to `out`, with each head's part in that head's columns."""
+        by_head = self.matrix.by_head
+        for head, part in enumerate(result.chunk(by_head.heads or 1, dim=1)):
+            first = by_head.output_first + head * by_head.output_stride
+            out[: len(part), first : first + part.shape[1]] = part
 
 
 class TorchOps:
@@ -95,8 +109,8 @@ class TorchOps:
     def pages(self, layout: KvLayout, count: int) -> TorchPages:
         return TorchPages(layout, count)
 
-    def batch(self, spans: Sequence[Span], *, causal: bool = True) -> TorchBatch:
-        return TorchBatch(spans, causal)
+    def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> TorchBatch:
+        return TorchBatch(chunks, causal)
 
     def embed(self, table: TorchWeight, tokens: list[int], scale: float, out: Tensor) -> None:
         out[: len(tokens)] = table.values[tokens] * scale
@@ -115,8 +129,8 @@ class TorchOps:
         self, x: Tensor, gain: Tensor, eps: float, first_column: int, heads: int, rows: int
     ) -> None:
         width = gain.shape[1]
-        own = x[:rows, first_column : first_column + heads * width].view(rows, heads, width)
-        own.copy_(functional.rms_norm(own, (width,), gain[0], eps))
+        head_rows = x[:rows, first_column : first_column + heads * width].view(rows, heads, width)
+        head_rows.copy_(functional.rms_norm(head_rows, (width,), gain[0], eps))
 
     def linear(self, x: Tensor, weight: TorchWeight, out: Tensor, rows: int) -> None:
         weight.place(weight.apply(x[:rows]), out)
@@ -130,7 +144,7 @@ class TorchOps:
     def add_experts(
         self, x: Tensor, scores: Tensor, experts: TorchExperts, out: Tensor, rows: int
     ) -> None:
-        _, terms = self._every_term(x[:rows], scores[:rows], experts, out.shape[1])
+        _, terms = self._all_terms(x[:rows], scores[:rows], experts, out.shape[1])
         out[:rows] += terms.sum(1)
 
     def expert_terms(
@@ -142,11 +156,11 @@ class TorchOps:
         terms: Tensor,
         rows: int,
     ) -> None:
-        numbers, every = self._every_term(x[:rows], scores[:rows], experts, terms.shape[1])
-        own = every[(experts.held.start <= numbers) & (numbers < experts.held.stop)]
-        chosen[:rows], terms[: len(own)] = numbers, own
+        numbers, all_terms = self._all_terms(x[:rows], scores[:rows], experts, terms.shape[1])
+        held_terms = all_terms[(experts.held.start <= numbers) & (numbers < experts.held.stop)]
+        chosen[:rows], terms[: len(held_terms)] = numbers, held_terms
 
-    def _every_term(
+    def _all_terms(
         self, x: Tensor, scores: Tensor, experts: TorchExperts, width: int
     ) -> tuple[Tensor, Tensor]:
         chosen, weights = experts.choose(scores)
@@ -175,8 +189,8 @@ class TorchOps:
         rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
         names = ["latent"] if layout.latent else ["k", "v"]
         stored = heads[:, -len(names) * layout.kv_heads :].chunk(len(names), dim=1)
-        for name, own in zip(names, stored, strict=True):
-            pages.store(name, layer, batch, own)
+        for name, part in zip(names, stored, strict=True):
+            pages.store(name, layer, batch, part)
 
     def attend(
         self,
@@ -189,20 +203,20 @@ class TorchOps:
         out: Tensor,
     ) -> None:
         row, names = 0, ("latent", "latent") if pages.layout.latent else ("k", "v")
-        for span, table in zip(batch.spans, batch.tables, strict=True):
-            count, end = len(span.tokens), span.start + len(span.tokens)
+        for chunk, table in zip(batch.chunks, batch.tables, strict=True):
+            count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
             keys, values = (
                 pages.load(name, layer, table[: blocks_covering(end)], end)[None] for name in names
             )
             queries = self._rounded(qkv[row : row + count, : out.shape[1]])
             seen = torch.ones(count, end, dtype=torch.bool).tril(
-                span.start if batch.causal else end
+                chunk.start if batch.causal else end
             )
             attended = functional.scaled_dot_product_attention(
                 queries.view(1, count, -1, keys.shape[-1]).transpose(1, 2),
                 keys,
                 values,
-                attn_mask=seen.triu(span.start - window + 1) if window else seen,
+                attn_mask=seen.triu(chunk.start - window + 1) if window else seen,
                 scale=scale,
                 enable_gqa=True,
             )
@@ -215,8 +229,8 @@ class TorchOps:
     def run(self) -> None:
         """Nothing is queued: each op has run by the time that it returns."""
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
-        return [_sample(logits[row], draw) for row, draw in enumerate(draws)]
+    def sample(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[Sample]:
+        return [_sample(logits[row], row_params) for row, row_params in enumerate(params)]
 
     def to_numpy(self, x: Tensor, rows: int) -> NDArray[np.float32]:
         return x[:rows].numpy().copy()
@@ -228,43 +242,43 @@ class TorchOps:
         """torch's threads are not shared between workers."""
 
 
-def _sample(logits: Tensor, draw: Draw) -> Sample:
+def _sample(logits: Tensor, params: SamplingParams) -> Sample:
     if not logits.max().isfinite():
         return Sample(NOT_FINITE, 0.0, [])
-    if (token := draw.given) < 0:
-        scores = _shaped(logits, draw.shaping or Shaping())
-        scores[list(draw.suppress)] = -torch.inf
+    if (token := params.forced_token) < 0:
+        scores = _adjusted(logits, params.adjustments or LogitAdjustments())
+        scores[list(params.suppress)] = -torch.inf
         if not (best := scores.max()).isfinite():
             return Sample(NOTHING_ALLOWED if best < 0 else NOT_FINITE, 0.0, [])
-        token = int(scores.argmax()) if draw.temperature == 0 else _pick(scores, draw)
-    if draw.top_logprobs < 0:
+        token = int(scores.argmax()) if params.temperature == 0 else _pick(scores, params)
+    if params.top_logprobs < 0:
         return Sample(token, 0.0, [])
     logprobs = logits.log_softmax(0)
-    top = logits.argsort(descending=True, stable=True)[: draw.top_logprobs].tolist()
-    return Sample(token, float(logprobs[token]), [(rival, float(logprobs[rival])) for rival in top])
+    top = logits.argsort(descending=True, stable=True)[: params.top_logprobs].tolist()
+    return Sample(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
 
 
-def _shaped(logits: Tensor, shaping: Shaping) -> Tensor:
+def _adjusted(logits: Tensor, adjustments: LogitAdjustments) -> Tensor:
     scores = logits.clone()
-    if shaping.bias:
-        tokens, biases = zip(*shaping.bias, strict=True)
+    if adjustments.bias:
+        tokens, biases = zip(*adjustments.bias, strict=True)
         scores[list(tokens)] += torch.tensor(biases)
-    if shaping.history is not None:
-        history, penalty = torch.tensor(shaping.history).long(), shaping.repetition_penalty
+    if adjustments.history is not None:
+        history, penalty = torch.tensor(adjustments.history).long(), adjustments.repetition_penalty
         seen = scores[history]
         scores[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
-        uses = history[shaping.prompt_tokens :].bincount(minlength=len(scores))
-        scores -= uses * shaping.frequency_penalty + (uses > 0) * shaping.presence_penalty
-    if shaping.allowed:
-        bits = np.unpackbits(np.frombuffer(shaping.allowed, np.uint8), bitorder="little")
+        uses = history[adjustments.prompt_tokens :].bincount(minlength=len(scores))
+        scores -= uses * adjustments.frequency_penalty + (uses > 0) * adjustments.presence_penalty
+    if adjustments.allowed:
+        bits = np.unpackbits(np.frombuffer(adjustments.allowed, np.uint8), bitorder="little")
         scores[torch.from_numpy(bits[: len(scores)] == 0)] = -torch.inf
     return scores
 
 
-def _pick(logits: Tensor, draw: Draw) -> int:
+def _pick(logits: Tensor, params: SamplingParams) -> int:
     ranked, tokens = logits.double().sort(descending=True, stable=True)
-    weights = ((ranked[: draw.top_k or None] - ranked[0]) / draw.temperature).exp()
+    weights = ((ranked[: params.top_k or None] - ranked[0]) / params.temperature).exp()
     mass = weights.cumsum(0)
-    kept = mass[torch.searchsorted(mass, draw.top_p * mass[-1])]
-    kept = kept.minimum(mass[weights >= draw.min_p][-1])
-    return int(tokens[torch.searchsorted(mass, draw.uniform * kept, right=True)])
+    kept = mass[torch.searchsorted(mass, params.top_p * mass[-1])]
+    kept = kept.minimum(mass[weights >= params.min_p][-1])
+    return int(tokens[torch.searchsorted(mass, params.uniform * kept, right=True)])

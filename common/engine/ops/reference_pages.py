@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from common.engine.ops.interface import Span
+from common.engine.core.chunk import ScheduledChunk
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
 
@@ -13,18 +13,21 @@ from common.kv.layout import KvLayout
 def quantize(heads: Tensor) -> tuple[Tensor, Tensor]:
     """The int8 codes of each head's values, and its scale, both still as float32."""
     exact = (heads.abs().amax(2, keepdim=True) / 127).clamp(min=2.0**-56)
-    # Rounded up to bfloat16, so that no code passes 127.
+    # The scale is rounded up to bfloat16, so that no code passes 127.
     scale = ((exact.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)
     return (heads / scale).round(), scale
 
 
 class TorchBatch:
-    def __init__(self, spans: Sequence[Span], causal: bool) -> None:
-        self.spans, self.causal = spans, causal
-        self.tables = [torch.tensor(span.pages) for span in spans]
-        ranges = [torch.arange(span.start, span.start + len(span.tokens)) for span in spans]
+    def __init__(self, chunks: Sequence[ScheduledChunk], causal: bool) -> None:
+        self.chunks, self.causal = chunks, causal
+        self.tables = [torch.tensor(chunk.pages) for chunk in chunks]
+        ranges = [torch.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]
         self.positions = torch.cat(ranges)
-        pages = [table[own // BLOCK_TOKENS] for table, own in zip(self.tables, ranges, strict=True)]
+        pages = [
+            table[positions // BLOCK_TOKENS]
+            for table, positions in zip(self.tables, ranges, strict=True)
+        ]
         self.pages = torch.cat(pages)
 
 
@@ -54,7 +57,7 @@ class TorchPages:
         self._parts[name][layer][slots] = heads.to(self._parts[name].dtype)
 
     def load(self, name: str, layer: int, table: Tensor, end: int) -> Tensor:
-        """[kv head][token][dimension], for a sequence's first `end` tokens."""
+        """A sequence's first `end` keys or values, as float32 [kv head][token][dimension]."""
         blocks = self._parts[name][layer, table].float()
         if self.layout.dtype == "int8":
             blocks = blocks * self._parts[f"{name}_scale"][layer, table]

@@ -10,21 +10,25 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.job import EngineError
+from common.engine.core.events import EngineError
 from common.engine.sharding.sockets import Wait
 from common.model.shards import Grid
 
 
 class Transport(Protocol):
-    """`send` and `receive` begin at once, and return what waits for their end."""
+    """Carries tensors between ranks.
+
+    `send` and `receive` start the transfer, and return a function that waits for it to finish.
+    """
 
     def send(self, tensor: Tensor, rank: int) -> Wait: ...
     def receive(self, tensor: Tensor, rank: int) -> Wait: ...
-    def all_gather(self, parts: list[Tensor], own: Tensor, ranks: Sequence[int]) -> None: ...
+    def all_gather(self, parts: list[Tensor], local: Tensor, ranks: Sequence[int]) -> None: ...
 
 
 @contextmanager
 def _exchange() -> Iterator[None]:
+    """Turns a failed exchange with another rank into an EngineError."""
     try:
         yield
     except torch.OutOfMemoryError:
@@ -36,7 +40,7 @@ def _exchange() -> Iterator[None]:
 
 
 def row_routes(grid: Grid) -> Iterator[tuple[int, int]]:
-    """Each sender and receiver of rows: among a stage's columns, and on to the next stage."""
+    """The (sender, receiver) ranks for rows: among a stage's columns, and on to the next stage."""
     stages = [grid.ranks(stage) for stage in range(len(grid.stages))]
     for ranks in stages:
         yield from permutations(ranks, 2)
@@ -45,14 +49,17 @@ def row_routes(grid: Grid) -> Iterator[tuple[int, int]]:
 
 
 def piece_routes(grid: Grid) -> Iterator[tuple[int, int]]:
-    """Each sender and receiver of pieces: from a stage's other columns to its first."""
+    """The (sender, receiver) ranks for pieces: from a stage's other columns to its first."""
     for stage in range(len(grid.stages)):
         first, *others = grid.ranks(stage)
         yield from ((rank, first) for rank in others)
 
 
 class Links:
-    """Every wait ends after `seconds`, or at once if the peer's process has ended."""
+    """One rank's connections to the other ranks of its group.
+
+    Every wait fails after `seconds`, or at once if the peer's process has ended.
+    """
 
     def __init__(self, grid: Grid, rank: int, seconds: float, device: torch.device) -> None:
         self.grid, self.rank, self.shard = grid, rank, grid.shard(rank)
@@ -63,7 +70,7 @@ class Links:
         torch.set_num_threads(1)
 
     def connect(self, rows: Transport, pieces: Transport) -> None:
-        """KV is gathered on another thread than rows, so it needs a transport of its own."""
+        """Sets the transports. Pieces need their own, since another thread gathers them."""
         self._rows, self._pieces = rows, pieces
 
     def _neighbour(self, step: int) -> int:
@@ -71,7 +78,7 @@ class Links:
 
     @_exchange()
     def expect(self, rows: int, width: int) -> Callable[[], Tensor]:
-        """From the stage before. They travel from now on, and the result waits for them."""
+        """Starts to receive rows from the previous stage. Call the result to wait for them."""
         tensor = torch.empty(rows, width, device=self.device)
         arrival = self._rows.receive(tensor, self._neighbour(-1))
 
@@ -84,7 +91,7 @@ class Links:
 
     @_exchange()
     def send(self, values: Tensor) -> None:
-        """To the next stage, in the background."""
+        """Sends rows to the next stage, in the background."""
         self._sending.append((self._rows.send(values, self._neighbour(1)), values))
 
     @_exchange()
@@ -93,18 +100,18 @@ class Links:
             self._sending.pop()[0]()
 
     @_exchange()
-    def gather(self, own: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-        """Each column's values, flat, given how many each has. It waits for every column."""
-        padded = own.new_zeros(max(*sizes, 1))
-        padded[: own.numel()] = own.flatten()
+    def gather(self, local: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+        """An all-gather within the stage. `sizes` says how many values each column has."""
+        padded = local.new_zeros(max(*sizes, 1))
+        padded[: local.numel()] = local.flatten()
         parts = [torch.empty_like(padded) for _ in sizes]
         self._rows.all_gather(parts, padded, self._columns)
         return [part[:size] for part, size in zip(parts, sizes, strict=True)]
 
     @_exchange()
-    def gather_pieces(self, own: bytes) -> list[NDArray[np.uint8]]:
-        """Each column's bytes for the first column, and nothing for the others."""
-        tensor = torch.frombuffer(bytearray(own), dtype=torch.uint8)
+    def gather_pieces(self, local: bytes) -> list[NDArray[np.uint8]]:
+        """Gathers every column's bytes on the stage's first column. Other columns get []."""
+        tensor = torch.frombuffer(bytearray(local), dtype=torch.uint8)
         first, *others = self._columns
         if self.rank != first:
             self._pieces.send(tensor, first)()

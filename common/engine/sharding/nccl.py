@@ -1,4 +1,4 @@
-"""Tensors on GPUs, over NCCL, which lets in whoever reaches its ports."""
+"""Carries GPU tensors over NCCL, which does not authenticate those who connect to its ports."""
 
 import os
 import socket
@@ -16,14 +16,18 @@ from common.model.shards import Grid
 
 
 class NcclTransport:
-    """Where the cuda ops run on a CPU, gloo stands in for NCCL."""
+    """A transport over torch.distributed. When the cuda ops run on a CPU, gloo replaces NCCL."""
 
     def __init__(self, grid: Grid, rank: int, seconds: float, device: torch.device) -> None:
         self._grid, self._rank, self._on_gpu = grid, rank, device.type == "cuda"
         self._timeout = timedelta(seconds=seconds)
 
     def host_store(self, listener: socket.socket, host: str) -> None:
-        """Rank 0's place for the ranks to swap addresses. torch's own would listen everywhere."""
+        """Starts, on rank 0, the TCPStore through which the ranks exchange addresses.
+
+        The store takes over `listener`, because a socket that torch opened would listen on every
+        interface.
+        """
         self._store = TCPStore(
             host,
             listener.getsockname()[1],
@@ -50,8 +54,11 @@ class NcclTransport:
             if stage == grid.stage_of(self._rank):
                 self._columns = group
 
-    def _settle(self) -> None:
-        """NCCL only queues. What has arrived must prove that its sender has stored its KV."""
+    def _synchronize(self) -> None:
+        """Waits until received tensors have really arrived, since NCCL only queues a transfer.
+
+        The engine takes the arrival of a rank's rows as proof that the rank has stored its KV.
+        """
         if self._on_gpu:
             torch.cuda.current_stream().synchronize()
 
@@ -64,10 +71,10 @@ class NcclTransport:
 
         def wait() -> None:
             work.wait(self._timeout)
-            self._settle()
+            self._synchronize()
 
         return wait
 
-    def all_gather(self, parts: list[Tensor], own: Tensor, ranks: Sequence[int]) -> None:
-        dist.all_gather(parts, own, self._columns)
-        self._settle()
+    def all_gather(self, parts: list[Tensor], local: Tensor, ranks: Sequence[int]) -> None:
+        dist.all_gather(parts, local, self._columns)
+        self._synchronize()

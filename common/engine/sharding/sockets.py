@@ -14,7 +14,7 @@ def _bytes_of(tensor: Tensor) -> memoryview:
     return tensor.view(-1).view(torch.uint8).numpy().data
 
 
-def _fill(connection: socket.socket, buffer: memoryview) -> None:
+def _receive_into(connection: socket.socket, buffer: memoryview) -> None:
     while buffer:
         if not (received := connection.recv_into(buffer)):
             raise ConnectionError("it closed its connection")
@@ -41,14 +41,14 @@ class SocketTransport:
 
     def receive(self, tensor: Tensor, rank: int) -> Wait:
         connection = self._incoming[rank]
-        return self._threads[connection].submit(_fill, connection, _bytes_of(tensor)).result
+        return self._threads[connection].submit(_receive_into, connection, _bytes_of(tensor)).result
 
-    def all_gather(self, parts: list[Tensor], own: Tensor, ranks: Sequence[int]) -> None:
-        sending = [self.send(own, rank) for rank in ranks if rank in self._outgoing]
+    def all_gather(self, parts: list[Tensor], local: Tensor, ranks: Sequence[int]) -> None:
+        sending = [self.send(local, rank) for rank in ranks if rank in self._outgoing]
         for part, rank in zip(parts, ranks, strict=True):
             if rank in self._incoming:
-                _fill(self._incoming[rank], _bytes_of(part))
+                _receive_into(self._incoming[rank], _bytes_of(part))
             else:
-                part.copy_(own)
+                part.copy_(local)
         for wait in sending:
             wait()

@@ -1,4 +1,4 @@
-"""Rows as the tensors that links carry. Those of a GPU stay on it."""
+"""Converts a back end's rows to and from the tensors that links carry. GPU rows stay there."""
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ def device_of(ops: Ops) -> torch.device:
 
 
 def take(ops: Ops, x: Rows, rows: int) -> Tensor:
-    """A copy."""
+    """Copies the first `rows` of `x` into a new tensor."""
     return x[:rows].clone() if isinstance(x, Tensor) else torch.from_numpy(ops.to_numpy(x, rows))
 
 
 def put(ops: Ops, values: Tensor, out: Rows) -> None:
+    """Copies `values` into the first rows of `out`."""
     if isinstance(out, Tensor):
         out[: len(values)] = values
     else:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from common.engine.job import Job
-from common.engine.speculation.speculator import Guess
+from common.engine.core.sequence import Sequence
+from common.engine.speculation.speculator import DraftToken
 
 _LENGTHS = (6, 3, 2)
 _LONGEST_MATCH = 48
@@ -13,7 +13,7 @@ _LONGEST_MATCH = 48
 
 class _Index:
     def __init__(self) -> None:
-        self._after: dict[tuple[int, ...], int] = {}  # to the position that last followed it
+        self._after: dict[tuple[int, ...], int] = {}  # from an n-gram to where it last ended
         self._end = 0
         self._offset = 0  # how far back the last match was
 
@@ -25,7 +25,7 @@ class _Index:
             runs = zip(*(tokens[first + at : end - 1] for at in range(length)), strict=False)
             self._after.update(zip(runs, count(first + length), strict=False))
         self._end = end
-        # The last place first: a copy that is under way outranks a later, equal match.
+        # Try the last match's place first, so that a copy under way wins a tie.
         sources = [end - self._offset] if self._offset else []
         sources += filter(None, (self._after.get(tuple(tokens[-length:])) for length in _LENGTHS))
         found = ((source, _same_before(tokens, source)) for source in sources)
@@ -43,13 +43,15 @@ class NgramDrafter:
     cost = 0.0
 
     def __init__(self) -> None:
-        self._indexes = WeakKeyDictionary[Job, _Index]()
+        self._indexes = WeakKeyDictionary[Sequence, _Index]()
 
-    def guesses(self, job: Job) -> Iterator[Guess]:
-        index = self._indexes.get(job) or self._indexes.setdefault(job, _Index())
-        source, length = index.match(job.tokens)
+    def guesses(self, sequence: Sequence) -> Iterator[DraftToken]:
+        index = self._indexes.get(sequence) or self._indexes.setdefault(sequence, _Index())
+        source, length = index.match(sequence.tokens)
         if length < _LENGTHS[-1]:
             return
-        period = len(job.tokens) - source  # a copy that reaches the end goes on with itself
+        period = len(sequence.tokens) - source  # a copy that reaches the end repeats itself
         for at in count():
-            yield Guess(job.tokens[source + at % period], (length + at - 1) / (length + at + 3))
+            yield DraftToken(
+                sequence.tokens[source + at % period], (length + at - 1) / (length + at + 3)
+            )

@@ -1,1 +1,1 @@
-"""A worker that is several processes. Rank 0 leads, and is all that the cluster sees."""
+"""A worker made of several processes. Rank 0 leads, and the cluster sees only rank 0."""

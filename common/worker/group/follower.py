@@ -1,4 +1,4 @@
-"""A rank other than 0. It does as it is told, and ends when its stream to rank 0 does."""
+"""A rank other than 0. It runs rank 0's commands, and exits when its stream to rank 0 ends."""
 
 import asyncio
 import logging
@@ -12,7 +12,8 @@ import grpc
 
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, WorkerSettings
-from common.engine.sharding.decoder import Halves, ShardDecoder
+from common.engine.sharding.decoder import ShardDecoder
+from common.engine.sharding.microbatches import Microbatches
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.allocator import keep_freed_memory
 from common.machine.errors import StartupError, exit_now
@@ -37,19 +38,19 @@ class Follower:
         self._decoder, self._rank = model.decoder, settings.shards.rank
         self._kv = ShardKv(model.decoder, stores_by_address(service.credentials))
         self._linker = Linker(service, model.decoder)
-        self._steps: queue.SimpleQueue[Halves] = queue.SimpleQueue()
+        self._steps: queue.SimpleQueue[Microbatches] = queue.SimpleQueue()
         self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
         self._layers_done = 0
 
     async def run(self) -> None:
-        """Returns when it is dismissed."""
+        """Joins the group and runs rank 0's commands, until rank 0 dismisses this rank."""
         call, meeting = await self._join()
         threading.Thread(target=self._compute, args=(meeting,), daemon=True).start()
         self._service.spawn(self._report())
         self._service.spawn(self._service.serve(self))
         try:
             while isinstance(command := await call.read(), pb.JoinResponse):
-                self._obey(command)
+                self._run_command(command)
         except grpc.aio.AioRpcError:
             exit_now("the group has failed; stopping, so that the group is restarted whole")
 
@@ -63,7 +64,7 @@ class Follower:
         while (left := deadline - time.monotonic()) > 0:
             self._outbox = asyncio.Queue()
             self._outbox.put_nowait(pb.JoinRequest(hello=hello))
-            call = stub.Join(_each_of(self._outbox))
+            call = stub.Join(_messages_from(self._outbox))
             try:
                 if isinstance(first := await asyncio.wait_for(call.read(), left), pb.JoinResponse):
                     if first.HasField("meeting"):
@@ -84,12 +85,12 @@ class Follower:
             await asyncio.sleep(0.2)
         raise StartupError(f"cannot join --group-address {shards.group_address}: {problem}")
 
-    def _obey(self, command: pb.JoinResponse) -> None:
+    def _run_command(self, command: pb.JoinResponse) -> None:
         if command.HasField("step"):
-            self._kv.take_for_step(
-                halves := read_step(command.step, self._decoder.spec.hidden_size)
+            self._kv.revoke_pulls_for(
+                microbatches := read_step(command.step, self._decoder.spec.hidden_size)
             )
-            self._steps.put(halves)
+            self._steps.put(microbatches)
         elif command.HasField("pull"):
             self._service.spawn(self._answer(self._kv.pull(command.pull)))
         else:
@@ -119,9 +120,9 @@ class Follower:
         except Exception as error:
             exit_now(f"{error}; stopping, so that the group is restarted whole")
         try:
-            while halves := self._steps.get():
-                is_long = sum(len(span.tokens) for span in halves[0]) > BLOCK_TOKENS
-                for _ in decoder.run(halves):
+            while microbatches := self._steps.get():
+                is_long = sum(len(chunk.tokens) for chunk in microbatches[0]) > BLOCK_TOKENS
+                for _ in decoder.run(microbatches):
                     if is_long:
                         decoder.ops.run()
                     self._layers_done += 1
@@ -129,22 +130,23 @@ class Follower:
             exit_now(f"a step failed; stopping, so that the group is restarted whole: {error!r}")
 
     def describe(self, status: WorkerStatus) -> None:
-        status.active_requests = 1  # so that it drains for as long as rank 0 does
+        # Always busy, so that at shutdown a follower drains until rank 0 dismisses it.
+        status.active_requests = 1
 
     def cached_blocks(self) -> Collection[bytes]:
         return ()
 
 
-async def _each_of(outbox: asyncio.Queue[pb.JoinRequest]) -> AsyncIterator[pb.JoinRequest]:
+async def _messages_from(outbox: asyncio.Queue[pb.JoinRequest]) -> AsyncIterator[pb.JoinRequest]:
     while True:
         yield await outbox.get()
 
 
 async def follow(role: str, service: ServiceSettings, settings: WorkerSettings) -> None:
     keep_freed_memory()
-    # It serves only health, and is in no index.
-    async with Service(role, replace(service, redis_url=None)) as own:
-        own.is_shard = True
+    # A follower serves only health checks, and does not register in the index.
+    async with Service(role, replace(service, redis_url=None)) as rank_service:
+        rank_service.is_shard = True
         model = await asyncio.to_thread(load_model, settings, service)
-        await Follower(own, settings, model).run()
+        await Follower(rank_service, settings, model).run()
         exit_now()

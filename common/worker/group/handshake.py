@@ -15,16 +15,17 @@ from typing import NamedTuple
 
 from common.cluster.addresses import split_address
 from common.cluster.credentials import ClusterCredentials
-from common.engine.job import EngineError
+from common.engine.core.events import EngineError
 from kvrelay.v1.group_pb2 import Meeting
 
 log = logging.getLogger(__name__)
 
 SECRET_BYTES = 32
-_GREETING = struct.Struct(f"!{SECRET_BYTES}sIII")  # the secret, and a route
+# A greeting is the group's secret, then the three fields of a Route.
+_GREETING = struct.Struct(f"!{SECRET_BYTES}sIII")
 _WELCOME = b"\1"
 _GREETING_SECONDS = 10.0
-_LOOK_SECONDS = 0.02
+_ACCEPT_POLL_SECONDS = 0.02
 
 
 class Route(NamedTuple):
@@ -47,7 +48,10 @@ class Handshake:
     def open(
         self, rank: int, routes: Collection[Route], listener: socket.socket
     ) -> dict[Route, socket.socket]:
-        """Every rank calls this at the same time. It closes `listener`, so no port stays open."""
+        """Opens a socket for each route. Every rank must call this at the same time.
+
+        `listener` is closed afterwards, so that no port stays open.
+        """
         with listener:
             for route in routes:
                 if route.dialled != rank:
@@ -76,14 +80,14 @@ class Handshake:
 
     def _accept(self, listener: socket.socket, routes: set[Route]) -> None:
         deadline = time.monotonic() + self._seconds
-        listener.settimeout(_LOOK_SECONDS)
+        listener.settimeout(_ACCEPT_POLL_SECONDS)
         while missing := routes.difference(self._opened.copy()):
             if time.monotonic() > deadline:
                 late = min(max(route.sender, route.receiver) for route in missing)
                 raise EngineError(f"rank {late} did not connect within {self._seconds:g} s")
             with suppress(TimeoutError, ConnectionError):
                 connection, (host, *_) = listener.accept()
-                # On a thread, so that a caller which says nothing holds up no rank.
+                # Each greeting is read on its own thread, so that a silent caller delays no rank.
                 arguments = (connection, host, missing)
                 threading.Thread(target=self._admit, args=arguments, daemon=True).start()
 

@@ -10,9 +10,10 @@ import kvrelay
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.settings import ShardSettings
-from common.engine.engine import Engine
-from common.engine.job import EngineError
-from common.engine.sharding.decoder import Halves, ShardDecoder
+from common.engine.client import EngineClient
+from common.engine.core.events import EngineError
+from common.engine.sharding.decoder import ShardDecoder
+from common.engine.sharding.microbatches import Microbatches
 from common.machine.errors import StartupError
 from common.worker.group.linking import Linker
 from common.worker.group.wire import write_step
@@ -36,7 +37,7 @@ class _Follower:
 class Leader:
     def __init__(self, service: Service, settings: ShardSettings) -> None:
         self._service, self._settings = service, settings
-        self._engine: Engine | None = None
+        self._engine: EngineClient | None = None
         self._dismissed = False
         self.broken: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._model: LoadedModel | None = None
@@ -47,7 +48,7 @@ class Leader:
         service.add(add_GroupServicer_to_server, self, pb.DESCRIPTOR, "Group")
 
     async def assemble(self, model: LoadedModel) -> int:
-        """Waits for the other ranks and links them up. Returns the pages that all of them have."""
+        """Waits for the other ranks and links them. Returns the smallest page count of any rank."""
         decoder, seconds = model.decoder, self._settings.group_timeout
         assert isinstance(decoder, ShardDecoder)
         linker = Linker(self._service, decoder)
@@ -66,15 +67,15 @@ class Leader:
         self.tell_all(pb.JoinResponse(meeting=meeting))
         loop = asyncio.get_running_loop()
 
-        def announce(halves: Halves) -> None:
-            loop.call_soon_threadsafe(self.tell_all, write_step(halves))
+        def announce(microbatches: Microbatches) -> None:
+            loop.call_soon_threadsafe(self.tell_all, write_step(microbatches))
 
         decoder.announce, decoder.overlap_tokens = announce, self._settings.overlap_tokens
         await self.unless_broken(linker.connect, meeting)
         return min(model.pages, *(follower.pages for follower in self._followers.values()))
 
     async def unless_broken(self, work: Callable[..., T], *arguments: object) -> T:
-        """Does on a thread what needs every rank."""
+        """Runs `work`, which needs every rank, on a thread. Raises if the group breaks first."""
         doing = asyncio.create_task(asyncio.to_thread(work, *arguments))
         either: list[asyncio.Future[Any]] = [doing, self.broken]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -85,7 +86,7 @@ class Leader:
         except RuntimeError as error:  # as torch raises
             raise EngineError(f"the ranks cannot reach each other: {error}") from None
 
-    def attach(self, engine: Engine) -> None:
+    def attach(self, engine: EngineClient) -> None:
         self._engine = engine
         self.broken.add_done_callback(lambda reason: engine.fail(reason.result()))
 
@@ -98,18 +99,21 @@ class Leader:
         self.tell_all(None)
 
     def ask(self, rank: int, kind: str, transfer: pb.Transfer) -> asyncio.Future[pb.Transferred]:
+        """Sends a rank a "pull" or "push" command, and returns the future of its outcome."""
         outcome = asyncio.get_running_loop().create_future()
         if self.broken.done():
             raise EngineError(self.broken.result())
         command = pb.JoinResponse()
-        (own := getattr(command, kind)).CopyFrom(transfer)
-        own.id = next(self._ids)
-        self._outcomes[own.id] = outcome
+        (sent := getattr(command, kind)).CopyFrom(transfer)
+        sent.id = next(self._ids)
+        self._outcomes[sent.id] = outcome
         self._followers[rank].commands.put_nowait(command)
         return outcome
 
     def expert_loads(self) -> list[ExpertLoad]:
-        return [load for each in self._followers.values() for load in each.report.expert_loads]
+        return [
+            load for follower in self._followers.values() for load in follower.report.expert_loads
+        ]
 
     def _admit(self, hello: pb.Hello) -> _Follower:
         if self._model is None or self._complete.is_set():
@@ -118,11 +122,11 @@ class Leader:
             raise kvrelay.InvalidRequestError(
                 f"rank {hello.rank} runs an older kvrelay than rank 0; upgrade all ranks together"
             )
-        for flag, own in self._model.shared_settings.items():
-            if hello.settings.get(flag) != own:
+        for flag, expected in self._model.shared_settings.items():
+            if hello.settings.get(flag) != expected:
                 raise kvrelay.InvalidRequestError(
                     f"rank {hello.rank} differs from rank 0 in {flag}: it has "
-                    f"{hello.settings.get(flag)}, not {own}"
+                    f"{hello.settings.get(flag)}, not {expected}"
                 )
         if hello.rank in self._followers or not 0 < hello.rank < self._size:
             raise kvrelay.InvalidRequestError(f"the group already has a --rank {hello.rank}")

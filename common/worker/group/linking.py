@@ -1,4 +1,4 @@
-"""Gives a rank its links to the others: sockets of the group's own, and on GPUs also NCCL."""
+"""Connects a rank to the others, over the group's own sockets and, on GPUs, also over NCCL."""
 
 import secrets
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _ROWS, _PIECES = range(2)
 
 
 class Linker:
-    """It listens from its making until `connect` has ended."""
+    """Sets up one rank's links. Its port is open from construction until `connect` returns."""
 
     def __init__(self, service: Service, decoder: ShardDecoder) -> None:
         self._service, self._host, self._links = service, service.settings.host, decoder.links
@@ -35,7 +35,7 @@ class Linker:
         self.address = join_address(service.advertised_host, self._listener.getsockname()[1])
 
     def call_meeting(self, others: Sequence[str]) -> Meeting:
-        """For rank 0, which is given the other ranks' addresses in order."""
+        """On rank 0, makes the Meeting for all ranks. `others` are their addresses, by rank."""
         secret = secrets.token_bytes(SECRET_BYTES)
         meeting = Meeting(secret=secret, addresses=[self.address, *others])
         if self._nccl:
@@ -45,7 +45,10 @@ class Linker:
         return meeting
 
     def join_meeting(self, meeting: Meeting, group_address: str) -> None:
-        """For the other ranks. They reach rank 0 at the host where they have found it already."""
+        """On any other rank, prepares to connect to the ranks that `meeting` lists.
+
+        Rank 0's host is taken from `group_address`, since that host is known to be reachable.
+        """
         host, _ = split_address(group_address)
         meeting.addresses[0] = join_address(host, split_address(meeting.addresses[0])[1])
         if self._nccl:
@@ -61,10 +64,14 @@ class Linker:
         opened = handshake.open(rank, routes, self._listener)
 
         def transport(lane: int) -> SocketTransport:
-            own = [route for route in routes if route.lane == lane]
+            in_lane = [route for route in routes if route.lane == lane]
             return SocketTransport(
-                outgoing={route.receiver: opened[route] for route in own if route.sender == rank},
-                incoming={route.sender: opened[route] for route in own if route.receiver == rank},
+                outgoing={
+                    route.receiver: opened[route] for route in in_lane if route.sender == rank
+                },
+                incoming={
+                    route.sender: opened[route] for route in in_lane if route.receiver == rank
+                },
             )
 
         if self._nccl:

@@ -1,4 +1,4 @@
-"""One rank's part in a transfer: its own layers, straight between its pages and the store."""
+"""One rank's part in a transfer: it moves its layers directly between its pages and the store."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
 from typing import Any
 
-from common.engine.sharding.decoder import Halves, ShardDecoder
+from common.engine.sharding.decoder import ShardDecoder
+from common.engine.sharding.microbatches import Microbatches
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.kv.client import StoreClient, StoreError, WritePieces
 from common.kv.frames import split_pieces
@@ -17,20 +18,30 @@ Outcome = Coroutine[Any, Any, Transferred]
 
 
 class ShardKv:
-    """Called on the event loop, in the order in which rank 0 gave out the pages.
+    """Pulls and pushes one rank's KV.
 
-    What depends on that order is done in the call, and the rest in the coroutine that it returns.
+    The methods are called on the event loop, in the order in which rank 0 gave out the pages.
+    `pull` and `push` do whatever depends on that order before they return, and leave the rest to
+    the coroutine that they return.
     """
 
     def __init__(self, decoder: ShardDecoder, stores: Stores) -> None:
         self._decoder, self._stores = decoder, stores
-        self._pulling: dict[int, int] = {}  # a page, to the one pull that may write to it
-        self._gatherer = ThreadPoolExecutor(1, "gather")  # one, so that the ranks keep in step
+        # For each page, the id of the one pull that may write to it.
+        self._pulling: dict[int, int] = {}
+        # A single thread, so that every rank does its gathers in the same order.
+        self._gatherer = ThreadPoolExecutor(1, "gather")
 
-    def take_for_step(self, halves: Halves) -> None:
-        for span in (span for half in halves for span in half) if self._pulling else ():
-            first, end = span.start // BLOCK_TOKENS, blocks_covering(span.start + len(span.tokens))
-            for page in span.pages[first:end]:
+    def revoke_pulls_for(self, microbatches: Microbatches) -> None:
+        """Stops any pull from writing its late frames to the pages that this step writes."""
+        for chunk in (
+            (chunk for microbatch in microbatches for chunk in microbatch) if self._pulling else ()
+        ):
+            first, end = (
+                chunk.start // BLOCK_TOKENS,
+                blocks_covering(chunk.start + len(chunk.tokens)),
+            )
+            for page in chunk.pages[first:end]:
                 self._pulling.pop(page, None)
 
     def _client(self, transfer: Transfer) -> StoreClient:
@@ -39,11 +50,14 @@ class ShardKv:
         return StoreClient(store, transfer.key, hashes, self._decoder.layout)
 
     def pull(self, transfer: Transfer, write: WritePieces | None = None) -> Outcome:
-        """Rank 0 has its own guard against late frames, which it gives as `write`."""
+        """Pulls this rank's layers.
+
+        Rank 0 passes `write`, because its engine has its own guard against late frames.
+        """
         pages, first = list(transfer.pages), transfer.first_block
         self._pulling.update(dict.fromkeys(pages, transfer.id))
 
-        def write_own(layers: list[int], blocks: list[int], data: bytes) -> None:
+        def write_if_owner(layers: list[int], blocks: list[int], data: bytes) -> None:
             wanted = [pages[block - first] for block in blocks]
             owned = [self._pulling.get(page) == transfer.id for page in wanted]
             if not all(owned):
@@ -53,7 +67,7 @@ class ShardKv:
 
         async def finish() -> Transferred:
             blocks, layers = range(first, first + len(pages)), self._decoder.shard.layers
-            pulled = await self._client(transfer).pull(blocks, write or write_own, layers)
+            pulled = await self._client(transfer).pull(blocks, write or write_if_owner, layers)
             for page in pages:
                 if self._pulling.get(page) == transfer.id:
                     del self._pulling[page]
@@ -64,13 +78,13 @@ class ShardKv:
     def push(self, transfer: Transfer) -> Outcome:
         decoder, layers, blocks = self._decoder, list(transfer.layers), list(transfer.blocks)
         pages = [transfer.pages[block - transfer.first_block] for block in blocks]
-        own, gathering = decoder.pages.read(layers, pages), None
+        local, gathering = decoder.pages.read(layers, pages), None
         if decoder.shard.columns > 1:
-            gathering = self._gatherer.submit(self._gather, own)
+            gathering = self._gatherer.submit(self._gather, local)
 
         async def finish() -> Transferred:
-            # Shielded, since a gather that one rank skipped would leave the others waiting.
-            data = await asyncio.shield(asyncio.wrap_future(gathering)) if gathering else own
+            # The gather is shielded, since the other ranks would hang if one rank skipped it.
+            data = await asyncio.shield(asyncio.wrap_future(gathering)) if gathering else local
             try:
                 if data:
                     await self._client(transfer).add_to_push(layers, blocks, data)
@@ -80,6 +94,6 @@ class ShardKv:
 
         return finish()
 
-    def _gather(self, own: bytes) -> bytes:
-        columns = self._decoder.links.gather_pieces(own)
+    def _gather(self, local: bytes) -> bytes:
+        columns = self._decoder.links.gather_pieces(local)
         return self._decoder.pages.join(columns) if columns else b""

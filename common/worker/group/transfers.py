@@ -6,8 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
-from common.engine.engine import Engine
-from common.engine.job import Job
+from common.engine.client import EngineClient, Job
 from common.engine.sharding.decoder import ShardDecoder
 from common.kv.client import Piece, Pulled, SendPieces, StoreError
 from common.worker.group.leader import Leader
@@ -16,42 +15,45 @@ from common.worker.transfers import HeldPages, Stores, Transfers
 from kvrelay.v1.group_pb2 import Transfer, Transferred
 from kvrelay.v1.store_pb2 import Handoff
 
-# A rank copies a command's pieces out of its pages at once, so a command has no more than this.
+# A rank copies all of a push command's pieces out of its pages at once, so one command covers at
+# most this many bytes.
 _COMMAND_BYTES = 8 << 20
 
 
 class GroupTransfers(Transfers):
-    def __init__(self, engine: Engine, stores: Stores, leader: Leader) -> None:
+    def __init__(self, engine: EngineClient, stores: Stores, leader: Leader) -> None:
         super().__init__(engine, stores)
         assert isinstance(engine.decoder, ShardDecoder)
         self._leader, self._grid = leader, engine.decoder.links.grid
-        self._own = ShardKv(engine.decoder, stores)
+        self._local_kv = ShardKv(engine.decoder, stores)
 
-    async def pull(self, job: Job, lease: int, handoff: Handoff, blocks: range) -> Pulled:
-        # Under the lock, so that the ranks hear of this before any later use of the pages.
+    async def pull(self, job: Job, page_generation: int, handoff: Handoff, blocks: range) -> Pulled:
+        # The pull is sent under the job's lock, so that the ranks receive it before any later
+        # command that uses these pages.
         with job.lock:
-            if job.lease != lease:
+            if job.page_generation != page_generation:
                 return Pulled(blocks.start)
             transfer = _transfer(job, handoff, handoff.request_key, blocks, job.pages)
             others = [
                 self._leader.ask(rank, "pull", transfer) for rank in range(1, self._grid.size)
             ]
-        own = self._own.pull(transfer, partial(self._engine.write, job, lease))
-        least = min(await asyncio.gather(own, *others), key=lambda outcome: outcome.end_block)
+        local = self._local_kv.pull(transfer, partial(self._engine.write, job, page_generation))
+        least = min(await asyncio.gather(local, *others), key=lambda outcome: outcome.end_block)
         return Pulled(least.end_block, least.problem)
 
     @asynccontextmanager
     async def push(
         self, job: Job, handoff: Handoff, blocks: range, held: HeldPages
     ) -> AsyncIterator[SendPieces | None]:
-        """Rank 0 keeps the push open, and the ranks add to it."""
+        """Rank 0 keeps one push open, and each stage adds its layers to it under a shared key."""
         key, most = secrets.token_hex(12), max(1, _COMMAND_BYTES // self._layout.piece_bytes)
 
         async def send_stage(stage: int, pieces: list[Piece]) -> None:
             for first in range(0, len(pieces), most):
                 layers, indices = zip(*pieces[first : first + most], strict=True)
                 covering = range(min(indices), max(indices) + 1)
-                # A rank copies the pieces before it obeys any later command.
+                # The pages need be held only while the command is sent, because a rank copies the
+                # pieces out before it runs any later command.
                 with held() as pages:
                     transfer = _transfer(job, handoff, key, covering, pages)
                     transfer.layers[:], transfer.blocks[:] = layers, indices
@@ -61,9 +63,11 @@ class GroupTransfers(Transfers):
                         raise StoreError(outcome.problem)
 
         async def send(pieces: Sequence[Piece]) -> None:
-            stages = ([each for each in pieces if each[0] in own] for own in self._grid.stages)
-            # All end before any error is raised, since the pages are ours only until then.
-            sending = (send_stage(stage, own) for stage, own in enumerate(stages))
+            stages = (
+                [piece for piece in pieces if piece[0] in layers] for layers in self._grid.stages
+            )
+            # All stages end before an error is raised, since the caller may then free the pages.
+            sending = (send_stage(stage, stage_pieces) for stage, stage_pieces in enumerate(stages))
             for error in await asyncio.gather(*sending, return_exceptions=True):
                 if error:
                     raise error
@@ -72,7 +76,7 @@ class GroupTransfers(Transfers):
             yield send if is_needed else None
 
     def _push_on(self, rank: int, transfer: Transfer) -> Awaitable[Transferred]:
-        return self._leader.ask(rank, "push", transfer) if rank else self._own.push(transfer)
+        return self._leader.ask(rank, "push", transfer) if rank else self._local_kv.push(transfer)
 
 
 def _transfer(

@@ -1,33 +1,37 @@
-"""Steps and loads, to and from their messages."""
+"""Converts steps and expert loads to and from the messages that ranks exchange."""
 
 import numpy as np
 
-from common.engine.decoder import Decoder
-from common.engine.ops.interface import Span
-from common.engine.sharding.decoder import Halves
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.runner.decoder import Decoder
+from common.engine.sharding.microbatches import Microbatches
 from kvrelay.v1 import group_pb2 as pb
 from kvrelay.v1.cluster_pb2 import ExpertLoad
 
 
-def write_step(halves: Halves) -> pb.JoinResponse:
+def write_step(microbatches: Microbatches) -> pb.JoinResponse:
     command = pb.JoinResponse()
-    for half in halves:
+    for microbatch in microbatches:
         add = command.step.halves.add().spans.add
-        for span in half:
-            own = add(token_ids=span.tokens, start=span.start, pages=span.pages, logits=span.logits)
-            own.features.update({position: rows.tobytes() for position, rows in span.features})
+        for chunk in microbatch:
+            message = add(
+                token_ids=chunk.tokens, start=chunk.start, pages=chunk.pages, logits=chunk.logits
+            )
+            message.features.update({position: rows.tobytes() for position, rows in chunk.features})
     return command
 
 
-def read_step(step: pb.Step, width: int) -> Halves:
-    def read(span: pb.StepSpan) -> Span:
+def read_step(step: pb.Step, width: int) -> Microbatches:
+    def read(chunk: pb.StepSpan) -> ScheduledChunk:
         features = tuple(
             (position, np.frombuffer(data, np.float32).reshape(-1, width))
-            for position, data in sorted(span.features.items())
+            for position, data in sorted(chunk.features.items())
         )
-        return Span(list(span.token_ids), span.start, list(span.pages), span.logits, features)
+        return ScheduledChunk(
+            list(chunk.token_ids), chunk.start, list(chunk.pages), chunk.logits, features
+        )
 
-    return [[read(span) for span in half.spans] for half in step.halves]
+    return [[read(chunk) for chunk in microbatch.spans] for microbatch in step.halves]
 
 
 def expert_loads(decoder: Decoder, rank: int) -> list[ExpertLoad]:

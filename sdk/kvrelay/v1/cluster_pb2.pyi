@@ -291,7 +291,7 @@ Global___MatchResponse: _TypeAlias = MatchResponse  # noqa: Y015
 
 @_typing.final
 class TransfersRequest(_message.Message):
-    """Names a request that is held, or lately was."""
+    """Names a request whose hold is open, or recently was."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -348,7 +348,7 @@ class FrameBurst(_message.Message):
     direction: _builtins.str
     """"push" into the store, or "pull" out of it."""
     ms: _builtins.float
-    """Since the hold was opened."""
+    """Milliseconds since the hold was opened."""
     bytes: _builtins.float
     """The size of its pieces."""
     @_builtins.property
@@ -469,7 +469,7 @@ class WorkerStatus(_message.Message):
     active_requests: _builtins.int
     """Requests that it has accepted and not finished, queued ones included."""
     queued_requests: _builtins.int
-    """Those of them that wait for pages, or in a router's queue."""
+    """Active requests that wait for pages, or in a router's queue."""
     queued_tokens: _builtins.int
     """Prompt tokens that it has yet to compute."""
     prompt_tokens_per_second: _builtins.float
@@ -502,7 +502,7 @@ class WorkerStatus(_message.Message):
 
     @_builtins.property
     def text(self) -> Global___TextDigests:
-        """Its model's files for text. Unset if a worker's folder has no tokenizer."""
+        """Digests of its tokenizer, template and defaults. Unset if a worker's folder has no tokenizer."""
 
     def __init__(
         self,
@@ -559,7 +559,7 @@ class TextDigests(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     DEFAULTS_FIELD_NUMBER: _builtins.int
     vocabulary: _builtins.str
-    """What each token id stands for. A router does not use a worker that has another."""
+    """What each token id stands for. A router does not use a worker whose vocabulary differs."""
     chat_template: _builtins.str
     """The chat template. Replies use the router's."""
     defaults: _builtins.str
@@ -665,12 +665,12 @@ class ExpertLoad(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     layer: _builtins.int
-    """From 0."""
+    """The layer's index, from 0."""
     rank: _builtins.int
     """In a sharded worker, the process that counted them. Experts that it lacks have 0."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """For each expert."""
+        """How many tokens went to each expert."""
 
     def __init__(
         self,

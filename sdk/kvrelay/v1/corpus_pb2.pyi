@@ -84,7 +84,7 @@ class AddResponse(_message.Message):
     """How much of the request's text has been dealt with, from 0 to 1."""
     @_builtins.property
     def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___AddResult]:
-        """Each document has one, in no set order."""
+        """Over the whole stream, each document has one result, in no set order."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class AddResult(_message.Message):
     outcome: _builtins.str
     """"added", "replaced", "unchanged" or "failed"."""
     detail: _builtins.str
-    """Why it failed. Whatever had its id is as it was."""
+    """Why it failed. Any earlier document with its id is unchanged."""
     def __init__(
         self,
         *,
@@ -385,7 +385,7 @@ Global___RemoveRequest: _TypeAlias = RemoveRequest  # noqa: Y015
 
 @_typing.final
 class RemoveResponse(_message.Message):
-    """They are gone."""
+    """The documents, or the corpus, are gone."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -52,7 +52,7 @@ class CorpusServicer:
     """
 
     def Add(self, request, context):
-        """Adds documents, making the corpus if need be. One whose id is taken replaces that document.
+        """Adds documents, creating the corpus if need be. A document replaces any with the same id.
         A document is durable once its result has come, and the call may safely be repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

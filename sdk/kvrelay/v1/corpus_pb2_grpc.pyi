@@ -32,7 +32,7 @@ class CorpusStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> CorpusAsyncStub: ...
     Add: _grpc.UnaryStreamMultiCallable[_corpus_pb2.AddRequest, _corpus_pb2.AddResponse]
-    """Adds documents, making the corpus if need be. One whose id is taken replaces that document.
+    """Adds documents, creating the corpus if need be. A document replaces any with the same id.
     A document is durable once its result has come, and the call may safely be repeated.
     """
     List: _grpc.UnaryUnaryMultiCallable[_corpus_pb2.ListRequest, _corpus_pb2.ListResponse]
@@ -54,7 +54,7 @@ class CorpusAsyncStub(CorpusStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Add: _aio.UnaryStreamMultiCallable[_corpus_pb2.AddRequest, _corpus_pb2.AddResponse]  # type: ignore[assignment]
-    """Adds documents, making the corpus if need be. One whose id is taken replaces that document.
+    """Adds documents, creating the corpus if need be. A document replaces any with the same id.
     A document is durable once its result has come, and the call may safely be repeated.
     """
     List: _aio.UnaryUnaryMultiCallable[_corpus_pb2.ListRequest, _corpus_pb2.ListResponse]  # type: ignore[assignment]
@@ -79,7 +79,7 @@ class CorpusServicer(metaclass=_abc_1.ABCMeta):
         request: _corpus_pb2.AddRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_corpus_pb2.AddResponse], _abc.AsyncIterator[_corpus_pb2.AddResponse]]:
-        """Adds documents, making the corpus if need be. One whose id is taken replaces that document.
+        """Adds documents, creating the corpus if need be. A document replaces any with the same id.
         A document is durable once its result has come, and the call may safely be repeated.
         """
 

@@ -49,7 +49,7 @@ class DecodeGenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _inference_pb2.Sampling:
-        """Resolved. The reply stops at stop_token_ids, which include end-of-text if it applies."""
+        """With every default filled in. stop_token_ids include end-of-text unless it is to be ignored."""
 
     @_builtins.property
     def handoff(self) -> _store_pb2.Handoff:
@@ -57,7 +57,7 @@ class DecodeGenerateRequest(_message.Message):
 
     @_builtins.property
     def grammar(self) -> Global___Grammar:
-        """If set, the reply is held to it."""
+        """If set, it constrains the reply's tokens."""
 
     @_builtins.property
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Tile]:
@@ -188,9 +188,9 @@ class Loaded(_message.Message):
     shortfall: _builtins.str
     """Why it has fewer than pull_blocks: "missing", "checksum" or "store_lost"."""
     encoded_tiles: _builtins.int
-    """How many tiles it needed whose features the store did not have."""
+    """How many image tiles it had to encode, since the store did not have their features."""
     recomputed_passages: _builtins.int
-    """Passages to be grafted whose KV the store did not have."""
+    """Reused passages whose KV the store did not have, so that it was computed again."""
     def __init__(
         self,
         *,

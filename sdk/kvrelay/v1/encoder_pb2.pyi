@@ -35,11 +35,11 @@ class EncodeRequest(_message.Message):
     """A passage is cut into equal chunks of at most this many tokens."""
     @_builtins.property
     def handoff(self) -> _store_pb2.Handoff:
-        """Their KV goes to its store, if it names one."""
+        """If it names a store, the passages' KV is pushed there."""
 
     @_builtins.property
     def head(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens that go before each."""
+        """The tokens that go before each passage."""
 
     @_builtins.property
     def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PassageTokens]:
@@ -47,7 +47,7 @@ class EncodeRequest(_message.Message):
 
     @_builtins.property
     def key_layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Whose keys to pool."""
+        """The layers whose keys are pooled."""
 
     def __init__(
         self,
@@ -129,7 +129,7 @@ class EncodedPassage(_message.Message):
     """Why the store did not get its KV: "store_full" or "store_lost"."""
     @_builtins.property
     def keys(self) -> _shelf_pb2.PooledKeys:
-        """Unless it failed."""
+        """Unset if the passage failed."""
 
     def __init__(
         self,

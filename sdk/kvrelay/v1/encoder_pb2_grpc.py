@@ -27,7 +27,7 @@ class EncoderServicer:
     """
 
     def Encode(self, request, context):
-        """Computes each passage alone behind the head, with no logits, and pools its keys.
+        """Computes the KV of each passage alone, after the `head` tokens, and pools its keys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

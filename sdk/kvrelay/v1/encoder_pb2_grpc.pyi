@@ -32,7 +32,7 @@ class EncoderStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> EncoderAsyncStub: ...
     Encode: _grpc.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]
-    """Computes each passage alone behind the head, with no logits, and pools its keys."""
+    """Computes the KV of each passage alone, after the `head` tokens, and pools its keys."""
 
 @_typing.type_check_only
 class EncoderAsyncStub(EncoderStub):
@@ -40,7 +40,7 @@ class EncoderAsyncStub(EncoderStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Encode: _aio.UnaryUnaryMultiCallable[_encoder_pb2.EncodeRequest, _encoder_pb2.EncodeResponse]  # type: ignore[assignment]
-    """Computes each passage alone behind the head, with no logits, and pools its keys."""
+    """Computes the KV of each passage alone, after the `head` tokens, and pools its keys."""
 
 class EncoderServicer(metaclass=_abc_1.ABCMeta):
     """Reads a corpus's passages. Prefill and decode workers both serve it."""
@@ -51,6 +51,6 @@ class EncoderServicer(metaclass=_abc_1.ABCMeta):
         request: _encoder_pb2.EncodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_encoder_pb2.EncodeResponse, _abc.Awaitable[_encoder_pb2.EncodeResponse]]:
-        """Computes each passage alone behind the head, with no logits, and pools its keys."""
+        """Computes the KV of each passage alone, after the `head` tokens, and pools its keys."""
 
 def add_EncoderServicer_to_server(servicer: EncoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -88,7 +88,7 @@ class Hello(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     LINK_ADDRESS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
-    """From 1."""
+    """Its rank, from 1."""
     pages: _builtins.int
     """How many pages of KV it has room for."""
     link_address: _builtins.str
@@ -123,7 +123,7 @@ class Report(_message.Message):
     EXPERT_LOADS_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
     layers_done: _builtins.int
-    """Since it started."""
+    """How many layers it has computed since it started."""
     stopping: _builtins.bool
     """It has been asked to stop, so the group should drain."""
     @_builtins.property
@@ -155,9 +155,9 @@ class Transferred(_message.Message):
     END_BLOCK_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """The Transfer's."""
+    """As in the Transfer."""
     end_block: _builtins.int
-    """Of a pull: every block before this one arrived."""
+    """For a pull: every block before this one arrived."""
     problem: _builtins.str
     """Why it fell short, if it did."""
     def __init__(
@@ -264,7 +264,7 @@ class Step(_message.Message):
     HALVES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def halves(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepHalf]:
-        """One, or two that overlap."""
+        """One batch, or two whose computation overlaps in a pipeline."""
 
     def __init__(
         self,
@@ -281,7 +281,7 @@ Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
 class StepHalf(_message.Message):
-    """What goes through the layers together."""
+    """The spans that go through the layers as one batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -391,7 +391,7 @@ class Transfer(_message.Message):
     """The index in the request of the first block."""
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """The blocks from there on."""
+        """The blocks from first_block on."""
 
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

@@ -79,7 +79,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def structured_outputs(self) -> Global___StructuredOutputs:
-        """Holds the reply to a form."""
+        """Constrains the reply to a JSON schema, a regex or a choice."""
 
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]:
@@ -87,7 +87,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def tool_choice(self) -> Global___ToolChoice:
-        """Whether it must call one. Unset: "auto"."""
+        """Whether the reply must call a tool. Unset: "auto"."""
 
     @_builtins.property
     def corpus(self) -> Global___CorpusOptions:
@@ -158,7 +158,7 @@ class CorpusOptions(_message.Message):
     """In "reuse" mode, at least this many of each passage's first tokens are computed. Unset: 4."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """In place of choosing: the ids of documents, which are taken whole and in this order."""
+        """Instead of a selector: the ids of documents, which are taken whole and in this order."""
 
     def __init__(
         self,
@@ -218,7 +218,7 @@ Global___Source: _TypeAlias = Source  # noqa: Y015
 
 @_typing.final
 class Resume(_message.Message):
-    """What a client has of a reply. Only what follows is sent."""
+    """What a client has received of a broken reply. The router sends only the rest."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -236,7 +236,7 @@ class Resume(_message.Message):
 
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[Global___Source]:
-        """From Resolved: a reply finishes on the passages that it began on, whatever became of them."""
+        """From Resolved: a reply finishes on the passages that it began on, even if the corpus changed."""
 
     def __init__(
         self,
@@ -256,7 +256,7 @@ Global___Resume: _TypeAlias = Resume  # noqa: Y015
 
 @_typing.final
 class ReceivedChoice(_message.Message):
-    """What a client has of one choice."""
+    """What a client has received of one choice."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -266,7 +266,7 @@ class ReceivedChoice(_message.Message):
     """Its finish_reason has come."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Every token received, but for those echoed."""
+        """Every token received, except the prompt's echoed tokens."""
 
     def __init__(
         self,
@@ -344,7 +344,7 @@ class ContentPart(_message.Message):
     """Text."""
     @_builtins.property
     def image(self) -> Global___Image:
-        """An image, for a model that can see."""
+        """An image, for a vision model."""
 
     def __init__(
         self,
@@ -407,7 +407,7 @@ class Tool(_message.Message):
     parameters: _builtins.str
     """A JSON Schema for its arguments, as JSON text. Empty if it takes none."""
     strict: _builtins.bool
-    """Hold its arguments to the schema even when tool_choice is "auto"."""
+    """Constrain its arguments to the schema even when tool_choice is "auto"."""
     def __init__(
         self,
         *,
@@ -504,7 +504,7 @@ class StructuredOutputs(_message.Message):
     regex: _builtins.str
     """A regular expression that the whole reply matches."""
     strict: _builtins.bool
-    """If false, a schema's keywords that cannot be enforced are let pass, not refused. Unset: true."""
+    """If false, a schema's keywords that cannot be enforced are ignored, not refused. Unset: true."""
     @_builtins.property
     def choice(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The reply is one of these."""
@@ -731,7 +731,7 @@ class GenerateResponse(_message.Message):
     reasoning: _builtins.str
     """New reasoning, which a chat keeps apart from its text."""
     echoed: _builtins.bool
-    """This is a token of the prompt. A resumed reply that has any token of its own has none."""
+    """This is a token of the prompt. A reply that resumes after its first token does not echo again."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens."""
@@ -781,7 +781,7 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """The chosen token and its likeliest rivals."""
+    """The chosen token and the likeliest tokens at its position."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -865,7 +865,7 @@ class Resolved(_message.Message):
     reproducible: _builtins.bool
     """The same request and seed give the same reply wherever system_fingerprint is the same."""
     approximate: _builtins.bool
-    """Their stored KV was reused, so the reply may differ from that to the same text as a prompt."""
+    """The sources' stored KV was reused, so the reply may differ from one that computes them anew."""
     template_time: _builtins.str
     """For a chat: the router's local time in ISO 8601, which some templates write into the prompt."""
     @_builtins.property
@@ -913,7 +913,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     """After the chat template and truncation."""
     completion_tokens: _builtins.int
-    """Of all choices. A token that ended one is included."""
+    """Summed over all choices, including any stop token that ended one."""
     cached_tokens: _builtins.int
     """Prompt tokens that nobody computed for this request. Unset in a resumed reply."""
     def __init__(
@@ -935,7 +935,9 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class Trace(_message.Message):
-    """A request's way through the cluster. Counts are of all its choices; the rest is the first's."""
+    """A request's way through the cluster. Counts are summed over its choices; workers and times are
+    the first choice's.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1109,7 +1111,7 @@ class ScoreResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     loss: _builtins.float
-    """The mean of their negatives. Its exponential is the perplexity."""
+    """The mean negative log-probability. Its exponential is the perplexity."""
     request_id: _builtins.str
     """The request's id, or the one made up for it."""
     model: _builtins.str

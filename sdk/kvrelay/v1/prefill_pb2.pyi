@@ -41,7 +41,7 @@ class FillRequest(_message.Message):
 
     @_builtins.property
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Tile]:
-        """All of the prompt's, since decode will want the features of any past these blocks."""
+        """All the prompt's image tiles, even those past these blocks: decode needs their features too."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class FillResponse(_message.Message):
     computed_tokens: _builtins.int
     """Tokens that were neither cached nor pulled."""
     recomputed_passages: _builtins.int
-    """Passages to be grafted whose KV the store did not have."""
+    """Reused passages whose KV the store did not have, so that it was computed again."""
     @_builtins.property
     def fallbacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Why stored blocks had to be recomputed or new ones were not stored; empty if all went well."""

@@ -35,7 +35,7 @@ class ScorerScoreRequest(_message.Message):
     request_id: _builtins.str
     """For logs."""
     first: _builtins.int
-    """The position of the first to report on; at least 1."""
+    """The position of the first token to score; at least 1."""
     top_logprobs: _builtins.int
     """How many of the likeliest tokens to report at each position."""
     @_builtins.property
@@ -44,7 +44,7 @@ class ScorerScoreRequest(_message.Message):
 
     @_builtins.property
     def handoff(self) -> _store_pb2.Handoff:
-        """Where the KV of the tokens before those may be."""
+        """Where the KV of the tokens before `first` may be stored."""
 
     @_builtins.property
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Tile]:
@@ -82,7 +82,7 @@ class ScorerScoreResponse(_message.Message):
 
     @_builtins.property
     def loaded(self) -> _decode_pb2.Loaded:
-        """Once, before any token: what it did not have to compute."""
+        """Sent once, before any token: how much KV was cached or pulled."""
 
     def __init__(
         self,

@@ -6,7 +6,7 @@ from kvrelay.v1 import scorer_pb2 as kvrelay_dot_v1_dot_scorer__pb2
 
 
 class ScorerStub:
-    """Reports on tokens that it is given. Prefill and decode workers both serve it.
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it.
     """
 
     def __init__(self, channel):
@@ -23,7 +23,7 @@ class ScorerStub:
 
 
 class ScorerServicer:
-    """Reports on tokens that it is given. Prefill and decode workers both serve it.
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it.
     """
 
     def Score(self, request, context):
@@ -50,7 +50,7 @@ def add_ScorerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Scorer:
-    """Reports on tokens that it is given. Prefill and decode workers both serve it.
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it.
     """
 
     @staticmethod

@@ -25,7 +25,7 @@ class _ServicerContext(_grpc.ServicerContext, _aio.ServicerContext):  # type: ig
 
 
 class ScorerStub:
-    """Reports on tokens that it is given. Prefill and decode workers both serve it."""
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -36,14 +36,14 @@ class ScorerStub:
 
 @_typing.type_check_only
 class ScorerAsyncStub(ScorerStub):
-    """Reports on tokens that it is given. Prefill and decode workers both serve it."""
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Score: _aio.UnaryStreamMultiCallable[_scorer_pb2.ScorerScoreRequest, _scorer_pb2.ScorerScoreResponse]  # type: ignore[assignment]
     """Sends an empty message once it has pages, then the tokens of each step."""
 
 class ScorerServicer(metaclass=_abc_1.ABCMeta):
-    """Reports on tokens that it is given. Prefill and decode workers both serve it."""
+    """Gives the log-probabilities of tokens. Prefill and decode workers both serve it."""
 
     @_abc_1.abstractmethod
     def Score(

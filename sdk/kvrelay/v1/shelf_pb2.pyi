@@ -48,14 +48,14 @@ Global___CorpusKey: _TypeAlias = CorpusKey  # noqa: Y015
 
 @_typing.final
 class ShelfFindRequest(_message.Message):
-    """Asks after a corpus."""
+    """Asks whether a store has a corpus."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CORPUS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """Which."""
+        """The corpus."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class ShelfListRequest(_message.Message):
 
     TENANT_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
-    """Whose."""
+    """The tenant whose corpora are listed."""
     def __init__(
         self,
         *,
@@ -170,7 +170,7 @@ class ShelfCompareRequest(_message.Message):
     DIGESTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """Where."""
+        """The corpus."""
 
     @_builtins.property
     def digests(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
@@ -229,7 +229,7 @@ class StoredDocument(_message.Message):
     digest: _builtins.bytes
     """Covers its text, and how it was split and encoded."""
     key_space: _builtins.str
-    """Keys can be compared only if this is equal. Empty if it has none."""
+    """Names how the keys were made. Only keys of one space can be compared. Empty without keys."""
     @_builtins.property
     def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredPassage]:
         """Their texts, end to end, are the document's."""
@@ -322,7 +322,7 @@ class ShelfPutRequest(_message.Message):
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """It is made if need be."""
+        """The corpus, which is created if need be."""
 
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredDocument]:
@@ -351,7 +351,7 @@ class ShelfPutResponse(_message.Message):
     REPLACED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def replaced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The ids that were taken."""
+        """The ids of the documents that replaced earlier ones."""
 
     def __init__(
         self,
@@ -376,12 +376,12 @@ class ShelfReadRequest(_message.Message):
     AFTER_FIELD_NUMBER: _builtins.int
     WITH_TEXT_FIELD_NUMBER: _builtins.int
     after: _builtins.str
-    """Only those with a later id."""
+    """Only documents whose ids sort after this."""
     with_text: _builtins.bool
     """Fill `texts` too."""
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """Where."""
+        """The corpus."""
 
     def __init__(
         self,
@@ -408,14 +408,14 @@ class ShelfReadResponse(_message.Message):
     TEXTS_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
-    """There are more."""
+    """Another page follows."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[_corpus_pb2.DocumentInfo]:
         """In order of id."""
 
     @_builtins.property
     def texts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """One for each, if asked for."""
+        """Each document's text, if with_text was set."""
 
     def __init__(
         self,
@@ -442,11 +442,11 @@ class ShelfRemoveRequest(_message.Message):
     IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """Where."""
+        """The corpus."""
 
     @_builtins.property
     def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Empty for the corpus itself."""
+        """The documents to remove. If empty, the whole corpus is removed."""
 
     def __init__(
         self,
@@ -496,7 +496,7 @@ class ShelfSelectRequest(_message.Message):
     """Named documents that have more tokens than this are refused."""
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
-        """Where."""
+        """The corpus."""
 
     @_builtins.property
     def options(self) -> _inference_pb2.CorpusOptions:
@@ -504,7 +504,7 @@ class ShelfSelectRequest(_message.Message):
 
     @_builtins.property
     def keys(self) -> Global___PooledKeys:
-        """The query's, if the selector needs them."""
+        """The query's pooled keys, if the selector needs them."""
 
     def __init__(
         self,
@@ -613,14 +613,14 @@ class ShelfListOwnersResponse(_message.Message):
     OWN_FIELD_NUMBER: _builtins.int
     RECORDED_FIELD_NUMBER: _builtins.int
     shelf_id: _builtins.str
-    """Names its data folder, so unlike a process's id or address it outlasts a restart."""
+    """Names the store's data folder. Unlike a process's id or address, it outlasts a restart."""
     @_builtins.property
     def own(self) -> _containers.RepeatedCompositeFieldContainer[Global___CorpusOwner]:
         """The corpora that it has."""
 
     @_builtins.property
     def recorded(self) -> _containers.RepeatedCompositeFieldContainer[Global___CorpusOwner]:
-        """What it has been told."""
+        """Its record of owners, as given to RecordOwners."""
 
     def __init__(
         self,

@@ -67,7 +67,7 @@ class ShelfServicer:
     """
 
     def Find(self, request, context):
-        """Whether it owns a corpus.
+        """Whether this store has a corpus.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,7 +81,7 @@ class ShelfServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Compare(self, request, context):
-        """Which documents it already has just so.
+        """Which documents this store already has, unchanged.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -116,14 +116,14 @@ class ShelfServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ListOwners(self, request, context):
-        """Which corpora it owns, and who it has been told owns others.
+        """Which corpora this store has, and its record of which stores own the others.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RecordOwners(self, request, context):
-        """Tells it who owns corpora, and returns once that is durable.
+        """Records which stores own corpora, and returns once that is durable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -32,11 +32,11 @@ class ShelfStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ShelfAsyncStub: ...
     Find: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfFindRequest, _shelf_pb2.ShelfFindResponse]
-    """Whether it owns a corpus."""
+    """Whether this store has a corpus."""
     List: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListRequest, _shelf_pb2.ShelfListResponse]
     """A tenant's corpora."""
     Compare: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCompareRequest, _shelf_pb2.ShelfCompareResponse]
-    """Which documents it already has just so."""
+    """Which documents this store already has, unchanged."""
     Put: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfPutRequest, _shelf_pb2.ShelfPutResponse]
     """Adds or replaces documents, all or none, and returns once they are durable."""
     Read: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfReadRequest, _shelf_pb2.ShelfReadResponse]
@@ -46,9 +46,9 @@ class ShelfStub:
     Select: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfSelectRequest, _shelf_pb2.ShelfSelectResponse]
     """Chooses passages."""
     ListOwners: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListOwnersRequest, _shelf_pb2.ShelfListOwnersResponse]
-    """Which corpora it owns, and who it has been told owns others."""
+    """Which corpora this store has, and its record of which stores own the others."""
     RecordOwners: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]
-    """Tells it who owns corpora, and returns once that is durable."""
+    """Records which stores own corpora, and returns once that is durable."""
 
 @_typing.type_check_only
 class ShelfAsyncStub(ShelfStub):
@@ -56,11 +56,11 @@ class ShelfAsyncStub(ShelfStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Find: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfFindRequest, _shelf_pb2.ShelfFindResponse]  # type: ignore[assignment]
-    """Whether it owns a corpus."""
+    """Whether this store has a corpus."""
     List: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListRequest, _shelf_pb2.ShelfListResponse]  # type: ignore[assignment]
     """A tenant's corpora."""
     Compare: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCompareRequest, _shelf_pb2.ShelfCompareResponse]  # type: ignore[assignment]
-    """Which documents it already has just so."""
+    """Which documents this store already has, unchanged."""
     Put: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfPutRequest, _shelf_pb2.ShelfPutResponse]  # type: ignore[assignment]
     """Adds or replaces documents, all or none, and returns once they are durable."""
     Read: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfReadRequest, _shelf_pb2.ShelfReadResponse]  # type: ignore[assignment]
@@ -70,9 +70,9 @@ class ShelfAsyncStub(ShelfStub):
     Select: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfSelectRequest, _shelf_pb2.ShelfSelectResponse]  # type: ignore[assignment]
     """Chooses passages."""
     ListOwners: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListOwnersRequest, _shelf_pb2.ShelfListOwnersResponse]  # type: ignore[assignment]
-    """Which corpora it owns, and who it has been told owns others."""
+    """Which corpora this store has, and its record of which stores own the others."""
     RecordOwners: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]  # type: ignore[assignment]
-    """Tells it who owns corpora, and returns once that is durable."""
+    """Records which stores own corpora, and returns once that is durable."""
 
 class ShelfServicer(metaclass=_abc_1.ABCMeta):
     """The corpora that one store node owns: their text, and the indexes that choose from it."""
@@ -83,7 +83,7 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         request: _shelf_pb2.ShelfFindRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfFindResponse, _abc.Awaitable[_shelf_pb2.ShelfFindResponse]]:
-        """Whether it owns a corpus."""
+        """Whether this store has a corpus."""
 
     @_abc_1.abstractmethod
     def List(
@@ -99,7 +99,7 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         request: _shelf_pb2.ShelfCompareRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfCompareResponse, _abc.Awaitable[_shelf_pb2.ShelfCompareResponse]]:
-        """Which documents it already has just so."""
+        """Which documents this store already has, unchanged."""
 
     @_abc_1.abstractmethod
     def Put(
@@ -139,7 +139,7 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         request: _shelf_pb2.ShelfListOwnersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfListOwnersResponse, _abc.Awaitable[_shelf_pb2.ShelfListOwnersResponse]]:
-        """Which corpora it owns, and who it has been told owns others."""
+        """Which corpora this store has, and its record of which stores own the others."""
 
     @_abc_1.abstractmethod
     def RecordOwners(
@@ -147,6 +147,6 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         request: _shelf_pb2.ShelfRecordOwnersRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfRecordOwnersResponse, _abc.Awaitable[_shelf_pb2.ShelfRecordOwnersResponse]]:
-        """Tells it who owns corpora, and returns once that is durable."""
+        """Records which stores own corpora, and returns once that is durable."""
 
 def add_ShelfServicer_to_server(servicer: ShelfServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -362,9 +362,9 @@ class Handoff(_message.Message):
     STORED_BLOCKS_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
     system_fingerprint: _builtins.str
-    """The worker refuses with UNAVAILABLE unless this is its own."""
+    """A worker that has another fingerprint refuses with UNAVAILABLE."""
     salt: _builtins.bytes
-    """Enters the root of the hash chain."""
+    """Goes into the root of the chain of block hashes."""
     store_address: _builtins.str
     """The request's home store; empty for none."""
     request_key: _builtins.str
@@ -373,7 +373,7 @@ class Handoff(_message.Message):
     """How many blocks the store had when the hold was opened."""
     @_builtins.property
     def reuse(self) -> Global___Reuse:
-        """Set if some of the prompt's KV is taken from a corpus. It enters the root too."""
+        """Set if some of the prompt's KV is taken from a corpus. It goes into that root too."""
 
     def __init__(
         self,
@@ -395,7 +395,7 @@ Global___Handoff: _TypeAlias = Handoff  # noqa: Y015
 
 @_typing.final
 class Reuse(_message.Message):
-    """Which of a prompt's blocks are grafted, and where their passages' KV is."""
+    """Which of a prompt's blocks reuse the KV of a corpus's passages, and where that KV is."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -409,11 +409,11 @@ class Reuse(_message.Message):
     """The store that owns the corpus; empty if it is out of reach."""
     @_builtins.property
     def head(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens behind which each passage was encoded."""
+        """The tokens that went before each passage when it was encoded."""
 
     @_builtins.property
     def grafts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Graft]:
-        """In order."""
+        """The reused passages, in the prompt's order."""
 
     def __init__(
         self,
@@ -433,7 +433,9 @@ Global___Reuse: _TypeAlias = Reuse  # noqa: Y015
 
 @_typing.final
 class Graft(_message.Message):
-    """Blocks of a prompt that are not computed, but moved there from a passage that was encoded alone."""
+    """A reused passage: blocks of a prompt whose KV is not computed, but taken from the passage as it
+    was encoded alone, and rotated to its place in the prompt.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -446,7 +448,7 @@ class Graft(_message.Message):
     end: _builtins.int
     """The position after its last."""
     first_block: _builtins.int
-    """The first block that is grafted."""
+    """The first block whose KV is reused."""
     end_block: _builtins.int
     """The block after the last one."""
     def __init__(

@@ -9,20 +9,20 @@ POISON = [7] * 20
 
 
 def change_steps(before_layer):
-    from common.engine.decoder import Decoder
+    from common.engine.runner.decoder import Decoder
 
     forward = Decoder.forward
 
-    def changed(self, spans, *more):
-        for layer in forward(self, spans, *more):
-            before_layer(spans)
+    def changed(self, chunks, *more):
+        for layer in forward(self, chunks, *more):
+            before_layer(chunks)
             yield layer
 
     Decoder.forward = changed
 
 
-def die_of_poison(spans):
-    if any(span.tokens == POISON for span in spans):
+def die_of_poison(chunks):
+    if any(chunk.tokens == POISON for chunk in chunks):
         os._exit(1)
 
 

@@ -8,10 +8,10 @@ namespace {
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23: adding it rounds to an integer
-// Smaller bf16 values become zero. No product or sum of the rest can be subnormal, which is
-// where processors disagree. Weights are packed with the same rule.
+// A bf16 value below 2^kMinExponent becomes zero. No product or sum of larger values can be
+// subnormal, and subnormals are where processors disagree. Weights are packed with the same rule.
 constexpr int kMinExponent = -56;
-constexpr int kMinFloat32Exponent = kMinExponent + 16;  // for inputs with 16 more bits
+constexpr int kMinFloat32Exponent = kMinExponent + 16;  // float32 has 16 more mantissa bits
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
@@ -20,7 +20,7 @@ INLINE Vec zero_below(int exponent, Vec x) {
   return where_less(x & broadcast_word(0x7fffffff), tiny, broadcast(0), x);
 }
 
-// To nearest, ties to even.
+// Rounds to the nearest bf16 value, with ties to even.
 INLINE Vec round_bf16(Vec x) {
   const Vec odd = shift_right(x, 16) & broadcast_word(1);
   return zero_below(kMinExponent, high_half(add_words(add_words(x, broadcast_word(0x7fff)), odd)));
@@ -30,6 +30,7 @@ INLINE Vec round_for(OperandView operand, Vec x) {
   return operand.float32 ? zero_below(kMinFloat32Exponent, x) : round_bf16(x);
 }
 
+// Takes the first `count` lanes from `yes`, and the others from `no`.
 INLINE Vec first_lanes(int count, Vec yes, Vec no) {
   static constexpr int32_t kIndex[kLanes] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return where_less(load(kIndex), broadcast_word(count), yes, no);
@@ -43,7 +44,7 @@ INLINE float sum_lanes(Vec v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// Within 2 ulp on [-86, 87], and clamped to that range.
+// e^x, within 2 ulp. `x` is clamped to [-86, 87].
 INLINE Vec exp(Vec x) {
   x = min(broadcast(87.0f), max(broadcast(-86.0f), x));
   const Vec shifted = fma(x, broadcast(kLog2E), broadcast(kRoundingShift));
@@ -56,7 +57,7 @@ INLINE Vec exp(Vec x) {
   return series * shift_left(add_words(shifted, broadcast_word(127)), 23);
 }
 
-// 2^x for x <= 0, as a bf16 value. A cubic is within 1e-4, far inside that rounding.
+// 2^x for x <= 0, rounded to bf16. A cubic is enough: its error of 1e-4 is far below bf16's.
 INLINE Vec exp2_bf16(Vec x) {
   x = max(broadcast(kMinExponent), x);
   const Vec shifted = x + broadcast(kRoundingShift);
@@ -68,10 +69,23 @@ INLINE Vec exp2_bf16(Vec x) {
 
 INLINE Vec silu(Vec x) { return x / (broadcast(1.0f) + exp(broadcast(0) - x)); }
 
-// The tanh form: x * (1 + tanh(u)) / 2 is x * sigmoid(2u).
+// GELU's tanh approximation, computed as x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2.
 INLINE Vec gelu(Vec x) {
   const Vec minus_2u = x * fma(x * x, broadcast(-0.0713548163f), broadcast(-1.59576912f));
   return x / (broadcast(1.0f) + exp(minus_2u));
+}
+
+// Exact GELU: x times the normal distribution's CDF. That distribution's tail comes from formula
+// 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+INLINE Vec gelu_erf(Vec x) {
+  // The tail is negligible beyond 8, and further out it would become subnormal.
+  const Vec size = min(broadcast(8.0f), x & broadcast_word(0x7fffffff));
+  const Vec t = broadcast(1.0f) / fma(size, broadcast(0.2316419f), broadcast(1.0f));
+  constexpr float kSeries[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f};
+  Vec series = broadcast(1.330274429f);
+  UNROLL for (float coefficient : kSeries) series = fma(series, t, broadcast(coefficient));
+  const Vec density = exp(size * size * broadcast(-0.5f)) * broadcast(0.398942280f);
+  return max(broadcast(0), x) - size * (density * (series * t));
 }
 
 }  // namespace

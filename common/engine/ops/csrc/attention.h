@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kMaxHeadSteps = kMaxHeadDim / kLanes;
 
-// A block's values follow its keys, so they can be fetched while the keys are multiplied.
+// Tells `multiply` where a segment's keys are. A block's values follow its keys in memory, so they
+// are prefetched while the keys are multiplied.
 struct KeySquares {
   const uint32_t* const* blocks;
   int steps;
@@ -20,7 +21,8 @@ struct KeySquares {
   INLINE ptrdiff_t pace() const { return kLanes; }
 };
 
-// While the values are multiplied, the next segment's keys are fetched.
+// Tells `multiply` where a segment's values are. The next segment's keys are prefetched while the
+// values are multiplied.
 struct ValueSquares {
   const uint32_t* const* blocks;
   const ptrdiff_t* to_next_keys;
@@ -31,11 +33,11 @@ struct ValueSquares {
   INLINE ptrdiff_t pace() const { return kLanes; }
 };
 
-// One kv head's keys and values in one segment, as far as a run can see.
+// One kv head's keys and values in one segment, up to the last key that a run attends to.
 struct Segment {
   const uint32_t* keys[kSegmentBlocks];
   const uint32_t* values[kSegmentBlocks];
-  const float* scales[kSegmentBlocks];  // of int8 pages
+  const float* scales[kSegmentBlocks];  // set only for int8 pages
   ptrdiff_t to_next_keys[kSegmentBlocks];
   alignas(64) uint32_t last_values[kMaxHeadSteps * kSquareWords];
   int start, blocks;
@@ -59,7 +61,8 @@ struct Segment {
     }
   }
 
-  // Once for all the tiles of a run, into memory that stays in the cache.
+  // Expands the segment's int8 codes to bf16 in `out`, which stays in the CPU's cache. All the
+  // query tiles of a run share this one expansion.
   INLINE void expand(PagesView pages, uint32_t* out) {
     for (int b = 0; b < blocks; ++b, out += 2 * pages.steps * kSquareWords) {
       scales[b] = reinterpret_cast<const float*>(values[b] + pages.part_words);
@@ -69,7 +72,8 @@ struct Segment {
     }
   }
 
-  // Unused slots may hold anything, and zero times NaN is NaN.
+  // Zeroes the unused slots in a copy of the last block's values. Those slots may hold anything,
+  // and a zero weight times NaN is NaN.
   INLINE void mask_unused_values(int steps, int used) {
     for (int i = 0; i < steps * 8; ++i) {
       const int left = used - 2 * (i % 8);
@@ -80,7 +84,8 @@ struct Segment {
   }
 };
 
-// A run's queries on one kv head, numbered token by token; a tile of them shares K and V.
+// A run's queries on one kv head, numbered token by token. A tile of queries shares its loads of K
+// and V.
 struct Queries {
   const AttentionArgs& args;
   Run run;
@@ -92,9 +97,9 @@ struct Queries {
   INLINE int position(int query) const { return run.position + query / group; }
   INLINE int keys_for(int query) const { return run.keys_for(query / group); }
 
-  // Calls `visit(query, row, column)` for each.
+  // Calls `visit(query, row, column)` for each query, with the query's place in `qkv`.
   template <class Visit>
-  INLINE void each(Visit visit) const {
+  INLINE void for_each(Visit visit) const {
     for (int t = 0, query = 0; t < run.tokens; ++t) {
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         visit(query++, run.row + t, head * args.pages.head_dim);
@@ -103,7 +108,7 @@ struct Queries {
   }
 
   INLINE void pack(OperandView tiles) const {
-    each([&](int query, int row, int column) {
+    for_each([&](int query, int row, int column) {
       for (int s = 0; s < tiles.steps; ++s) {
         const Vec values = head_step(args.qkv.row(row) + column, args.pages.head_dim, s);
         store_elements(operand_at(tiles, query, s), round_for(tiles, values));
@@ -112,22 +117,23 @@ struct Queries {
   }
 };
 
-// Turns one query's scores into bf16 weights. It sees the keys from `hidden` up to `seen`, which
-// always reaches into the last block. With int8 pages, both sides' scales are applied here.
+// Turns one query's scores into bf16 weights. The query sees the segment's keys from index `hidden`
+// up to `seen`, and `seen` always reaches into the last block. With int8 pages, the keys' scales
+// and the values' scales are both applied here.
 template <bool Int8>
 INLINE void softmax(float* scores, const Segment& segment, int hidden, int seen, float scale,
                     Element* weights, Partial& out) {
   const int last = segment.blocks - 1, seen_in_last = seen - last * kBlockTokens;
-  const Vec nothing = broadcast(-__builtin_inff());
+  const Vec minus_inf = broadcast(-__builtin_inff());
   for (int b = 0; Int8 && b <= last; ++b) {
     store(scores + b * kTileStep, load(scores + b * kTileStep) * load(segment.scales[b]));
   }
   for (int b = 0; b * kBlockTokens < hidden; ++b) {
-    float* own = scores + b * kTileStep;
-    store(own, first_lanes(hidden - b * kBlockTokens, nothing, load(own)));
+    float* block_scores = scores + b * kTileStep;
+    store(block_scores, first_lanes(hidden - b * kBlockTokens, minus_inf, load(block_scores)));
   }
   const Vec last_scores = load(scores + last * kTileStep);
-  Vec best = first_lanes(seen_in_last, last_scores, nothing);
+  Vec best = first_lanes(seen_in_last, last_scores, minus_inf);
   for (int b = 0; b < last; ++b) best = max(load(scores + b * kTileStep), best);
   out.max = max_lane(best) * scale;
 
@@ -146,7 +152,8 @@ INLINE void softmax(float* scores, const Segment& segment, int hidden, int seen,
   store(out.sum, sum + first_lanes(seen_in_last, weight, zero));
 }
 
-// `weighted` is the segment's vectors, `stride` floats apart.
+// Merges the next segment's softmax into `total`. `weighted` holds that segment's weighted values,
+// as vectors `stride` floats apart.
 INLINE void merge(Partial& total, const Partial& next, const float* weighted, int stride,
                   int steps) {
   // Only the side with the lower maximum is scaled down.
@@ -161,17 +168,18 @@ INLINE void merge(Partial& total, const Partial& next, const float* weighted, in
   if (higher) total.max = next.max;
 }
 
-// Attends all of `queries` to one segment, and merges into `partials`. Those start afresh if it is
-// `alone`, or is the first that a query's window reaches.
+// Attends all of `queries` to one segment, and merges the results into `partials`. A query's
+// partial is overwritten instead if the segment's result is to stay `separate`, or if this is the
+// first segment that the query's window reaches.
 template <bool Int8>
-void attend_with(const Queries& queries, OperandView tiles, const Segment& segment, bool alone,
+void attend_with(const Queries& queries, OperandView tiles, const Segment& segment, bool separate,
                  Partial* partials) {
   const AttentionArgs& args = queries.args;
   const int steps = args.pages.steps;
   alignas(64) float scores[kSegmentBlocks * kTileStep];
-  alignas(64) Element halves[kPairedOperand ? kSegmentBlocks * kTileStep : 1];
-  // Where they can, weights overwrite their scores, which leaves more of the cache for K and V.
-  Element* const weights = kPairedOperand ? halves : reinterpret_cast<Element*>(scores);
+  alignas(64) Element paired_weights[kPairedOperand ? kSegmentBlocks * kTileStep : 1];
+  // With float32 operands the weights overwrite their scores, which leaves more cache for K and V.
+  Element* const weights = kPairedOperand ? paired_weights : reinterpret_cast<Element*>(scores);
   alignas(64) float weighted[kMaxHeadSteps * kTileStep];
   Partial next[kTileRows];
   bool fresh[kTileRows];
@@ -185,17 +193,17 @@ void attend_with(const Queries& queries, OperandView tiles, const Segment& segme
       const int seen = is_past ? kSegmentTokens : queries.keys_for(first + r) - segment.start;
       const int hidden = (args.window ? args.first_key(queries.position(first + r)) : 0) - segment.start;
       // A query whose window begins in the next segment starts afresh again there.
-      fresh[r] = alone || hidden >= 0;
+      fresh[r] = separate || hidden >= 0;
       softmax<Int8>(scores + r * kLanes, segment, smaller(hidden, kSegmentTokens - 1), seen,
                     args.scale * kLog2E, weights + r * kLanes, fresh[r] ? partials[first + r] : next[r]);
     }
     multiply(weights, rows, segment.blocks, ValueSquares{segment.values, segment.to_next_keys},
              steps, first == 0, weighted);
     for (int r = 0; r < rows; ++r) {
-      const float* mine = weighted + r * kLanes;
-      if (!fresh[r]) merge(partials[first + r], next[r], mine, kTileStep, steps);
+      const float* weighted_row = weighted + r * kLanes;
+      if (!fresh[r]) merge(partials[first + r], next[r], weighted_row, kTileStep, steps);
       for (int s = 0; fresh[r] && s < steps; ++s) {
-        store(partials[first + r].weighted + s * kLanes, load(mine + s * kTileStep));
+        store(partials[first + r].weighted + s * kLanes, load(weighted_row + s * kTileStep));
       }
     }
   }
@@ -205,17 +213,17 @@ INLINE OperandView tiles_in(const AttentionArgs& args, void* scratch) {
   return {static_cast<uint32_t*>(scratch) + args.expanded_words(), args.pages.steps, args.out.float32};
 }
 
-void attend_to(const Queries& queries, int index, bool alone, void* scratch, Partial* partials) {
+void attend_to(const Queries& queries, int index, bool separate, void* scratch, Partial* partials) {
   const PagesView pages = queries.args.pages;
   const Segment segment(pages, queries.run, queries.kv_head, index, static_cast<uint32_t*>(scratch));
   const auto attend = pages.kind == KvKind::kInt8 ? attend_with<true> : attend_with<false>;
-  attend(queries, tiles_in(queries.args, scratch), segment, alone, partials);
+  attend(queries, tiles_in(queries.args, scratch), segment, separate, partials);
 }
 
 void write_outputs(const Queries& queries, const Partial* partials) {
   const AttentionArgs& args = queries.args;
   const int dim = args.pages.head_dim;
-  queries.each([&](int query, int row, int first_column) {
+  queries.for_each([&](int query, int row, int first_column) {
     const Vec scale = broadcast(1.0f / sum_lanes(load(partials[query].sum)));
     for (int s = 0; s < args.pages.steps; ++s) {
       const Vec value = round_for(args.out, load(partials[query].weighted + s * kLanes) * scale);
@@ -237,8 +245,8 @@ void attend(const AttentionArgs& args, Run run, int kv_head, void* scratch, Part
   const Queries queries(args, run, kv_head);
   const OperandView tiles = tiles_in(args, scratch);
   queries.pack(tiles);
-  // The rows that this run will write, fetched while it computes.
-  queries.each([&](int, int row, int column) {
+  // Prefetch the output rows, so that they arrive while the run is computed.
+  queries.for_each([&](int, int row, int column) {
     for (int s = 0; s < tiles.steps; ++s) {
       __builtin_prefetch(operand_at(args.out, row, column / kLanes + s), 1, 2);
     }

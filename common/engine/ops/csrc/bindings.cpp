@@ -18,26 +18,27 @@ namespace {
 using Squares = nb::ndarray<const uint32_t, nb::shape<-1, -1, kSquareWords>, nb::c_contig>;
 using Stamps = nb::ndarray<uint64_t, nb::ndim<1>, nb::c_contig>;
 using History = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
-using ShapingFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<History>, int,
-                                 float, float, float, nb::bytes>;
-using DrawFields = std::tuple<float, int, double, double, int, std::vector<int>, float,
-                              std::optional<ShapingFields>, int>;
+using AdjustmentFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<History>, int,
+                                    float, float, float, nb::bytes>;
+using SamplingFields = std::tuple<float, int, double, double, int, std::vector<int>, float,
+                                  std::optional<AdjustmentFields>, int>;
 using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 using ByHeadFields = std::tuple<int, int, int, int, int>;
 using RoutingFields = std::tuple<int, bool, float, bool, int, int>;
 
 struct Weight {
-  Weight(Squares squares, std::vector<float> given_bias, float scale, const std::string& activation,
-         ByHeadFields by_head)
+  Weight(Squares squares, std::vector<float> bias_values, float scale,
+         const std::string& activation, ByHeadFields by_head)
       : squares(squares),
-        bias(std::move(given_bias)),
+        bias(std::move(bias_values)),
         view{squares.data(), static_cast<int>(squares.shape(0)),
              static_cast<int>(squares.shape(1))} {
     require(view.panels % 2 == 0, "a weight needs an even number of panels");
     view.scale = scale;
     if (activation == "swiglu") view.activation = Activation::kSwiglu;
     if (activation == "gelu") view.activation = Activation::kGelu;
+    if (activation == "gelu_erf") view.activation = Activation::kGeluErf;
     view.by_head = std::apply([](auto... fields) { return ByHead{fields...}; }, by_head);
     if (bias.empty()) return;
     require(view.activation != Activation::kSwiglu, "a gated weight takes no bias");
@@ -51,22 +52,23 @@ struct Weight {
   std::vector<uint32_t> kept_whole;
 };
 
-// They share one mapping, so that small ones are in huge pages too. Returns how many it suited.
+// Gives each weight a compressed copy, and returns how many compressed well enough to use it. The
+// copies share one mapping, so that small weights are in huge pages too.
 int compress_weights(const std::vector<Weight*>& weights) {
   nb::gil_scoped_release released;
   size_t words = kLanes;
   for (const Weight* weight : weights) words += compressed_words(weight->view);
   const auto memory = std::make_shared<Memory>(sizeof(uint32_t) * words);
   uint32_t* room = static_cast<uint32_t*>(memory->data());
-  int suited = 0;
+  int compressed_count = 0;
   for (Weight* weight : weights) {
     weight->compressed = memory;
     weight->view.compressed = compress(weight->view, room, weight->kept_whole);
     if (!weight->view.compressed.codes) continue;
     room += compressed_words(weight->view);
-    ++suited;
+    ++compressed_count;
   }
-  return suited;
+  return compressed_count;
 }
 
 void make_experts(Experts* self, const std::vector<Weight*>& ups, const std::vector<Weight*>& downs,
@@ -113,35 +115,37 @@ void write_pieces(Pages& kv, const std::vector<int>& layers, const std::vector<i
   }
 }
 
-Shaping read_shaping(ShapingFields& fields, int vocabulary) {
+LogitAdjustments read_adjustments(AdjustmentFields& fields, int vocabulary) {
   auto& [bias, history, prompt_tokens, repetition, frequency, presence, allowed] = fields;
-  Shaping shaping{std::move(bias), nullptr, 0, prompt_tokens, repetition, frequency, presence};
+  LogitAdjustments adjustments{std::move(bias), nullptr, 0, prompt_tokens,
+                               repetition, frequency, presence};
   const auto check = [&](int token) { require(0 <= token && token < vocabulary, "no such token"); };
-  for (const auto& entry : shaping.bias) check(entry.first);
+  for (const auto& entry : adjustments.bias) check(entry.first);
   if (history) {
-    shaping.history = history->data();
-    shaping.history_tokens = static_cast<int>(history->size());
-    for (int at = 0; at < shaping.history_tokens; ++at) check(shaping.history[at]);
+    adjustments.history = history->data();
+    adjustments.history_tokens = static_cast<int>(history->size());
+    for (int at = 0; at < adjustments.history_tokens; ++at) check(adjustments.history[at]);
   }
   if (allowed.size()) {
     require(static_cast<int>(allowed.size()) >= divide_up(vocabulary, 8), "the mask is too short");
-    shaping.allowed = static_cast<const uint8_t*>(allowed.data());
+    adjustments.allowed = static_cast<const uint8_t*>(allowed.data());
   }
-  return shaping;
+  return adjustments;
 }
 
-std::vector<SampleFields> sample(Stream& stream, Rows& logits, std::vector<DrawFields> fields) {
-  std::vector<Draw> draws;
-  for (auto& [temperature, top_k, top_p, uniform, top, suppress, min_p, shaping, given] : fields) {
-    require(given < logits.view.width, "no such token");
-    draws.push_back({temperature, top_k, top_p, uniform, top, std::move(suppress), min_p});
-    draws.back().given = given;
-    if (shaping) draws.back().shaping = read_shaping(*shaping, logits.view.width);
+std::vector<SampleFields> sample(Stream& stream, Rows& logits, std::vector<SamplingFields> fields) {
+  std::vector<SamplingParams> params;
+  for (auto& [temperature, top_k, top_p, uniform, top, suppress, min_p, adjustments, forced_token] :
+       fields) {
+    require(forced_token < logits.view.width, "no such token");
+    params.push_back({temperature, top_k, top_p, uniform, top, std::move(suppress), min_p});
+    params.back().forced_token = forced_token;
+    if (adjustments) params.back().adjustments = read_adjustments(*adjustments, logits.view.width);
   }
   nb::gil_scoped_release released;
   std::vector<SampleFields> samples;
-  for (Sample& drawn : stream.sample(logits, draws)) {
-    samples.emplace_back(drawn.token, drawn.logprob, std::move(drawn.top));
+  for (Sample& sampled : stream.sample(logits, params)) {
+    samples.emplace_back(sampled.token, sampled.logprob, std::move(sampled.top));
   }
   return samples;
 }

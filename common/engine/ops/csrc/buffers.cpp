@@ -12,7 +12,9 @@ namespace {
 
 int padded(int width) { return divide_up(width, 2 * kLanes) * 2 * kLanes; }
 
-// Calls `move(in page, on wire)` on matching bf16 values: keys in pairs, values one by one.
+// Copies one bf16 piece between a page and the wire's layout, in the direction that `move` sets.
+// Keys go through `move(in page, on wire, bytes)` two dimensions at a time. Values go through
+// `move.pairs`, since a page interleaves the values of two tokens.
 template <class Move>
 void walk_piece(PagesView pages, int page, char* piece, Move move) {
   const int dim = pages.head_dim;
@@ -52,7 +54,7 @@ void walk_int8_piece(PagesView pages, int page, char* piece, Move move) {
     char *wire_keys = piece + row * dim, *wire_values = wire_keys + rows * dim;
     for (int d = 0; d < dim; d += 2) move(keys + key_index(token, d), wire_keys + d, 2);
     for (int d = 0; d < dim; ++d) move(values + value_index(token, d), wire_values + d, 1);
-    // A scale is a float whose low half is always zero.
+    // A page holds each bf16 scale as a float, so only the float's high 16 bits go on the wire.
     for (int side = 0; side < 2; ++side) {
       char* scale = reinterpret_cast<char*>(pages.scales(page, head) + side * kLanes + token);
       move(scale + 2, piece + 2 * (rows * dim + side * rows + row), 2);
@@ -106,7 +108,8 @@ Memory::Memory(size_t bytes)
 
 Memory::~Memory() { munmap(data_, bytes_); }
 
-// A spare row, since a head that is no multiple of 16 wide is read a whole vector at a time.
+// There is one spare row, because kernels read a head 16 floats at a time, and so read past the end
+// of a head whose width is no multiple of 16.
 Rows::Rows(int capacity, int width)
     : capacity(capacity),
       memory(sizeof(float) * (capacity + 1) * padded(width)),

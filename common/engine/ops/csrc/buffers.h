@@ -12,7 +12,7 @@ constexpr int divide_up(int count, int size) { return (count + size - 1) / size;
 // Throws std::invalid_argument unless `holds`.
 void require(bool holds, const char* problem);
 
-// Zeroed, and not resident until it is touched.
+// An anonymous mapping: it starts zeroed, and takes no physical memory until it is touched.
 class Memory {
  public:
   explicit Memory(size_t bytes);
@@ -40,7 +40,8 @@ struct Operand {
   const OperandView view;
 };
 
-// Paged KV for every layer. Pieces cross to and from the wire as common/kv/layout.py has them.
+// Paged KV for every layer. `read` and `write` convert pieces to and from the wire's layout, which
+// common/kv/layout.py defines.
 class Pages {
  public:
   Pages(int layers, int count, int kv_heads, int head_dim, KvKind kind = KvKind::kPlain);

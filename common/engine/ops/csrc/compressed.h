@@ -1,4 +1,5 @@
-// The product of a few rows with compressed weights. It has the same bits as with the plain ones.
+// The product of a few rows with compressed weights. Its bits equal those from uncompressed
+// weights.
 #pragma once
 
 #include "matmul.h"
@@ -10,7 +11,7 @@ static_assert(kCompressedRows <= kTileRows, "the rows must be those of one tile"
 
 INLINE Vec in_both_halves(Vec words, uint32_t mask) { return words & broadcast_word(mask * 0x10001); }
 
-// One of a square's eight vectors; see CompressedView.
+// Decompresses vector `pair` of a square's eight. CompressedView describes the encoding.
 INLINE Vec expand(const uint32_t* codes, Vec base, int pair) {
   if (pair < 6) return add_words(in_both_halves(load(codes + pair * kLanes), 0x87ff), base);
   const uint32_t* three = codes + (pair - 6) * 3 * kLanes;
@@ -22,7 +23,8 @@ INLINE Vec expand(const uint32_t* codes, Vec base, int pair) {
   return add_words(word, base);
 }
 
-// A square whose header is not a plain base.
+// Returns the bf16 form of a square whose header has its top bit set: the square is either kept
+// whole, or has one value that did not fit its 12 bits.
 INLINE const uint32_t* expand_unusual(const CompressedView& weight, const uint32_t* codes,
                                       uint32_t header, uint32_t* square) {
   const uint32_t base = header >> 23 & 0xff;
@@ -65,20 +67,21 @@ __attribute__((noinline)) void multiply_compressed(const Element* x, const Weigh
     UNROLL for (int r = 0; r < Rows; ++r) sum[c][r] = broadcast(0);
   }
   for (int step = 0; step < steps; ++step, x += kTileStep, codes += kCodeWords) {
-    // Near the end of a panel, fetching goes on in the next group's.
+    // Near the end of a panel, prefetching moves on to the next group of panels.
     const ptrdiff_t ahead =
         kLeadSteps * kCodeWords + (step >= steps - kLeadSteps ? (Width - 1) * stride : 0);
     __builtin_prefetch(headers + Width * (steps + step), 0, 2);
     UNROLL for (int c = 0; c < Width; ++c) {
-      const uint32_t* own = codes + c * stride;
+      const uint32_t* square_codes = codes + c * stride;
       UNROLL for (int line = 0; line < 6; ++line) {
-        __builtin_prefetch(own + ahead + line * kLanes, 0, 2);
+        __builtin_prefetch(square_codes + ahead + line * kLanes, 0, 2);
       }
-      // Or the compiler would load the inputs once for all columns, and spill the sums.
+      // Without this barrier the compiler loads the inputs once for all columns, and spills the
+      // sums.
       asm volatile("" ::: "memory");
       const uint32_t header = headers[c * steps + step];
       if (__builtin_expect(header >> 31, 0)) {
-        const uint32_t* square = expand_unusual(weight.compressed, own, header, scratch);
+        const uint32_t* square = expand_unusual(weight.compressed, square_codes, header, scratch);
         for (int pair = 0; pair < 8; ++pair) {
           add_rows(x + 2 * pair, load(square + pair * kLanes), sum[c]);
         }
@@ -86,7 +89,7 @@ __attribute__((noinline)) void multiply_compressed(const Element* x, const Weigh
       }
       const Vec base = broadcast_word(header);
       UNROLL for (int pair = 0; pair < 8; ++pair) {
-        add_rows(x + 2 * pair, expand(own, base, pair), sum[c]);
+        add_rows(x + 2 * pair, expand(square_codes, base, pair), sum[c]);
       }
     }
   }

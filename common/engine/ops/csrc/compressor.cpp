@@ -13,7 +13,8 @@ constexpr uint32_t kUnusual = 1u << 31;
 
 size_t squares_in(WeightView weight) { return static_cast<size_t>(weight.panels) * weight.steps; }
 
-// Returns the square's header, but for the index of one that has to be kept whole.
+// Writes a square's codes to `words`, and returns its header. If the square has to be kept whole,
+// the caller must still add its index in `whole` to that header.
 uint32_t compress_square(const uint32_t* square, uint32_t* words) {
   uint16_t values[kValues], codes[2 * kCodeWords], largest = 0, misfits = 0;
   std::memcpy(values, square, sizeof values);
@@ -61,7 +62,8 @@ CompressedView compress(WeightView weight, uint32_t* room, std::vector<uint32_t>
       whole.insert(whole.end(), square, square + kSquareWords);
     }
   }
-  // With so many kept whole, as in a pruned model, the plain weight is faster.
+  // If over an eighth of the squares are kept whole, as in a pruned model, the uncompressed weight
+  // is faster.
   if (whole.size() / kSquareWords > std::min<size_t>(squares_in(weight) / 8, 0x7fffff)) {
     whole = std::vector<uint32_t>();
     return {};

@@ -7,9 +7,10 @@
 
 namespace kvrelay {
 
-// The room that `compress` needs, in whole cache lines.
+// How many words of `room` `compress` needs for this weight, rounded up to whole cache lines.
 size_t compressed_words(WeightView weight);
-// Squares that cannot be compressed go to `whole`, which must outlive the view.
+// Squares that cannot be compressed go to `whole`, which must outlive the view. The view is empty
+// if the weight is not worth compressing.
 CompressedView compress(WeightView weight, uint32_t* room, std::vector<uint32_t>& whole);
 
 }  // namespace kvrelay

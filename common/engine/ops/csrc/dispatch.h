@@ -8,10 +8,11 @@
 
 namespace kvrelay {
 
-// Those that this processor can run, fastest first.
+// The kernel sets that this processor can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();
 const Kernels& find_kernels(const std::string& name);
-// These, or their nearest kin whose inputs are not bf16 pairs.
+// Returns `kernels` if they hold matmul inputs as float32. Otherwise returns the variant for the
+// same instruction set that does.
 const Kernels& with_float32_inputs(const Kernels& kernels);
 
 }  // namespace kvrelay

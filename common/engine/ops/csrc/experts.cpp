@@ -11,7 +11,8 @@ namespace {
 
 constexpr int kMostExperts = 1024;
 
-// Takes the best of those still open. It finds one even if the values are NaN.
+// Returns the index of the largest value that is still `open`, and closes that index. It returns a
+// valid index even if the values are NaN.
 int take_best(const float* values, bool* open, int count) {
   int best = -1;
   for (int i = 0; i < count; ++i) {
@@ -21,15 +22,17 @@ int take_best(const float* values, bool* open, int count) {
   return best;
 }
 
-void close_worse_groups(const Routing& routing, const float* merits, bool* open, int count) {
+// Grouped routing: leaves open only the experts of the best `groups_per_token` groups. A group's
+// score is that of its best expert, or with sigmoid routing the sum of its best two.
+void close_worse_groups(const Routing& routing, const float* biased_scores, bool* open, int count) {
   const int size = count / routing.groups;
   float scores[kMostExperts];
   bool worse[kMostExperts];
   for (int group = 0; group < routing.groups; ++group) {
-    const float* own = merits + group * size;
+    const float* members = biased_scores + group * size;
     std::fill_n(worse, size, true);
-    scores[group] = own[take_best(own, worse, size)];
-    if (routing.sigmoid && size > 1) scores[group] += own[take_best(own, worse, size)];
+    scores[group] = members[take_best(members, worse, size)];
+    if (routing.sigmoid && size > 1) scores[group] += members[take_best(members, worse, size)];
   }
   std::fill_n(worse, routing.groups, true);
   for (int i = 0; i < routing.groups_per_token; ++i) take_best(scores, worse, routing.groups);
@@ -64,7 +67,7 @@ Experts::Experts(std::vector<WeightView> all_ups, std::vector<WeightView> all_do
 
 void Experts::choose(const Kernels& kernels, const float* logits, Choice* out) const {
   const int experts = count(), padded = divide_up(experts, kLanes) * kLanes;
-  float scores[kMostExperts], merits[kMostExperts], total = 0;
+  float scores[kMostExperts], biased_scores[kMostExperts], total = 0;
   if (routing.sigmoid) {
     kernels.exp_logits(logits, padded, 0, -1, scores);
     for (int i = 0; i < experts; ++i) scores[i] = 1 / (1 + scores[i]);
@@ -74,11 +77,11 @@ void Experts::choose(const Kernels& kernels, const float* logits, Choice* out) c
     for (int i = 0; i < experts; ++i) scores[i] /= total;
   }
   bool open[kMostExperts];
-  for (int i = 0; i < experts; ++i) merits[i] = scores[i] + bias[i], open[i] = true;
-  if (routing.groups > 1) close_worse_groups(routing, merits, open, experts);
+  for (int i = 0; i < experts; ++i) biased_scores[i] = scores[i] + bias[i], open[i] = true;
+  if (routing.groups > 1) close_worse_groups(routing, biased_scores, open, experts);
   total = 0;
   for (int rank = 0; rank < routing.per_token; ++rank) {
-    out[rank].expert = take_best(merits, open, experts);
+    out[rank].expert = take_best(biased_scores, open, experts);
     total += out[rank].weight = scores[out[rank].expert];
   }
   const float factor = routing.normalize ? routing.scale / (total + 1e-20f) : routing.scale;
@@ -100,7 +103,8 @@ void Stream::add_experts(const Operand& x, const Rows& scores, Experts& experts,
   queue_.push_back([this, &x, scores = scores.view, &experts, out = out.view, rows] {
     const RowsView results = run_experts(x, scores, experts, rows);
     const int per_token = experts.routing.per_token;
-    // In the token's own order of experts, which its neighbours cannot change.
+    // A token's results are added in the order in which it chose its experts, so the other tokens
+    // in the batch cannot change the sum.
     pool_.run(rows, threads_, [&](int row, int) {
       for (int rank = 0; rank < per_token; ++rank) {
         const Choice& choice = choices_[row * per_token + rank];
@@ -131,7 +135,8 @@ void Stream::expert_terms(const Operand& x, const Rows& scores, Experts& experts
   });
 }
 
-// Each expert's rows begin a tile of their own. Returns where, with the end of the last.
+// Gives each choice a slot, such that an expert's rows are adjacent and start on a tile boundary.
+// Returns each expert's first slot, followed by the end of the last expert's slots.
 std::vector<int> Stream::group_by_expert(Experts& experts, std::vector<int>& counts) {
   for (Choice& choice : choices_) {
     if (experts.has(choice.expert)) choice.slot = counts[choice.expert]++;
@@ -176,10 +181,10 @@ RowsView Stream::run_experts(const Operand& x, RowsView scores, Experts& experts
     if (counts[expert] == 0) continue;
     const OperandView inputs = part_of(slots_->inputs.view, firsts[expert], 0);
     const OperandView activated = part_of(slots_->activated.view, firsts[expert], 0);
-    const RowsView own{results.row(firsts[expert]), results.width, results.stride};
+    const RowsView out{results.row(firsts[expert]), results.width, results.stride};
     const int held = expert - experts.first;
     ups.push_back({{inputs, experts.ups[held], Finish::kActivate, {}, activated}, counts[expert]});
-    downs.push_back({{activated, experts.downs[held], Finish::kStore, own, {}}, counts[expert]});
+    downs.push_back({{activated, experts.downs[held], Finish::kStore, out, {}}, counts[expert]});
   }
   run_products(ups);
   run_products(downs);

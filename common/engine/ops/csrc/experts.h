@@ -8,7 +8,7 @@
 
 namespace kvrelay {
 
-// As in common/model/spec.py.
+// Mirrors `Routing` in common/model/spec.py, field for field.
 struct Routing {
   int per_token;
   bool normalize;
@@ -20,7 +20,7 @@ struct Routing {
 struct Choice {
   int expert;
   float weight;
-  int slot;  // its row among all the experts' rows
+  int slot;  // the token's row in the buffers that are grouped by expert
 };
 
 struct Experts {
@@ -32,10 +32,10 @@ struct Experts {
   // Fills `routing.per_token` choices, best first. `logits` is padded to a multiple of 16.
   void choose(const Kernels& kernels, const float* logits, Choice* out) const;
 
-  const int first;  // of those whose weights are here
+  const int first;  // the first expert whose weights this process holds
   const std::vector<WeightView> ups, downs;
   const Routing routing;
-  const std::vector<float> bias;  // counts in choosing, and not in the weights
+  const std::vector<float> bias;  // added to scores to choose experts, but not to weight them
   std::vector<std::atomic<uint64_t>> routed;
 };
 

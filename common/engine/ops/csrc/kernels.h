@@ -31,16 +31,18 @@ struct RowsView {
 struct OperandView {
   void* data;
   int steps;     // groups of 16 columns
-  bool float32;  // or else its values are rounded to bf16
+  bool float32;  // if false, the values are rounded to bf16
 };
 
-// A square's exponents nearly always lie within 16 of its largest, so 12 bits hold a weight exactly.
-// Its first six vectors keep their places, with exponents less a base. That frees bits 11 to 14 of
-// each value, and those of three vectors hold the seventh, and of the other three the eighth.
+// A square's exponents nearly always lie within 16 of its largest, so 12 bits hold a weight
+// exactly, and six vectors of codes hold the square's eight. Vectors 0 to 5 keep their places, with
+// a base subtracted from each exponent. That frees bits 11 to 14 of each value. The free bits of
+// vectors 0 to 2 hold vector 6, and those of vectors 3 to 5 hold vector 7.
 //
-// A header is the base, as the exponents of a pair of bf16 values. If its top bit is set, then
-// below the upper base come the index (8 bits) and magnitude (15) of one value that did not fit,
-// or, if the base is kKeptWhole, the square's index in `whole`.
+// Each square has a 32-bit header. Usually it is the base twice, placed as the exponents of a pair
+// of bf16 values. If its top bit is set, bits 23 to 30 are the base, and below them come the index
+// (8 bits) and magnitude (15 bits) of the one value that did not fit. If that base is kKeptWhole,
+// the square is not compressed, and the lower bits are its index in `whole`.
 constexpr int kCodeWords = 6 * kLanes;
 constexpr uint32_t kKeptWhole = 255;
 struct CompressedView {
@@ -48,11 +50,12 @@ struct CompressedView {
 };
 
 // SwiGLU is silu(even panel) * odd panel.
-enum class Activation { kNone, kSwiglu, kGelu };
+enum class Activation { kNone, kSwiglu, kGelu, kGeluErf };
 
-// Each head has an equal part of the panels, and its own columns of the input and the output.
+// Describes a weight that is a separate matrix for each head. Each head has an equal part of the
+// panels, and its own columns of the input and the output.
 struct ByHead {
-  int heads = 0;  // 0 for a weight that spans all columns
+  int heads = 0;  // 0 for an ordinary weight, which reads all input columns
   int input_first = 0, input_stride = 0, output_first = 0, output_stride = 0;
 };
 
@@ -60,9 +63,9 @@ struct ByHead {
 struct WeightView {
   const uint32_t* data;
   int panels, steps;
-  CompressedView compressed = {};  // if there is such a copy
+  CompressedView compressed = {};  // empty unless the weight has a compressed copy
   const float* bias = nullptr;
-  float scale = 1;  // after the bias
+  float scale = 1;  // applied after the bias is added
   Activation activation = Activation::kNone;
   ByHead by_head = {};
   const uint32_t* panel(int index) const {
@@ -70,8 +73,9 @@ struct WeightView {
   }
 };
 
-// With kLatent the values are the keys again, in their own layout. kInt8 has half-size squares, then
-// the keys' 16 scales and the values'.
+// What a head's part of a page holds. kPlain: bf16 keys, then values. kLatent: the same, but the
+// values are a second copy of the keys, in the values' layout. kInt8: half-size squares of keys and
+// of values, then the keys' 16 scales and the values' 16.
 enum class KvKind { kPlain, kLatent, kInt8 };
 
 // One layer's pages, [page][kv head][keys, values][step] squares. A key square's outputs are
@@ -90,7 +94,7 @@ struct PagesView {
   }
 };
 
-// Where a token's dimension is among a head's keys, and among its values.
+// The element index of dimension `d` of the token in `slot`, within a head's keys or its values.
 constexpr int key_index(int slot, int d) { return (d / 2 * kLanes + slot) * 2 + d % 2; }
 constexpr int value_index(int slot, int d) {
   return d / kLanes * 2 * kSquareWords + (slot / 2 * kLanes + d % kLanes) * 2 + slot % 2;
@@ -124,7 +128,7 @@ struct AttentionArgs {
   OperandView out;
   int first_key(int position) const { return window && position >= window ? position + 1 - window : 0; }
   int first_segment(int position) const { return first_key(position) / kSegmentTokens; }
-  // At the start of a thread's scratch, a segment of int8 pages is expanded.
+  // The words at the start of a thread's scratch into which a segment of int8 pages is expanded.
   int expanded_words() const {
     return pages.kind == KvKind::kInt8 ? kSegmentBlocks * 2 * pages.steps * kSquareWords : 0;
   }
@@ -142,7 +146,7 @@ struct Kernels {
   int tile_rows, compressed_rows, operand_bytes;
   // Writes the token's row times `scale` to `out`, or adds it.
   void (*embed)(WeightView table, int token, float scale, bool add, float* out);
-  // With a bias it is a layer norm, and without one an RMS norm.
+  // Computes a layer norm if there is a `bias`, and otherwise an RMS norm.
   void (*norm)(RowsView x, const float* gain, const float* bias, float eps, OperandView out,
                int row, int end);
   void (*norm_head)(float* head, const float* gain, int width, float eps);
@@ -152,17 +156,18 @@ struct Kernels {
   void (*add_scaled)(const float* x, float scale, float* out, int count);
   // `row` is a multiple of tile_rows, and `panel` is even.
   void (*linear)(const LinearArgs&, int row, int end_row, int panel, int end_panel);
-  // For 1 to compressed_rows rows.
+  // `linear` on the weight's compressed copy. `rows` is from 1 to compressed_rows.
   void (*linear_compressed)(const LinearArgs&, int rows, int panel, int end_panel);
   void (*rope_and_store)(RowsView qkv, RowsView rope, int heads, PagesView, Run);
-  // For the run's queries on this kv head, `scratch` has room for an operand and `partials` has
-  // one each.
+  // Attends a run's queries on one kv head. `scratch` needs room for expanded_words() and then for
+  // those queries as an operand. `partials` needs one entry for each query.
   void (*attend)(const AttentionArgs&, Run, int kv_head, void* scratch, Partial* partials);
-  // The same for a one-token run, in two halves, so that its segments can go to many threads.
+  // `attend` for a one-token run, in two phases, so that its segments can go to many threads:
+  // `attend_segment` for each segment, and then `merge_segments`.
   void (*attend_segment)(const AttentionArgs&, Run, int kv_head, int segment, void* scratch,
                          Partial* out);
   void (*merge_segments)(const AttentionArgs&, Run, int kv_head, Partial* segments);
-  // Logits come padded with -inf to a multiple of 16. NaN if any of them is.
+  // `logits` must be padded with -inf to a multiple of 16. Returns NaN if any logit is NaN.
   float (*max_logit)(const float* logits, int count);
   // Writes exp((logit - max) * scale) to `out` and returns the sum.
   float (*exp_logits)(const float* logits, int count, float max, float scale, float* out);

@@ -1,4 +1,4 @@
-// The one register-blocked product behind linear layers and both halves of attention.
+// The one register-blocked product, used by linear layers and by attention's QK and PV products.
 #pragma once
 
 #include "arithmetic.h"
@@ -21,7 +21,7 @@ INLINE void add_products(const float* x, const uint32_t* const* squares, int pai
     const Vec pairs = load(squares[column] + pair * kLanes);
     return High ? high_half(pairs) : low_half(pairs);
   };
-  // Whichever side is smaller stays in registers.
+  // The smaller side of the tile, inputs or weights, stays in registers.
   if constexpr (Width > Rows) {
     Vec input[Rows];
     UNROLL for (int r = 0; r < Rows; ++r) input[r] = broadcast(x[r * kLanes + 2 * pair + High]);
@@ -43,7 +43,7 @@ template <int Rows, int Width>
 INLINE void add_pair(const float* x, const uint32_t* const* squares, int pair,
                      Vec (&sum)[Rows][Width]) {
   add_products<Rows, Width, true>(x, squares, pair, sum);
-  // Makes the compiler load the weights again, where keeping them would spill a sum.
+  // This barrier makes the compiler load the weights again. Keeping them would spill a sum.
   asm volatile("" ::: "memory");
   add_products<Rows, Width, false>(x, squares, pair, sum);
 }
@@ -60,10 +60,12 @@ INLINE void add_pair(const uint16_t* x, const uint32_t* const* squares, int pair
   }
 }
 
-// `source.square(column, step)` finds the right-hand side. Meanwhile what will be wanted soon is
-// fetched: from `source.ahead(step)` words past the square, and on by `source.pace()` words for
-// each of its vectors. Fetching takes issue slots, so unless `Eager` it is done once a square.
-// `out` is [column][row in tile][16].
+// Multiplies `Rows` rows of `x` by `Width` columns of squares, into `out`, which is [column][row in
+// tile][16]. `source.square(column, step)` locates each square.
+//
+// The loop also prefetches later squares. It starts `source.ahead(step)` words past the current
+// square, and advances `source.pace()` words for each of that square's vectors. Prefetches take
+// issue slots, so unless `Eager` there is only one for each square.
 template <int Rows, int Width, bool Eager, class Source>
 __attribute__((noinline)) void multiply_tile(const Element* x, int steps, const Source source,
                                              int column, float* out) {
@@ -103,7 +105,7 @@ INLINE void multiply_columns(const Element* x, int steps, const Source& source, 
   }
 }
 
-// Up to kTileRows rows of `x` times any number of columns of squares.
+// Multiplies up to kTileRows rows of `x` by any number of columns of squares.
 template <int Rows = kTileRows, class Source>
 INLINE void multiply(const Element* x, int rows, int steps, const Source& source, int columns,
                      bool eager, float* out) {
@@ -117,12 +119,13 @@ INLINE void multiply(const Element* x, int rows, int steps, const Source& source
   multiply_columns<Rows, kWidth, true>(x, steps, source, 0, columns, out);
 }
 
+// Tells `multiply` where a weight's panels are, and what to prefetch.
 struct Panels {
   const uint32_t* first;
   ptrdiff_t stride;
-  ptrdiff_t lead, words;  // how far ahead fetching starts, and its pace
-  int last_step;          // from here on, it has run off the end of the panel
-  ptrdiff_t wrap;         // and goes on this much further
+  ptrdiff_t lead, words;  // how far ahead prefetching starts, and its advance for each vector
+  int last_step;          // from this step on, prefetching has passed the end of the panel
+  ptrdiff_t wrap;         // the extra distance from there to the next group of panels
 
   INLINE const uint32_t* square(int column, int step) const {
     return first + column * stride + step * kSquareWords;
@@ -161,9 +164,11 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
         store_elements(operand_at(args.activated, row + r, (panel + c) / 2), gated);
       }
     } else {
-      // The last panel may be there only to make their number even.
+      // The weight's last panel may be mere padding, added to make the number of panels even.
       for (int c = 0; c < smaller(panels, args.activated.steps - panel); ++c) {
-        const Vec value = weight.activation == Activation::kGelu ? gelu(product(c)) : product(c);
+        Vec value = product(c);
+        if (weight.activation == Activation::kGelu) value = gelu(value);
+        if (weight.activation == Activation::kGeluErf) value = gelu_erf(value);
         const Vec rounded = round_for(args.activated, value);
         store_elements(operand_at(args.activated, row + r, panel + c), rounded);
       }
@@ -171,7 +176,7 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
   }
 }
 
-// So that a tile's results do not wait for the lines that they go to.
+// Prefetches the cache lines that a tile's results go to, so that storing them does not stall.
 INLINE void fetch_outputs(const LinearArgs& args, int row, int rows, int panel, int panels) {
   for (int r = 0; r < rows; ++r) {
     for (int c = 0; c < panels; ++c) {
@@ -193,14 +198,16 @@ void linear(const LinearArgs& args, int first_row, int end_row, int panel, int e
   const int group = width > 2 ? kMostPanels : 2;
   for (; panel < end_panel; panel += group) {
     const int panels = smaller(group, end_panel - panel);
-    // One tile waits on memory, so it reads many panels at once and fetches just ahead in each.
+    // A single tile of rows is bound by memory bandwidth, so it reads many panels at once and
+    // prefetches just ahead in each.
     Panels source{args.weight.panel(panel), stride,
                   kLeadSteps * kSquareWords, kLanes,
                   steps - kLeadSteps,        (smaller(width, panels) - 1) * stride};
     for (int row = first_row; row < end_row; row += kTileRows) {
       const int rows = smaller(kTileRows, end_row - row);
       if (all_rows > kTileRows) {
-        // Several tiles each fetch their share of the next panels, so memory is never idle.
+        // With several tiles, each prefetches its share of the next panels, so memory is never
+        // idle.
         source.lead = group * stride + stride * (row - first_row) / all_rows;
         source.words = (kLanes * rows + all_rows - 1) / all_rows;
         source.wrap = 0;

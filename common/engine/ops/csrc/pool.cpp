@@ -8,12 +8,13 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Longer than the Python between two steps, so that a busy worker's helpers keep their cores.
+// Helper threads spin for longer than Python takes between two steps, so that they keep their cores
+// while the worker is busy.
 constexpr auto kSpinBeforeSleep = std::chrono::milliseconds(2);
-// A worker that died or froze while busy stops counting after this.
+// A worker whose stamp is older than this counts as idle, since it may have died or frozen.
 constexpr uint64_t kStaleNanoseconds = 1'000'000'000;
 
-// Yields now and then: the thread being waited for may need this very core.
+// One turn of a spin loop. It yields now and then, since the awaited thread may need this core.
 void relax(int& spins) {
   if (++spins % 64 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -45,7 +46,7 @@ void CoreShare::release() {
   if (stamps_) stamps_[slot_].store(0, std::memory_order_relaxed);
 }
 
-Pool::Pool(int threads) : size_(threads), stretches_(new Stretch[threads]), first_asleep_(threads) {
+Pool::Pool(int threads) : size_(threads), ranges_(new TaskRange[threads]), first_asleep_(threads) {
   for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&Pool::help, this, thread);
 }
 
@@ -70,7 +71,7 @@ void Pool::run(int tasks, int threads, Call call, const void* body) {
   for (int thread = 0; thread < threads; ++thread) {
     const uint64_t first = uint64_t(tasks) * thread / threads;
     const uint64_t end = uint64_t(tasks) * (thread + 1) / threads;
-    stretches_[thread].bounds.store(first | end << 32, std::memory_order_release);
+    ranges_[thread].bounds.store(first | end << 32, std::memory_order_release);
   }
   job_.fetch_add(1);
   if (first_asleep_.load() < threads) {
@@ -84,8 +85,8 @@ void Pool::run(int tasks, int threads, Call call, const void* body) {
   for (int spins = 0; unfinished_.load(std::memory_order_acquire) > 0;) relax(spins);
 }
 
-int Pool::take(int owner, bool from_front) {
-  std::atomic<uint64_t>& bounds = stretches_[owner].bounds;
+int Pool::claim_task(int owner, bool from_front) {
+  std::atomic<uint64_t>& bounds = ranges_[owner].bounds;
   uint64_t seen = bounds.load(std::memory_order_relaxed);
   while (static_cast<uint32_t>(seen) < seen >> 32) {
     const uint64_t rest = from_front ? seen + 1 : seen - (uint64_t{1} << 32);
@@ -99,7 +100,7 @@ int Pool::take(int owner, bool from_front) {
 void Pool::work(int thread) {
   int finished = 0;
   for (int offset = 0; offset < size_; ++offset) {
-    for (int task; (task = take((thread + offset) % size_, offset == 0)) >= 0; ++finished) {
+    for (int task; (task = claim_task((thread + offset) % size_, offset == 0)) >= 0; ++finished) {
       call_(body_, task, thread);
     }
   }

@@ -1,4 +1,5 @@
-// Threads that claim tasks as they go, so that one that loses its core holds up only one task.
+// A work-stealing thread pool. Threads claim one task at a time, so a thread that loses its core
+// delays only that task.
 #pragma once
 
 #include <atomic>
@@ -33,7 +34,7 @@ class Pool {
   int size() const { return size_; }
 
   // Calls `body(task, thread)` for each task on up to `threads` threads, the caller among them.
-  // Each starts on its own stretch of tasks, and then takes from the far end of the others'.
+  // Each thread starts on its own range of tasks, and then steals from the far end of the others'.
   template <class Body>
   void run(int tasks, int threads, const Body& body) {
     const Call call = [](const void* target, int task, int thread) {
@@ -44,18 +45,20 @@ class Pool {
 
  private:
   using Call = void (*)(const void*, int, int);
-  struct alignas(64) Stretch {
-    std::atomic<uint64_t> bounds{0};  // next task in the low half, end in the high
+  struct alignas(64) TaskRange {
+    // The next task is in the low 32 bits, and the range's end in the high 32.
+    std::atomic<uint64_t> bounds{0};
   };
 
   void run(int tasks, int threads, Call call, const void* body);
   void work(int thread);
-  int take(int owner, bool from_front);
+  int claim_task(int owner, bool from_front);
   void help(int thread);
 
   const int size_;
-  std::unique_ptr<Stretch[]> stretches_;
-  // Read only by a thread that has claimed a task, which keeps the job from ending.
+  std::unique_ptr<TaskRange[]> ranges_;
+  // `call_` and `body_` need no lock. A thread reads them only after it has claimed a task, and
+  // `run` cannot return until that task is done.
   Call call_ = nullptr;
   const void* body_ = nullptr;
   alignas(64) std::atomic<int> unfinished_{0};

@@ -1,4 +1,5 @@
-// int8 keys and values. A square has its bf16 layout at half the size, and each token has a scale.
+// int8 keys and values. An int8 square is laid out as a bf16 one, at half the size. Each token's
+// key and value have a scale each.
 #pragma once
 
 #include "arithmetic.h"
@@ -6,13 +7,14 @@
 namespace kvrelay {
 namespace {
 
-// Returns the scale: a bf16 value, rounded up so that no code passes 127.
+// Writes a head's int8 `codes` and returns their scale, or NaN if the head is not finite. The scale
+// is a bf16 value, rounded up so that no code passes 127.
 INLINE float quantize(const float* head, int dim, int steps, int8_t* codes) {
-  Vec largest = broadcast(0), poison = broadcast(0);
+  Vec largest = broadcast(0), nan_check = broadcast(0);
   for (int s = 0; s < steps; ++s) {
     const Vec values = first_lanes(dim - s * kLanes, load(head + s * kLanes), broadcast(0));
     largest = max(values & broadcast_word(0x7fffffff), largest);
-    poison = poison + (values - values);  // 0, or NaN
+    nan_check = nan_check + (values - values);  // 0, or NaN
   }
   const Vec least = broadcast_word((127 + kMinExponent) << 23);
   const Vec exact = max(least, broadcast(max_lane(largest) / 127));
@@ -23,7 +25,7 @@ INLINE float quantize(const float* head, int dim, int steps, int8_t* codes) {
     store(words, values / scale + broadcast(kRoundingShift));
     for (int i = 0; i < kLanes; ++i) codes[s * kLanes + i] = static_cast<int8_t>(words[i]);
   }
-  return sum_lanes(poison) == 0 ? max_lane(scale) : __builtin_nanf("");
+  return sum_lanes(nan_check) == 0 ? max_lane(scale) : __builtin_nanf("");
 }
 
 INLINE void store_quantized(const float* key, const float* value, PagesView pages, int page,
@@ -38,7 +40,7 @@ INLINE void store_quantized(const float* key, const float* value, PagesView page
   for (int d = 0; d < pages.steps * kLanes; ++d) values[value_index(slot, d)] = codes[d];
 }
 
-// Every code is exact in bf16. `next` is fetched meanwhile.
+// Converts int8 squares to bf16 ones, which hold every code exactly, and prefetches `next`.
 INLINE void expand_codes(const uint32_t* codes, int squares, const uint32_t* next, uint32_t* out) {
   for (int vector = 0; vector < squares * 8; ++vector) {
     if (vector % 2 == 0) __builtin_prefetch(next + vector * kLanes / 2, 0, 2);

@@ -10,17 +10,18 @@ namespace {
 void embed(WeightView table, int token, float scale, bool add, float* out) {
   const uint32_t* column = table.panel(token / kLanes) + token % kLanes;
   for (int s = 0; s < table.steps; ++s, out += kLanes) {
-    uint32_t halves[kLanes];
+    uint32_t widened[kLanes];
     for (int pair = 0; pair < 8; ++pair) {
       const uint32_t word = column[(s * 8 + pair) * kLanes];
-      halves[2 * pair] = word << 16, halves[2 * pair + 1] = word & 0xffff0000u;
+      widened[2 * pair] = word << 16, widened[2 * pair + 1] = word & 0xffff0000u;
     }
-    const Vec values = load(halves) * broadcast(scale);
+    const Vec values = load(widened) * broadcast(scale);
     store(out, add ? load(out) + values : values);
   }
 }
 
-// Whatever follows the row's end is masked: it is another head, or padding that may hold NaN.
+// Sixteen values of `in`, less `mean`. Lanes past `width` are zeroed, because they belong to
+// another head, or to padding that may hold NaN.
 INLINE Vec centred(const float* in, int width, int step, Vec mean) {
   return first_lanes(width - step * kLanes, load(in + step * kLanes) - mean, broadcast(0));
 }
@@ -45,7 +46,7 @@ void norm(RowsView x, const float* gain, const float* bias, float eps, OperandVi
     for (int s = 0; s < out.steps; ++s) {
       Vec normed = (load(in + s * kLanes) - mean) * scale * load(gain + s * kLanes);
       if (bias) normed = normed + load(bias + s * kLanes);
-      // Masked, or one row that overflowed would leave NaN in the padding for the next.
+      // Zero the padding, or a row that overflowed would leave NaN there for the buffer's next use.
       const Vec kept = first_lanes(x.width - s * kLanes, round_for(out, normed), broadcast(0));
       store_elements(operand_at(out, row, s), kept);
     }
@@ -63,7 +64,8 @@ void copy_row(OperandView from, int row, OperandView to, int to_row) {
   }
 }
 
-// Rounded twice, so that terms from several processes add up to the same.
+// out += x * scale, without an FMA. A sharded layer rounds each expert's product before it sends
+// and adds it, and an unsharded layer must get the same bits.
 void add_scaled(const float* x, float scale, float* out, int count) {
   for (int i = 0; i < count; i += kLanes) {
     store(out + i, load(out + i) + load(x + i) * broadcast(scale));
@@ -138,12 +140,12 @@ void rope_and_store(RowsView qkv, RowsView rope, int heads, PagesView pages, Run
 }
 
 float max_logit(const float* logits, int count) {
-  Vec best = broadcast(-__builtin_inff()), poison = broadcast(0);
+  Vec best = broadcast(-__builtin_inff()), nan_check = broadcast(0);
   for (int i = 0; i < count; i += kLanes) {
     best = max(load(logits + i), best);
-    poison = poison + min(broadcast(0), max(broadcast(0), load(logits + i)));  // 0, or NaN
+    nan_check = nan_check + min(broadcast(0), max(broadcast(0), load(logits + i)));  // 0, or NaN
   }
-  return max_lane(best) + sum_lanes(poison);
+  return max_lane(best) + sum_lanes(nan_check);
 }
 
 float exp_logits(const float* logits, int count, float max, float scale, float* out) {

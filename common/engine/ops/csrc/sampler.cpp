@@ -15,7 +15,7 @@ constexpr float kNatsWithMass = 28.0f;
 
 uint64_t mass_of(float weight) { return static_cast<int64_t>(weight * kMassOfBest); }
 
-// Our own, since C libraries differ in the last bit.
+// Stands in for std::log, whose last bit differs between C libraries.
 double natural_log(double x) {
   int exponent;
   const double fraction = 2 * std::frexp(x, &exponent);
@@ -49,7 +49,8 @@ std::vector<std::pair<int, float>> likeliest(const float* logits, int count, siz
 
 }  // namespace
 
-Sample Sampler::sample(const Kernels& kernels, float* logits, int count, const Draw& draw) {
+Sample Sampler::sample(const Kernels& kernels, float* logits, int count,
+                       const SamplingParams& params) {
   const int padded = divide_up(count, kLanes) * kLanes;
   std::fill(logits + count, logits + padded, -INFINITY);
   weights_.resize(padded);
@@ -58,65 +59,67 @@ Sample Sampler::sample(const Kernels& kernels, float* logits, int count, const D
 
   Sample result;
   double log_total = 0;
-  if (draw.top_logprobs >= 0) {
+  if (params.top_logprobs >= 0) {
     const float total = kernels.exp_logits(logits, padded, raw_max, 1.0f, weights_.data());
     log_total = raw_max + natural_log(total);
-    result.top = likeliest(logits, count, draw.top_logprobs);
+    result.top = likeliest(logits, count, params.top_logprobs);
     for (auto& entry : result.top) entry.second = static_cast<float>(entry.second - log_total);
   }
 
-  if (draw.given >= 0) {
-    result.token = draw.given;
+  if (params.forced_token >= 0) {
+    result.token = params.forced_token;
   } else {
     float* scores = logits;
-    if (draw.shaping) {  // on a copy, since the logprob is the model's own
-      shaped_.assign(logits, logits + padded);
-      scores = shaped_.data();
-      shape(scores, count, *draw.shaping);
+    if (params.adjustments) {  // adjust a copy, since logprobs come from the raw logits
+      adjusted_.assign(logits, logits + padded);
+      scores = adjusted_.data();
+      adjust(scores, count, *params.adjustments);
     }
-    for (int token : draw.suppress) scores[token] = -INFINITY;
-    const bool changed = draw.shaping || !draw.suppress.empty();
+    for (int token : params.suppress) scores[token] = -INFINITY;
+    const bool changed = params.adjustments || !params.suppress.empty();
     const float max = changed ? kernels.max_logit(scores, padded) : raw_max;
     if (!std::isfinite(max)) return {max < 0 ? kNothingAllowed : kNotFinite, 0, {}};
-    if (draw.temperature == 0) {
+    if (params.temperature == 0) {
       result.token = index_of(scores, max);
     } else {
-      kernels.exp_logits(scores, padded, max, 1.0f / draw.temperature, weights_.data());
-      result.token = pick(scores, count, max, draw);
+      kernels.exp_logits(scores, padded, max, 1.0f / params.temperature, weights_.data());
+      result.token = pick(scores, count, max, params);
     }
   }
-  if (draw.top_logprobs >= 0) result.logprob = static_cast<float>(logits[result.token] - log_total);
+  if (params.top_logprobs >= 0) result.logprob = static_cast<float>(logits[result.token] - log_total);
   return result;
 }
 
-void Sampler::shape(float* logits, int count, const Shaping& shaping) {
-  for (const auto& [token, bias] : shaping.bias) logits[token] += bias;
+void Sampler::adjust(float* logits, int count, const LogitAdjustments& adjustments) {
+  for (const auto& [token, bias] : adjustments.bias) logits[token] += bias;
 
   uses_.resize(count);
-  for (int at = 0; at < shaping.history_tokens; ++at) {
-    int& uses = uses_[shaping.history[at]];
-    uses = std::max(uses, 1) + (at >= shaping.prompt_tokens);
+  for (int at = 0; at < adjustments.history_tokens; ++at) {
+    int& uses = uses_[adjustments.history[at]];
+    uses = std::max(uses, 1) + (at >= adjustments.prompt_tokens);
   }
-  for (int at = 0; at < shaping.history_tokens; ++at) {
-    const int token = shaping.history[at], uses = std::exchange(uses_[token], 0) - 1;
+  for (int at = 0; at < adjustments.history_tokens; ++at) {
+    const int token = adjustments.history[at], uses = std::exchange(uses_[token], 0) - 1;
     if (uses < 0) continue;  // each token is penalised once
     float& logit = logits[token];
-    logit = logit < 0 ? logit * shaping.repetition_penalty : logit / shaping.repetition_penalty;
-    if (uses > 0) logit -= uses * shaping.frequency_penalty + shaping.presence_penalty;
+    logit = logit < 0 ? logit * adjustments.repetition_penalty
+                      : logit / adjustments.repetition_penalty;
+    if (uses > 0) logit -= uses * adjustments.frequency_penalty + adjustments.presence_penalty;
   }
 
-  for (int first = 0; shaping.allowed && first < count; first += 8) {
-    const int bits = shaping.allowed[first / 8];
+  for (int first = 0; adjustments.allowed && first < count; first += 8) {
+    const int bits = adjustments.allowed[first / 8];
     for (int i = 0; bits != 0xff && i < 8; ++i) {
       logits[first + i] = bits >> i & 1 ? logits[first + i] : -INFINITY;
     }
   }
 }
 
-// Top-k, top-p, min-p and the draw itself each keep a prefix of the tokens in order of likelihood.
-int Sampler::pick(const float* logits, int count, float max, const Draw& draw) {
+// Top-k, top-p, min-p and the random choice itself each keep a prefix of the tokens in order of
+// likelihood. Tokens are counted into buckets by logit, which finds a prefix without a full sort.
+int Sampler::pick(const float* logits, int count, float max, const SamplingParams& params) {
   bucket_of_.resize(count);
-  const float buckets_per_logit = (kBuckets - 1) / kNatsWithMass / draw.temperature;
+  const float buckets_per_logit = (kBuckets - 1) / kNatsWithMass / params.temperature;
   for (int token = 0; token < count; ++token) {
     const float bucket = (max - logits[token]) * buckets_per_logit;
     bucket_of_[token] = static_cast<int>(bucket < kBuckets - 1 ? bucket : kBuckets - 1);
@@ -134,17 +137,18 @@ int Sampler::pick(const float* logits, int count, float max, const Draw& draw) {
   const auto part = [&](double share) {
     return std::min(kept, static_cast<uint64_t>(share * static_cast<double>(kept)));
   };
-  if (draw.top_k > 0) kept = shortest_prefix(logits, draw.top_k, kept).mass;
-  if (draw.top_p < 1) kept = shortest_prefix(logits, count, part(draw.top_p)).mass;
-  if (draw.min_p > 0) {
-    const auto likely = [&](float weight) { return weight >= draw.min_p; };
+  if (params.top_k > 0) kept = shortest_prefix(logits, params.top_k, kept).mass;
+  if (params.top_p < 1) kept = shortest_prefix(logits, count, part(params.top_p)).mass;
+  if (params.min_p > 0) {
+    const auto likely = [&](float weight) { return weight >= params.min_p; };
     const auto tokens = std::count_if(weights_.begin(), weights_.begin() + count, likely);
     kept = shortest_prefix(logits, static_cast<int>(tokens), kept).mass;
   }
-  return shortest_prefix(logits, count, std::min(kept, part(draw.uniform) + 1)).last;
+  return shortest_prefix(logits, count, std::min(kept, part(params.uniform) + 1)).last;
 }
 
-// Ends at `most_tokens` or once it has `enough_mass`. Only the bucket where it ends is sorted.
+// The likeliest tokens, up to the point where they number `most_tokens` or have `enough_mass`. Only
+// the bucket in which that point lies is sorted.
 Sampler::Prefix Sampler::shortest_prefix(const float* logits, int most_tokens,
                                          uint64_t enough_mass) {
   int bucket = 0, tokens = 0;

@@ -1,4 +1,4 @@
-// Draws a token from a row of logits without sorting the vocabulary.
+// Samples a token from a row of logits without sorting the vocabulary.
 #pragma once
 
 #include <optional>
@@ -9,8 +9,9 @@
 
 namespace kvrelay {
 
-// Changes to the logits before a draw, in this order. The caller keeps the arrays alive.
-struct Shaping {
+// Changes to the logits before a token is chosen, applied in this order. The caller keeps the
+// arrays alive.
+struct LogitAdjustments {
   std::vector<std::pair<int, float>> bias;
   const int32_t* history = nullptr;  // the prompt, then the reply so far
   int history_tokens = 0, prompt_tokens = 0;
@@ -18,7 +19,7 @@ struct Shaping {
   const uint8_t* allowed = nullptr;  // a bit for each token, lowest first
 };
 
-struct Draw {
+struct SamplingParams {
   float temperature;  // 0 is greedy
   int top_k;          // 0 is no limit
   double top_p;
@@ -26,8 +27,8 @@ struct Draw {
   int top_logprobs;  // negative for no logprobs at all
   std::vector<int> suppress;
   float min_p = 0;
-  std::optional<Shaping> shaping = {};
-  int given = -1;  // a token to report on, in place of drawing one
+  std::optional<LogitAdjustments> adjustments = {};
+  int forced_token = -1;  // a token whose logprob is reported, in place of choosing one
 };
 
 constexpr int kNotFinite = -1, kNothingAllowed = -2;
@@ -38,11 +39,11 @@ struct Sample {
   std::vector<std::pair<int, float>> top;
 };
 
-// Scratch space for one thread.
+// A sampler holds scratch space, so each thread needs its own.
 class Sampler {
  public:
   // `logits` has room for padding to a multiple of 16, and is overwritten.
-  Sample sample(const Kernels& kernels, float* logits, int count, const Draw& draw);
+  Sample sample(const Kernels& kernels, float* logits, int count, const SamplingParams& params);
 
  private:
   struct Prefix {
@@ -51,12 +52,14 @@ class Sampler {
   };
   static constexpr int kBuckets = 1024;
 
-  void shape(float* logits, int count, const Shaping& shaping);
-  int pick(const float* logits, int count, float max, const Draw& draw);
+  void adjust(float* logits, int count, const LogitAdjustments& adjustments);
+  int pick(const float* logits, int count, float max, const SamplingParams& params);
   Prefix shortest_prefix(const float* logits, int most_tokens, uint64_t enough_mass);
 
-  std::vector<float> weights_, shaped_;
-  std::vector<int> uses_;  // of each token in the reply, plus one; all 0 between draws
+  std::vector<float> weights_, adjusted_;
+  // Indexed by token: 0 if the token is not in the history, or else 1 plus its count in the reply.
+  // All zero between calls.
+  std::vector<int> uses_;
   std::vector<uint16_t> bucket_of_;
   std::vector<int> members_;
   int counts_[kBuckets];

@@ -51,7 +51,10 @@ struct Digest {
   }
 };
 
-uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float32_inputs) {
+// `unusual` turns on what a Llama lacks: layer norm, a bias and scale, head norms, int8 KV, a
+// sliding window, experts and GELU.
+uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float32_inputs,
+                   bool exact_gelu = false) {
   constexpr int kWidth = 96, kHeads = 6, kKvHeads = 2, kDim = 32, kMlp = 112, kVocab = 1024;
   constexpr int kRows = 290, kPages = 24, kQkv = (kHeads + 2 * kKvHeads) * kDim;
   Noise noise;
@@ -59,7 +62,7 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
       to_out(noise, kWidth, kHeads * kDim), up(noise, 2 * kMlp, kWidth), down(noise, kWidth, kMlp);
   NoisyWeight plain_up(noise, 128, kWidth);
   up.view.activation = Activation::kSwiglu;
-  plain_up.view.activation = Activation::kGelu;
+  plain_up.view.activation = exact_gelu ? Activation::kGeluErf : Activation::kGelu;
   Experts experts(std::vector(kWidth, up.view), std::vector(kWidth, down.view),
                   {3, true, 0.5f, true, 4, 2}, std::vector<float>(kWidth));
   Rows head_gain(1, kDim);
@@ -83,13 +86,14 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
   int position = 0;
   for (int rows : {kRows, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 1}) {
     std::vector<int> tokens;
-    std::vector<Draw> draws;
+    std::vector<SamplingParams> params;
     for (int i = position; i < position + rows; ++i) {
       tokens.push_back(i * 37 % kVocab);
-      draws.push_back({i % 4 * 0.7f, i % 3 * 20, i % 2 ? 0.9 : 1.0, i % 97 / 97.0, 2, {i}});
+      params.push_back({i % 4 * 0.7f, i % 3 * 20, i % 2 ? 0.9 : 1.0, i % 97 / 97.0, 2, {i}});
       if (i % 5) continue;
-      draws.back().min_p = 0.01f;
-      draws.back().shaping = Shaping{{{i + 1, 2.5f}}, history.data(), i, i / 2, 1.3f, 0.2f, 0.4f};
+      params.back().min_p = 0.01f;
+      params.back().adjustments =
+          LogitAdjustments{{{i + 1, 2.5f}}, history.data(), i, i / 2, 1.3f, 0.2f, 0.4f};
     }
     const Batch batch({position}, {rows}, {page_table});
     stream.embed(table.view, tokens, 1.5f, false, x);
@@ -105,7 +109,7 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
     stream.linear(gated, down.view, x, rows, Finish::kAdd);
     stream.norm(x, gain, unusual, 1e-5f, normed, rows);
     stream.linear(normed, table.view, logits, rows, Finish::kStore);
-    for (const Sample& sample : stream.sample(logits, draws)) {
+    for (const Sample& sample : stream.sample(logits, params)) {
       require(sample.token >= 0 && std::isfinite(sample.logprob), "logits are not finite");
       digest.add(&sample.token, sizeof sample.token);
       digest.add(&sample.logprob, sizeof sample.logprob);
@@ -123,7 +127,8 @@ int main() {
     for (int threads : {1, 3}) {
       const unsigned long long digest = digest_of(*kernels, threads, false, false) ^
                                         digest_of(*kernels, threads, true, false) ^
-                                        digest_of(*kernels, threads, true, true);
+                                        digest_of(*kernels, threads, true, true) ^
+                                        digest_of(*kernels, threads, true, true, true);
       std::printf("%s %d %016llx\n", kernels->name, threads, digest);
     }
   }

@@ -9,9 +9,9 @@ namespace kvrelay {
 namespace {
 
 constexpr int kRowsPerTask = 16;
-// A linear task's input stays in the second-level cache while the weights stream past it.
+// A linear task's input is kept this small so that it stays in L2 while the weights stream past.
 constexpr int kInputBytesPerTask = 300 << 10;
-// Enough tasks for each thread that the last one to finish keeps the others waiting little.
+// With this many tasks each, the threads that finish first do not wait long for the last one.
 constexpr int kTasksPerThread = 8;
 
 }  // namespace
@@ -109,8 +109,8 @@ void Stream::queue_linear(const Operand& x, const LinearArgs& args, int output_c
   std::vector<Product> products;
   if (!cut.heads) products.push_back({args, rows});
   for (int head = 0; head < cut.heads; ++head) {
-    LinearArgs own = args;
-    WeightView& weight = own.weight;
+    LinearArgs head_args = args;
+    WeightView& weight = head_args.weight;
     weight.panels /= cut.heads;
     const int input = cut.input_first + head * cut.input_stride;
     const int output = cut.output_first + head * cut.output_stride;
@@ -124,13 +124,13 @@ void Stream::queue_linear(const Operand& x, const LinearArgs& args, int output_c
       weight.compressed.codes += squares * kCodeWords;
       weight.compressed.headers += squares;
     }
-    own.x = part_of(own.x, 0, input);
-    if (own.finish == Finish::kActivate) {
-      own.activated = part_of(own.activated, 0, output);
+    head_args.x = part_of(head_args.x, 0, input);
+    if (head_args.finish == Finish::kActivate) {
+      head_args.activated = part_of(head_args.activated, 0, output);
     } else {
-      own.out.data += output;
+      head_args.out.data += output;
     }
-    products.push_back({own, rows});
+    products.push_back({head_args, rows});
   }
   if (rows <= 0) return;
   queue_.push_back([this, products = std::move(products)]() mutable { run_products(products); });
@@ -152,14 +152,16 @@ void Stream::run_products(std::vector<Product>& products) {
   }
   pool_.run(tasks, threads_, [&](int task, int) {
     const auto is_before = [&](const Product& product) { return product.end_task <= task; };
-    const auto own = std::partition_point(products.begin(), products.end(), is_before);
-    if (own != products.begin()) task -= own[-1].end_task;
-    const int row = task / own->columns * own->band_rows, panel = task % own->columns * task_panels;
-    const int end_panel = std::min(own->args.weight.panels, panel + task_panels);
-    if (own->rows <= kernels.compressed_rows && own->args.weight.compressed.codes) {
-      return kernels.linear_compressed(own->args, own->rows, panel, end_panel);
+    const auto found = std::partition_point(products.begin(), products.end(), is_before);
+    if (found != products.begin()) task -= found[-1].end_task;
+    const int row = task / found->columns * found->band_rows;
+    const int panel = task % found->columns * task_panels;
+    const int end_panel = std::min(found->args.weight.panels, panel + task_panels);
+    if (found->rows <= kernels.compressed_rows && found->args.weight.compressed.codes) {
+      return kernels.linear_compressed(found->args, found->rows, panel, end_panel);
     }
-    kernels.linear(own->args, row, std::min(own->rows, row + own->band_rows), panel, end_panel);
+    kernels.linear(found->args, row, std::min(found->rows, row + found->band_rows), panel,
+                   end_panel);
   });
 }
 
@@ -197,20 +199,22 @@ void Stream::attend(const Rows& qkv, const Pages& pages, int layer, const Batch&
 
 void Stream::run_attention(const AttentionArgs& args, const Batch& batch) {
   const int kv_heads = args.pages.kv_heads, group = args.heads / kv_heads;
-  // Each thread has a Partial for each of a run's queries, then as much again for their operand.
+  // Each thread's scratch, measured in Partials, has one for each of a run's queries. After those
+  // comes room for an expanded int8 segment, and for the queries as an operand.
   const int expanded = divide_up(args.expanded_words(), sizeof(Partial) / sizeof(uint32_t));
   const int queries = kBlockTokens * group;
   const int scratch_per_thread = 2 * queries + kernels.tile_rows + expanded;
-  // With too few runs to go round, cut them finer: long ones by token, single tokens by segment.
-  const bool scarce =
+  // If there are too few runs to keep every thread busy, cut them finer: a run of many tokens by
+  // token, and a run of one token by segment.
+  const bool few_runs =
       threads_ > 1 && static_cast<int>(batch.runs.size()) * kv_heads < kTasksPerThread * threads_;
-  const int most_tokens = scarce ? kBlockTokens / 2 : kBlockTokens;
+  const int most_tokens = few_runs ? kBlockTokens / 2 : kBlockTokens;
   int partials = pool_.size() * scratch_per_thread;
   attention_tasks_.clear();
   merge_tasks_.clear();
   for (int head = 0; head < kv_heads; ++head) {
     for (const Run& run : batch.runs) {
-      if (scarce && run.tokens == 1 && run.position >= kSegmentTokens && !run.all_keys) {
+      if (few_runs && run.tokens == 1 && run.position >= kSegmentTokens && !run.all_keys) {
         merge_tasks_.push_back({run, head, -1, partials});
         const int last = run.position / kSegmentTokens;
         for (int segment = args.first_segment(run.position); segment <= last; ++segment) {
@@ -229,11 +233,11 @@ void Stream::run_attention(const AttentionArgs& args, const Batch& batch) {
   if (static_cast<int>(partials_.size()) < partials) partials_.resize(partials);
   pool_.run(static_cast<int>(attention_tasks_.size()), threads_, [&](int index, int thread) {
     const AttentionTask& task = attention_tasks_[index];
-    Partial* own = &partials_[thread * scratch_per_thread];
+    Partial* scratch = &partials_[thread * scratch_per_thread];
     if (task.segment < 0) {
-      kernels.attend(args, task.run, task.kv_head, own + queries, own);
+      kernels.attend(args, task.run, task.kv_head, scratch + queries, scratch);
     } else {
-      kernels.attend_segment(args, task.run, task.kv_head, task.segment, own + queries,
+      kernels.attend_segment(args, task.run, task.kv_head, task.segment, scratch + queries,
                              &partials_[task.partial]);
     }
   });
@@ -264,16 +268,16 @@ void Stream::run() {
   }
 }
 
-std::vector<Sample> Stream::sample(Rows& logits, const std::vector<Draw>& draws) {
+std::vector<Sample> Stream::sample(Rows& logits, const std::vector<SamplingParams>& params) {
   run();
   const int count = logits.view.width;
-  require(static_cast<int>(draws.size()) <= logits.capacity, "too many rows");
-  for (const Draw& draw : draws) {
-    for (int token : draw.suppress) require(0 <= token && token < count, "no such token");
+  require(static_cast<int>(params.size()) <= logits.capacity, "too many rows");
+  for (const SamplingParams& row_params : params) {
+    for (int token : row_params.suppress) require(0 <= token && token < count, "no such token");
   }
-  std::vector<Sample> samples(draws.size());
-  pool_.run(static_cast<int>(draws.size()), threads_, [&](int row, int thread) {
-    samples[row] = samplers_[thread].sample(kernels, logits.view.row(row), count, draws[row]);
+  std::vector<Sample> samples(params.size());
+  pool_.run(static_cast<int>(params.size()), threads_, [&](int row, int thread) {
+    samples[row] = samplers_[thread].sample(kernels, logits.view.row(row), count, params[row]);
   });
   return samples;
 }

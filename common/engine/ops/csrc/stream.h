@@ -30,7 +30,8 @@ class Stream {
   void linear(const Operand& x, WeightView weight, Rows& out, int rows, Finish finish);
   void activate(const Operand& x, WeightView weight, Operand& out, int rows);
   void add_experts(const Operand& x, const Rows& scores, Experts& experts, Rows& out, int rows);
-  // Each row's experts, and in that order the weighted result of each that is here.
+  // For a sharded layer. Writes each row's chosen experts to `chosen`. Writes the weighted results
+  // of the experts that this process holds to consecutive rows of `terms`, in the same order.
   void expert_terms(const Operand& x, const Rows& scores, Experts& experts, Rows& chosen,
                     Rows& terms, int rows);
   void rope_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer, const Batch& batch);
@@ -39,14 +40,15 @@ class Stream {
   void keep_rows(Rows& x, std::vector<int> rows);
 
   void run();
-  // Runs what is queued, then draws from the first rows of `logits`.
-  std::vector<Sample> sample(Rows& logits, const std::vector<Draw>& draws);
+  // Runs the queued ops, then samples one row of `logits` for each of `params`.
+  std::vector<Sample> sample(Rows& logits, const std::vector<SamplingParams>& params);
 
   const Kernels& kernels;
   CoreShare cores;
 
  private:
-  // One run on one kv head: all of it, or one segment whose result goes to `partial`.
+  // Attention for one run on one kv head. If `segment` is negative the task covers all the keys.
+  // Otherwise it covers that segment, and leaves its result at `partials_[partial]`.
   struct AttentionTask {
     Run run;
     int kv_head, segment, partial;
@@ -55,7 +57,7 @@ class Stream {
   struct Product {
     LinearArgs args;
     int rows;
-    int band_rows = 0, columns = 0, end_task = 0;  // how it is cut into tasks
+    int band_rows = 0, columns = 0, end_task = 0;  // how `run_products` cuts the product into tasks
   };
   // Tokens' rows, grouped by expert.
   struct Slots {
@@ -66,18 +68,20 @@ class Stream {
   void check(const Operand& operand, int rows, int steps) const;
   void check(const Operand& x, const Rows& scores, const Experts&, const Rows& out, int rows) const;
   int query_heads(const Rows& qkv, const Pages& pages, const Batch& batch) const;
-  // From the start of a tile, and of a step, on.
+  // A view of `operand` that starts at `row` and `column`. `row` must be a multiple of tile_rows,
+  // and `column` of 16.
   OperandView part_of(OperandView operand, int row, int column) const;
   void queue_linear(const Operand& x, const LinearArgs& args, int output_columns, int rows);
   void run_products(std::vector<Product>& products);
   std::vector<int> group_by_expert(Experts& experts, std::vector<int>& counts);
-  // Returns the results, by slot.
+  // Routes the rows and runs their experts. Returns the unweighted results, indexed by
+  // Choice::slot.
   RowsView run_experts(const Operand& x, RowsView scores, Experts& experts, int rows);
   void run_attention(const AttentionArgs& args, const Batch& batch);
 
   const bool float32_inputs_;
   Pool pool_;
-  int threads_ = 1;  // for the op that is running
+  int threads_ = 1;  // how many threads the current op may use
   std::vector<std::function<void()>> queue_;
   std::vector<AttentionTask> attention_tasks_, merge_tasks_;
   std::vector<Partial> partials_;

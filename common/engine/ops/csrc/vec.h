@@ -15,7 +15,8 @@
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-// Unnamed, so that the linker never lends one instruction set's code to another.
+// The namespace is unnamed so that the linker never substitutes one instruction set's copy of an
+// inline function for another's.
 namespace kvrelay {
 namespace {
 
@@ -34,7 +35,8 @@ constexpr int kRegisterLanes = 4, kTileRows = 2;
 constexpr int tile_width(int rows) { return rows == 1 ? 2 : 1; }
 #endif
 
-// Up to this many rows, memory is so much the limit that expanding compressed weights pays.
+// A product of up to this many rows is so bound by memory bandwidth that reading compressed weights
+// saves more time than expanding them costs.
 #if defined(KVRELAY_BF16_DOT)
 constexpr int kCompressedRows = 8;
 #elif defined(KVRELAY_AVX512)
@@ -45,8 +47,8 @@ constexpr int kCompressedRows = 2;
 constexpr int kCompressedRows = 0;
 #endif
 
-// Where matmul input stays in bf16 pairs. Portable code shares that layout with vdpbf16ps, so
-// that it is tested on every machine.
+// kPairedOperand says whether matmul inputs are stored as bf16 pairs, or as float32. vdpbf16ps
+// needs pairs. The portable kernels use them too, so that the layout is tested on every machine.
 #if defined(KVRELAY_BF16_DOT) || defined(KVRELAY_PORTABLE)
 constexpr bool kPairedOperand = true;
 using Element = uint16_t;
@@ -118,7 +120,7 @@ INLINE Vec add_words(Vec a, Vec b) { EACH_PART((Floats)((Words)a.part[i] + (Word
 INLINE Vec shift_left(Vec a, int bits) { EACH_PART((Floats)((Words)a.part[i] << bits)); }
 INLINE Vec shift_right(Vec a, int bits) { EACH_PART((Floats)((Words)a.part[i] >> bits)); }
 INLINE Vec fma(Vec a, Vec b, Vec c) { EACH_PART(fused(a.part[i], b.part[i], c.part[i])); }
-// Both give `b` when either is NaN.
+// `max` and `min` return `b` when either argument is NaN.
 INLINE Vec max(Vec a, Vec b) { EACH_PART(a.part[i] > b.part[i] ? a.part[i] : b.part[i]); }
 INLINE Vec min(Vec a, Vec b) { EACH_PART(a.part[i] < b.part[i] ? a.part[i] : b.part[i]); }
 // Lanes where a < b, comparing their bits as integers, come from `yes`; others from `no`.
@@ -132,7 +134,7 @@ INLINE Halves load_half_part(const void* from, int index) {
   return part;
 }
 
-// Sixteen 16-bit values, one to a lane.
+// Loads sixteen 16-bit values, and zero-extends each into a lane.
 INLINE Vec load_halves(const void* from) {
 #if defined(KVRELAY_AVX512)
   return {{(Floats)_mm512_cvtepu16_epi32((__m256i)load_half_part(from, 0))}};
@@ -153,7 +155,7 @@ INLINE void store(void* to, Vec v) {
   }
 }
 
-// Where an Element is 16 bits, `v` holds bf16 values.
+// Stores `v` as matmul input. If an Element is 16 bits, `v` must already be rounded to bf16.
 INLINE void store_elements(Element* to, Vec v) {
   if constexpr (kPairedOperand) {
     UNROLL for (int i = 0; i < kRegisters; ++i) {

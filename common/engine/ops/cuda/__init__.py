@@ -1,1 +1,1 @@
-"""The ops for GPUs. All but `flash.py` and `device.Card` also runs on torch's CPU device."""
+"""The ops for GPUs. Everything but `flash.py` and `device.Card` also runs on a CPU."""

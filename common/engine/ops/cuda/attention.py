@@ -1,4 +1,4 @@
-"""What an attention provides, and kvrelay's own."""
+"""The interface of an attention back end, and kvrelay's own implementation in Triton."""
 
 from functools import cache
 from typing import Any, Protocol
@@ -13,9 +13,10 @@ from common.engine.ops.cuda.pages import DevicePages
 from common.kv.layout import KvLayout
 
 _NO_WINDOW = 1 << 30
-_LEAST_SIDE = 16  # of a tensor core's product
-_STREAM_PROGRAMS = 16  # for each processor, about so many share the streams' segments
-_MERGED_VALUES = 512  # by one program
+_LEAST_SIDE = 16  # the smallest matrix side that a tensor core multiplies
+# The streams' segments are spread over about this many programs for each multiprocessor.
+_STREAM_PROGRAMS = 16
+_MERGED_VALUES = 512  # how many output values one program of `merge_segments` handles
 
 
 class Attention(Protocol):
@@ -31,12 +32,12 @@ class Attention(Protocol):
         window: int,
         out: Tensor,
     ) -> None:
-        """`qkv` and `out` are the sequences' own rows, which begin with their queries."""
+        """`qkv` and `out` hold only these sequences' rows. Queries come first in a `qkv` row."""
 
 
 class PagedAttention:
     def __init__(self, device: Device, *, one_shape: bool = False) -> None:
-        """With `one_shape`, a stream's few queries get a tile as tall as a prompt's."""
+        """With `one_shape`, streams use the prompts' tall query tile in place of a short one."""
         self._device, self._one_shape = device, one_shape
         self.name = "kvrelay's paged attention" + " in one shape" * one_shape
 
@@ -53,9 +54,11 @@ class PagedAttention:
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
         heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
         are_streams, group = sequences.partial_starts is not None, heads // layout.kv_heads
-        shape = _shape(layout, are_streams and not self._one_shape, device.shared_bytes)
-        slices = layout.kv_heads * cdiv(layout.head_dim, shape["SLICE"])
-        tiles = cdiv(sequences.most_queries * group, shape["ROWS"])
+        constants = _kernel_constants(
+            layout, are_streams and not self._one_shape, device.shared_bytes
+        )
+        slices = layout.kv_heads * cdiv(layout.head_dim, constants["SLICE"])
+        tiles = cdiv(sequences.most_queries * group, constants["ROWS"])
         partials, splits = None, 1
         if are_streams:
             partials = qkv.new_empty(MOST_PARTIALS, heads, layout.head_dim + kernels.TRAILER.value)
@@ -69,7 +72,7 @@ class PagedAttention:
             *(qkv.stride(0), sequences.table.stride(0), float(scale), window, splits),
             GROUP=group,
             CAUSAL=sequences.causal,
-            **shape,
+            **constants,
         )
         if are_streams:
             width = next_power_of_2(layout.head_dim)
@@ -85,8 +88,12 @@ class PagedAttention:
 
 
 @cache
-def _shape(layout: KvLayout, is_low: bool, shared_bytes: int) -> dict[str, Any]:
-    """Only `KEYS` and the cut into `FRONT` and `BACK` affect the bits, so heads decide those."""
+def _kernel_constants(layout: KvLayout, short_tile: bool, shared_bytes: int) -> dict[str, Any]:
+    """The attention kernel's compile-time constants.
+
+    Only `KEYS` and the cut into `FRONT` and `BACK` affect a result's bits, so those depend on the
+    head size alone, and never on the batch or the card.
+    """
     dim = layout.head_dim
     padded = max(next_power_of_2(dim), _LEAST_SIDE)
     front, back = padded, 0
@@ -95,7 +102,7 @@ def _shape(layout: KvLayout, is_low: bool, shared_bytes: int) -> dict[str, Any]:
     keys, tall = (64, 128) if padded <= 128 else (32, 64) if padded == 256 else (16, 32)
     if dim < padded <= 128:  # the masks of a padded head need registers too
         keys = 32
-    rows, values = _LEAST_SIDE if is_low else tall, min(padded, 128)
+    rows, values = _LEAST_SIDE if short_tile else tall, min(padded, 128)
     room = shared_bytes - 2 * rows * (front + back) - 4096
     return {
         "KV_HEADS": layout.kv_heads,

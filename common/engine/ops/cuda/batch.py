@@ -10,14 +10,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.interface import Span
-from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.kv.blocks import blocks_covering
 
-SEGMENT_TOKENS = 1024  # part of the arithmetic: another size gives other bits
-MOST_PARTIALS = 2048  # segments of all the streams in a step; further streams pass for prompts
-_FEW_QUERIES = 16  # a stream's, with its drafts
+SEGMENT_TOKENS = 1024  # keys in a softmax segment; another size gives other bits
+# The most partial results, one for each segment of each stream token, that a step has room for.
+# Streams beyond this limit are attended as prompts are.
+MOST_PARTIALS = 2048
+_FEW_QUERIES = 16  # a chunk of up to this many tokens counts as a stream with its draft tokens
 
 Ints = NDArray[Any]
 
@@ -29,7 +31,7 @@ class Sequences:
     Each of a stream's tokens is a sequence of its own. The tensors are int32.
     """
 
-    rows: slice  # of the step
+    rows: slice  # which of the step's rows these sequences are
     causal: bool
     most_queries: int
     table: Tensor  # [sequence][wide page], padded with zeros
@@ -43,14 +45,17 @@ class Sequences:
 
 
 class BatchPlan:
-    """The same on the host. The scheduler puts streams first, and they get a call of their own."""
+    """A step's positions, block tables and lengths, computed on the host.
 
-    def __init__(self, spans: Sequence[Span], causal: bool) -> None:
-        self.counts = np.array([len(span.tokens) for span in spans])
-        self.ends = self.counts + [span.start for span in spans]
-        self.table, row_starts = _block_table(spans, self.ends), _running_sums(self.counts)
+    The scheduler puts streams first, and they get an attention call of their own.
+    """
+
+    def __init__(self, chunks: Sequence[ScheduledChunk], causal: bool) -> None:
+        self.counts = np.array([len(chunk.tokens) for chunk in chunks])
+        self.ends = self.counts + [chunk.start for chunk in chunks]
+        self.table, row_starts = _block_table(chunks, self.ends), _running_sums(self.counts)
         self.rows = int(row_starts[-1])
-        owners = np.repeat(np.arange(len(spans)), self.counts)
+        owners = np.repeat(np.arange(len(chunks)), self.counts)
         self.positions = np.arange(self.rows) + (self.ends - row_starts[1:])[owners]
         wide_pages = self.table[owners, self.positions // WIDE_TOKENS]
         self.slots = wide_pages * WIDE_TOKENS + self.positions % WIDE_TOKENS
@@ -73,8 +78,8 @@ class DeviceBatch:
     calls: list[Sequences]
 
 
-def upload_batch(spans: Sequence[Span], causal: bool, device: Device) -> DeviceBatch:
-    plan = BatchPlan(spans, causal)
+def upload_batch(chunks: Sequence[ScheduledChunk], causal: bool, device: Device) -> DeviceBatch:
+    plan = BatchPlan(chunks, causal)
     rows, prompts = plan.stream_rows, slice(plan.streams, None)
     streams = plan.stream_table, np.arange(rows + 1), plan.positions[:rows] + 1, plan.partial_starts
     others = plan.table[prompts], _running_sums(plan.counts[prompts]), plan.ends[prompts]
@@ -88,7 +93,7 @@ def upload_batch(spans: Sequence[Span], causal: bool, device: Device) -> DeviceB
 
 
 class PaddedBatch(DeviceBatch):
-    """Up to so many rows of streams, in memory that never moves, as a CUDA graph needs."""
+    """A batch of streams, padded to `rows`, in memory that never moves, as a CUDA graph needs."""
 
     def __init__(self, rows: int, context: int, device: Device) -> None:
         self.rows, self._width, self._device = rows, -(-context // WIDE_TOKENS), device
@@ -104,31 +109,36 @@ class PaddedBatch(DeviceBatch):
 
     def fill(self, plan: BatchPlan) -> None:
         positions, slots, table, _, lengths, partial_starts = arrays = self._padding()
-        own = slice(plan.rows)
-        positions[own], slots[own], lengths[own] = plan.positions, plan.slots, plan.positions + 1
-        table[own, : plan.table.shape[1]] = plan.stream_table
-        partial_starts[own] = plan.partial_starts
+        used = slice(plan.rows)
+        positions[used], slots[used], lengths[used] = plan.positions, plan.slots, plan.positions + 1
+        table[used, : plan.table.shape[1]] = plan.stream_table
+        partial_starts[used] = plan.partial_starts
         self._packed.copy_(self._device.upload(_pack(arrays)))
 
 
 def _offsets(arrays: Sequence[Ints]) -> list[int]:
-    """Each is a multiple of 16 bytes, or Triton would compile a kernel for each alignment."""
-    offsets: list[int] = _running_sums(np.array([-(-own.size // 4) * 4 for own in arrays])).tolist()
+    """Where each array starts in the packed buffer, followed by the buffer's size.
+
+    Every offset is a multiple of 16 bytes, or Triton would compile a kernel for each alignment.
+    """
+    offsets: list[int] = _running_sums(
+        np.array([-(-array.size // 4) * 4 for array in arrays])
+    ).tolist()
     return offsets
 
 
 def _pack(arrays: Sequence[Ints]) -> NDArray[np.int32]:
-    """So that one copy takes them all to the device."""
+    """Joins the arrays in one buffer, so that a single copy takes them all to the device."""
     *offsets, size = _offsets(arrays)
     packed = np.zeros(size, np.int32)
-    for own, offset in zip(arrays, offsets, strict=True):
-        packed[offset : offset + own.size] = own.ravel()
+    for array, offset in zip(arrays, offsets, strict=True):
+        packed[offset : offset + array.size] = array.ravel()
     return packed
 
 
 def _unpack(packed: Tensor, arrays: Sequence[Ints]) -> list[Tensor]:
     pairs = zip(arrays, _offsets(arrays), strict=False)
-    return [packed[offset : offset + own.size].view(own.shape) for own, offset in pairs]
+    return [packed[offset : offset + array.size].view(array.shape) for array, offset in pairs]
 
 
 def _running_sums(counts: Ints) -> NDArray[np.int32]:
@@ -137,12 +147,12 @@ def _running_sums(counts: Ints) -> NDArray[np.int32]:
     return sums
 
 
-def _block_table(spans: Sequence[Span], ends: Ints) -> NDArray[np.int32]:
-    table = np.zeros((len(spans), -(-ends.max() // WIDE_TOKENS)), np.int32)
-    for row, span, end in zip(table, spans, ends.tolist(), strict=True):
+def _block_table(chunks: Sequence[ScheduledChunk], ends: Ints) -> NDArray[np.int32]:
+    table = np.zeros((len(chunks), -(-ends.max() // WIDE_TOKENS)), np.int32)
+    for row, chunk, end in zip(table, chunks, ends.tolist(), strict=True):
         last = blocks_covering(end) - 1
-        firsts = span.pages[: last + 1 : WIDE_PAGES]
-        if firsts[-1] % WIDE_PAGES or span.pages[last] != firsts[-1] + last % WIDE_PAGES:
+        firsts = chunk.pages[: last + 1 : WIDE_PAGES]
+        if firsts[-1] % WIDE_PAGES or chunk.pages[last] != firsts[-1] + last % WIDE_PAGES:
             raise ValueError("a sequence's pages must be whole wide pages")
         row[: len(firsts)] = firsts
     return table // WIDE_PAGES

@@ -1,4 +1,4 @@
-"""Where the tensors are: its streams, its memory, and the ways there and back."""
+"""The device that holds the tensors: its CUDA streams, its memory, and copies to and from it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,21 +13,22 @@ from common.machine.limits import available_memory
 
 Event = Any
 
-PROGRAM_VALUES = 2048  # what one program of an elementwise kernel takes on
+PROGRAM_VALUES = 2048  # how many values one program of an elementwise kernel handles
 
 
 class Memory(NamedTuple):
     total: int
     free: int
-    held: int  # by this process
-    working: int  # the most that it has held besides, since it last asked
+    held: int  # reserved by this process's allocator
+    working: int  # the peak reserved beyond `held`, since the last call of `memory`
 
 
 class Device:
     """torch's CPU device, where Triton's interpreter runs the kernels and nothing is queued."""
 
     name, isa = "torch's CPU device", "portable"
-    processors, shared_bytes = 1, 1 << 20  # how many multiprocessors, and what a program may use
+    # The number of multiprocessors, and the bytes of shared memory that one program may use.
+    processors, shared_bytes = 1, 1 << 20
 
     def __init__(self, where: str = "cpu") -> None:
         self.where = torch.device(where)
@@ -35,19 +36,22 @@ class Device:
         self._side_stream = self._api.Stream()
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Host memory that the device can copy to and from by itself."""
+        """Pinned host memory, which the device can copy to and from asynchronously."""
         return torch.empty(shape, dtype=dtype, pin_memory=self.where.type == "cuda")
 
     def upload(self, values: NDArray[Any]) -> Tensor:
-        """Does not wait for what is queued, as a copy from ordinary memory would."""
+        """Copies to the device through pinned memory, so the host waits for no queued work."""
         staged = self.staging(values.shape, getattr(torch, values.dtype.name))
         staged.numpy()[...] = values
         return staged.to(self.where, non_blocking=True)
 
     def begin_download(self, values: Tensor) -> Callable[[], NDArray[Any]]:
-        """The result waits for what is queued on the current stream now, and for nothing later."""
+        """Queues a copy to the host, and returns a function that waits for the values.
+
+        That function waits for the work now queued on the current stream, and for nothing later.
+        """
         staged = self.staging(values.shape, values.dtype).copy_(values, non_blocking=True)
-        copied = self.mark()
+        copied = self.record_event()
 
         def result() -> NDArray[Any]:
             copied.synchronize()
@@ -58,23 +62,26 @@ class Device:
     def download(self, values: Tensor) -> NDArray[Any]:
         return self.begin_download(values)()
 
-    def mark(self) -> Event:
-        """Happens when all that is now queued on the current stream is done."""
+    def record_event(self) -> Event:
+        """An event that completes when the work now queued on the current stream is done."""
         event = self._api.Event()
         event.record()
         return event
 
     @contextmanager
-    def aside(self, after: Iterable[Event] = ()) -> Iterator[None]:
-        """Queues on the side stream, behind these events, and waits for that work alone."""
+    def on_side_stream(self, after: Iterable[Event] = ()) -> Iterator[None]:
+        """Runs the block's work on the side stream, once the events in `after` have completed.
+
+        On leaving, it waits for the side stream alone, and not for the step being computed.
+        """
         with self._api.stream(self._side_stream):
             for event in after:
                 event.wait()
             yield
-            self.mark().synchronize()
+            self.record_event().synchronize()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        with np.errstate(all="ignore"):  # a card, too, computes on the lanes that are masked
+        with np.errstate(all="ignore"):  # masked lanes may overflow, as they do on a GPU
             kernel[grid](*arguments, **constants)
 
     def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
@@ -87,7 +94,7 @@ class Device:
 
 
 class Card(Device):
-    """The first GPU that the process can see, which is every thread's current one."""
+    """The first GPU that the process can see. CUDA makes it every thread's default device."""
 
     def __init__(self) -> None:
         super().__init__("cuda:0")
@@ -99,13 +106,13 @@ class Card(Device):
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        # Left to itself, the compiler fuses a multiply and an add in one shape and not in another.
+        # FMA fusion is off because the compiler would fuse in one tile shape and not in another.
         kernel[grid](*arguments, **constants, enable_fp_fusion=False)
 
     def capture(self, queue: Callable[[], None]) -> Callable[[], None]:
-        queue()  # compiles and loads its kernels, which cannot be done in a capture
+        queue()  # a first run compiles and loads the kernels, which a capture cannot do
         graph = torch.cuda.CUDAGraph()
-        # Other threads ask the card about its memory meanwhile.
+        # Other threads query the card's memory during a capture, which the default mode forbids.
         with torch.cuda.graph(graph, self._graph_memory, capture_error_mode="thread_local"):
             queue()
         return graph.replay

@@ -30,16 +30,17 @@ class DeviceExperts:
         self._routed = torch.zeros(len(bias), dtype=torch.long, device=device.where)
 
     def routed_tokens(self) -> list[int]:
-        with self._device.aside():
+        with self._device.on_side_stream():
             counts: list[int] = self._device.download(self._routed).tolist()
         return counts
 
     def terms(
         self, x: Tensor, scores: Tensor, tiles: Sequence[Tile], slots: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """By row and choice: the expert, and its weighted result if it is here.
+        """Returns the chosen experts and their weighted results, both indexed [row][choice].
 
-        `slots` are those of a padded step, whose padding goes to no expert.
+        A result is valid only if this process holds its expert. A padded step passes its KV
+        `slots`, so that its padding rows go to no expert.
         """
         device, per_token, (rows, experts) = self._device, self._routing.per_token, scores.shape
         chosen, weights, counts, queues = self._route(scores, slots)
@@ -103,8 +104,11 @@ class DeviceExperts:
 
 
 def _stack(weights: list[DeviceWeight]) -> Tensor:
-    """[expert][output][input]. Each weight becomes a view of it, so that its own is freed."""
+    """Stacks the weights as [expert][output][input].
+
+    Each weight becomes a view of the stack, which frees its separate copy.
+    """
     stack = torch.stack([weight.values for weight in weights])
-    for weight, own in zip(weights, stack, strict=True):
-        weight.values = own
+    for weight, view in zip(weights, stack, strict=True):
+        weight.values = view
     return stack

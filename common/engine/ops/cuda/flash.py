@@ -1,8 +1,9 @@
-"""The calls of flash-attn 2 and 4. A worker uses one only if it passes the self-test.
+"""Attention by flash-attn 2 and 4. A worker uses either only if it passes the self-test.
 
 Both take pages as [page][a multiple of 256 tokens][kv head][dimension] with any strides but the
 last, and int32 tables and lengths. They align a causal mask to the last key, and count both ends of
-a window as inside it. Neither may split a sequence's keys, since it would split them by the batch.
+a window as inside it. Neither is allowed to split a sequence's keys, because the split, and so the
+bits, would depend on the batch.
 """
 
 from abc import ABC, abstractmethod
@@ -29,7 +30,7 @@ class FlashAttention(ABC):
     module: str
 
     def __init__(self) -> None:
-        """Raises ImportError if it is missing, or was built for another torch."""
+        """Raises ImportError if the package is missing, or was built for another torch."""
         self.name = f"{self.package} {metadata.version(self.package)}"
         self._library = import_module(self.module)
 
@@ -65,7 +66,8 @@ class FlashAttention2(FlashAttention):
         self, qkv: tuple[Tensor, Tensor, Tensor], sequences: Sequences, options: dict[str, Any]
     ) -> Any:
         options["block_table"], (queries, *kv) = sequences.table, qkv
-        if sequences.most_queries == 1:  # for which the other call would choose its own splits
+        # With one query for each sequence, `flash_attn_varlen_func` would choose its own splits.
+        if sequences.most_queries == 1:
             return self._library.flash_attn_with_kvcache(
                 queries[:, None], *kv, cache_seqlens=sequences.lengths, num_splits=1, **options
             )[:, 0]

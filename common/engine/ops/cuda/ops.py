@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.batch import DeviceBatch, PaddedBatch, upload_batch
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
@@ -20,12 +22,14 @@ from common.engine.ops.cuda.pages import DevicePages
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.cuda.tiles import TILES, Tile
 from common.engine.ops.cuda.weights import DeviceWeight
-from common.engine.ops.interface import Draw, Floats, Sample, Span
-from common.engine.weights import Matrix, Weights
+from common.engine.ops.interface import Floats
 from common.kv.layout import KvLayout
 from common.model.spec import Routing
+from common.model.tensors import Matrix
+from common.model.weights import Weights
 
-# In place of every token of a step: each row's is the one that was last sampled for it.
+# When a step's tokens are all JUST_SAMPLED, each row embeds the token that was last sampled for it.
+# That token is still on the device, so the step can be queued before the host knows it.
 JUST_SAMPLED = -1
 _LOADING_THREADS = 4
 
@@ -38,19 +42,21 @@ class CudaOps:
     def __init__(self, device: Device, threads: int, *, int8: bool = False) -> None:
         self.device, self.isa = device, device.isa
         self.kv_dtype = "int8" if int8 else "bfloat16"
-        # The self-test may choose others. The second attention is the vision tower's.
+        # The self-test may replace `tiles` and `attention`. The vision encoder attends with
+        # `_bidirectional`.
         self.tiles: Sequence[Tile] = TILES
         self.attention: Attention = PagedAttention(device)
         self._bidirectional: Attention = PagedAttention(device)
         self._sampler = Sampler(device)
-        self._padded_slots: Tensor | None = None  # of the step that is being captured
-        self._unmarked: set[tuple[DevicePages, int]] = set()  # layers stored since the last wait
-        self._last_mark = device.mark()
+        self._padded_slots: Tensor | None = None  # the padded step's KV slots, during a capture
+        # Layers whose KV writes were queued since the last `run` or `rest`, and have no event yet.
+        self._unrecorded: set[tuple[DevicePages, int]] = set()
+        self._last_event = device.record_event()
         torch.set_num_threads(threads)
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[DeviceWeight]:
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            return list(pool.map(lambda own: DeviceWeight(own, weights, self.device), wanted))
+            return list(pool.map(lambda matrix: DeviceWeight(matrix, weights, self.device), wanted))
 
     def experts(
         self,
@@ -74,30 +80,35 @@ class CudaOps:
     def pages(self, layout: KvLayout, count: int) -> DevicePages:
         return DevicePages(layout, count, self.device)
 
-    def batch(self, spans: Sequence[Span], *, causal: bool = True) -> DeviceBatch:
-        return upload_batch(spans, causal, self.device)
+    def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> DeviceBatch:
+        return upload_batch(chunks, causal, self.device)
 
     def capture(self, batch: PaddedBatch, queue: Callable[[], None]) -> Callable[[], None]:
-        """Makes a graph of ops on this batch. Only a wait for the device shows that it is done."""
+        """Captures the ops that `queue` issues on this batch, and returns their graph's replay.
+
+        A replay records no event for its layers, so only a wait for the whole device shows that its
+        KV is stored.
+        """
 
         def queue_padded() -> None:
-            self._padded_slots, unmarked = batch.slots, set(self._unmarked)
+            self._padded_slots, unrecorded = batch.slots, set(self._unrecorded)
             try:
                 queue()
             finally:
-                self._padded_slots, self._unmarked = None, unmarked
+                self._padded_slots, self._unrecorded = None, unrecorded
 
         return self.device.capture(queue_padded)
 
     def _take(self, x: Tensor, rows: list[int]) -> Tensor:
-        if rows[0] == JUST_SAMPLED:  # a row whose sampling failed has a negative one
+        if rows[0] == JUST_SAMPLED:
+            # The tokens are clamped, because a row whose sampling failed has a negative one.
             return x.index_select(0, self._sampler.tokens.clamp(min=0))
         return x.index_select(0, self.device.upload(np.array(rows, np.int64)))
 
     def embed(self, table: DeviceWeight, tokens: list[int], scale: float, out: Tensor) -> None:
-        own = out[: len(tokens)].copy_(self._take(table.values, tokens))
+        embedded = out[: len(tokens)].copy_(self._take(table.values, tokens))
         if scale != 1:
-            own *= scale
+            embedded *= scale
 
     def embed_add(self, table: DeviceWeight, tokens: list[int], out: Tensor) -> None:
         out[: len(tokens)].add_(self._take(table.values, tokens))
@@ -122,7 +133,7 @@ class CudaOps:
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: int) -> None:
         self._norm(x, gain, eps, out, rows, 1)
 
-    layer_norm = rms_norm  # whose gain has a second row
+    layer_norm = rms_norm  # `_norm` tells a layer norm by the bias in `gain`'s second row
 
     def norm_heads(
         self, x: Tensor, gain: Tensor, eps: float, first_column: int, heads: int, rows: int
@@ -151,10 +162,10 @@ class CudaOps:
         terms: Tensor,
         rows: int,
     ) -> None:
-        chosen[:rows], every = experts.terms(x, scores[:rows], self.tiles)
+        chosen[:rows], all_terms = experts.terms(x, scores[:rows], self.tiles)
         is_here = (experts.held.start <= chosen[:rows]) & (chosen[:rows] < experts.held.stop)
         here_first = is_here.flatten().byte().argsort(descending=True, stable=True)
-        terms[: len(here_first)] = every.flatten(0, 1)[here_first]
+        terms[: len(here_first)] = all_terms.flatten(0, 1)[here_first]
 
     def to_operand(self, x: Tensor, out: Tensor, rows: int) -> None:
         out[:rows] = x[:rows]
@@ -181,7 +192,7 @@ class CudaOps:
             PADDED=padded,
             num_warps=8,
         )
-        self._unmarked.add((pages, layer))
+        self._unrecorded.add((pages, layer))
 
     def attend(
         self,
@@ -202,32 +213,35 @@ class CudaOps:
             x[: len(rows)] = self._take(x, rows)
 
     def run(self) -> None:
-        """Waits only for what was queued before the last call, so that the device is never idle.
+        """Waits only for the work queued before the previous `run`, so the device is never idle.
 
-        Whoever reads the rest waits for it: a transfer for an event, and any op in the stream.
+        Readers of the later work do their own waiting: a transfer waits for its layer's event in
+        `pages.stored`, and an op is ordered behind that work by the CUDA stream.
         """
-        earlier, self._last_mark = self._last_mark, self.device.mark()
-        for pages, layer in self._unmarked:
-            pages.stored[layer] = self._last_mark
-        self._unmarked.clear()
+        earlier, self._last_event = self._last_event, self.device.record_event()
+        for pages, layer in self._unrecorded:
+            pages.stored[layer] = self._last_event
+        self._unrecorded.clear()
         earlier.synchronize()
 
     def rest(self) -> None:
-        self.device.mark().synchronize()
-        self._unmarked.clear()
+        self.device.record_event().synchronize()
+        self._unrecorded.clear()
 
-    def begin_sample(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
-        """The result waits for the samples, and not for a step that has been queued since."""
-        return self._sampler.begin(logits, draws)
+    def begin_sample(
+        self, logits: Tensor, params: Sequence[SamplingParams]
+    ) -> Callable[[], list[Sample]]:
+        """Queues the sampling. The returned function waits for it, but for no later step."""
+        return self._sampler.begin(logits, params)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[Sample]:
-        samples = self.begin_sample(logits, draws)() if draws else []
+    def sample(self, logits: Tensor, params: Sequence[SamplingParams]) -> list[Sample]:
+        samples = self.begin_sample(logits, params)() if params else []
         self.rest()
         return samples
 
     def to_numpy(self, x: Tensor, rows: int) -> Floats:
         values = self.device.download(x[:rows])
-        self.rest()  # with no rows, nothing has waited
+        self.rest()  # a download of zero rows waits for nothing
         return values
 
     def from_numpy(self, values: Floats, out: Tensor, first_row: int = 0) -> None:

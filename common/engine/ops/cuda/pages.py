@@ -1,4 +1,4 @@
-"""KV in wide pages on the device, and its way to and from the wire's layout."""
+"""KV in wide pages on the device, and its conversion to and from the wire's layout."""
 
 import threading
 from collections.abc import Iterable, Iterator
@@ -9,26 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.ops.cuda.device import Device, Event
-from common.engine.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
 
-_STAGING_BYTES = 1 << 20  # a frame
+_STAGING_BYTES = 1 << 20  # the size of one frame
 
 
 class LayerKv(NamedTuple):
-    """Each is [wide page][token][head][dimension]. A latent is both keys and values."""
+    """One layer's KV. Both tensors are [wide page][token][head][dimension].
+
+    With latent attention, the same heads serve as keys and as values.
+    """
 
     heads: Tensor
     scales: Tensor | None = None
 
 
 class DevicePages:
-    """A plane is [layer][page][token][head][dimension], with the keys' heads before the values'.
+    """Every layer's KV, in tensors called planes: [layer][page][token][head][dimension].
 
-    int8 has a second plane, of scales. Transfers use buffers of their own, so that they never run
-    out of memory, and the side stream, so that they never wait for the layer being computed.
+    The keys' heads come before the values'. int8 has a second plane, of scales. Transfers use
+    preallocated buffers, so that they never run out of memory, and the side stream, so that they
+    never wait for the layer being computed.
     """
 
     def __init__(self, layout: KvLayout, count: int, device: Device) -> None:
@@ -36,9 +40,10 @@ class DevicePages:
         self.heads = layout.kv_heads * (1 if layout.latent else 2)
         self._kinds = [(getattr(torch, layout.dtype), layout.head_dim)]
         self._kinds += [(torch.bfloat16, 1)] * (layout.dtype == "int8")
-        # For each layer, the event after which what was last reported of it is in its pages.
+        # For each layer, the event that follows its KV writes up to the last `CudaOps.run`. A
+        # transfer of that layer waits for it.
         self.stored: dict[int, Event] = {}
-        # For each wide page, the end of the last step that was queued ahead to store in it.
+        # For each wide page, the event that ends the last step queued ahead to write to that page.
         self._stored_ahead: dict[int, Event] = {}
 
         self._lock, pieces = threading.Lock(), max(1, _STAGING_BYTES // layout.piece_bytes)
@@ -47,7 +52,7 @@ class DevicePages:
         self._wire = torch.empty_like(self._host, device=device.where)
         self._places = torch.empty_like(self._host_places, device=device.where)
         self._gathered = self._new_planes(pieces)
-        ends = np.cumsum([own[0].nbytes for own in self._gathered]).tolist()
+        ends = np.cumsum([plane[0].nbytes for plane in self._gathered]).tolist()
         self._wire_planes = [
             self._wire[:, first:end]
             .view(dtype)
@@ -62,23 +67,29 @@ class DevicePages:
         return [torch.zeros(*shape, width, dtype=kind, device=where) for kind, width in self._kinds]
 
     def resize(self, count: int) -> None:
-        """To whole wide pages. What they held is lost."""
+        """Reallocates `count` pages, rounded up to whole wide pages. Their contents are lost."""
         layout, self.count = self.layout, -(-count // WIDE_PAGES) * WIDE_PAGES
         self._planes = self._new_planes(layout.layers, self.count)
-        wide = [own.view(layout.layers, -1, WIDE_TOKENS, *own.shape[3:]) for own in self._planes]
+        wide = [
+            plane.view(layout.layers, -1, WIDE_TOKENS, *plane.shape[3:]) for plane in self._planes
+        ]
         self.layers = [LayerKv(*planes) for planes in zip(*wide, strict=True)]
-        self._device.mark().synchronize()
+        self._device.record_event().synchronize()
 
     def note_step_ahead(self, pages: Iterable[int]) -> None:
-        """What has been queued stores in these pages, though their owners may end before it."""
+        """Notes that a step queued ahead writes to these pages.
+
+        Their sequences may end before that step does, so a `write` for a page's next owner must
+        wait for the step.
+        """
         wide_pages = (page // WIDE_PAGES for page in pages)
-        self._stored_ahead.update(dict.fromkeys(wide_pages, self._device.mark()))
+        self._stored_ahead.update(dict.fromkeys(wide_pages, self._device.record_event()))
 
     def copy(self, source: int, target: int, count: int) -> None:
-        """Adjacent pages. It waits, since a transfer may be the next to use either place."""
+        """Copies `count` adjacent pages, and waits, since a transfer may use them next."""
         for plane in self._planes:
             plane[:, target : target + count] = plane[:, source : source + count]
-        self._device.mark().synchronize()
+        self._device.record_event().synchronize()
 
     def read(self, layers: list[int], pages: list[int]) -> bytes:
         parts = []
@@ -115,13 +126,16 @@ class DevicePages:
     def _transfer(
         self, layers: list[int], pages: list[int], after: Iterable[Event | None] = ()
     ) -> Iterator[Tensor]:
-        """Yields the pieces' places in a plane.
+        """Enters the side stream, and yields the pieces' indices in a flattened plane.
 
-        A write waits for the events too, since an abandoned step may still be storing there.
+        The stream first waits for the events in `after` and for these layers' events. Writes wait
+        as reads do, since an abandoned step may still be storing in their pages.
         """
-        # On a GPU, a place that is out of range would end the process.
+        # numpy checks the bounds here, since on a GPU an index out of range would end the process.
         places = np.ravel_multi_index((layers, pages), (self.layout.layers, self.count))
         count = len(places)
         self._host_places.numpy()[:count] = places
-        with self._device.aside(filter(None, [*after, *map(self.stored.get, set(layers))])):
+        with self._device.on_side_stream(
+            filter(None, [*after, *map(self.stored.get, set(layers))])
+        ):
             yield self._places[:count].copy_(self._host_places[:count], non_blocking=True)

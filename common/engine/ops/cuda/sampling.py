@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from triton import next_power_of_2
 
+from common.engine.core.sampling import NOT_FINITE, NOTHING_ALLOWED, Sample, SamplingParams
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import rowwise
-from common.engine.ops.interface import NOT_FINITE, NOTHING_ALLOWED, Draw, Sample
 
-# As on the native ops, probabilities are summed as integers, in these parts of the likeliest's.
+# As in the native sampler, probabilities are summed as integers, so that the order of a sum does
+# not matter. The likeliest token has this mass.
 _MASS_OF_BEST = 2.0**40
 _SUMMED_AT_ONCE = 8192
 
@@ -25,32 +26,37 @@ _SUMMED_AT_ONCE = 8192
 class Sampler:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self.tokens = torch.empty(0)  # the last that were queued, on the device
+        self.tokens = torch.empty(0)  # the tokens of the last queued sampling, still on the device
 
-    def begin(self, logits: Tensor, draws: Sequence[Draw]) -> Callable[[], list[Sample]]:
-        results = self._device.begin_download(self.queue(logits, draws))
-        return lambda: list(map(_read_sample, results().tolist(), draws))
+    def begin(self, logits: Tensor, params: Sequence[SamplingParams]) -> Callable[[], list[Sample]]:
+        results = self._device.begin_download(self.queue(logits, params))
+        return lambda: list(map(_read_sample, results().tolist(), params))
 
-    def queue(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """For each row: its token, that token's logprob, the likeliest tokens, and theirs."""
-        logits = logits[: len(draws)]
-        is_shaped = any(draw.shaping or len(draw.suppress) for draw in draws)
-        scores = self._shaped(logits, draws) if is_shaped else logits
+    def queue(self, logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+        """Queues the sampling, and returns its results on the device.
+
+        Each row holds the token, its logprob, the likeliest tokens, and then their logprobs.
+        """
+        logits = logits[: len(params)]
+        is_adjusted = any(row.adjustments or len(row.suppress) for row in params)
+        scores = self._adjusted(logits, params) if is_adjusted else logits
         best, tokens = scores.max(1)
-        if rows := [at for at, draw in enumerate(draws) if draw.temperature and draw.given < 0]:
+        if rows := [
+            at for at, row in enumerate(params) if row.temperature and row.forced_token < 0
+        ]:
             chosen = self._upload(rows)
-            tokens[chosen] = self._pick(scores[chosen], [draws[at] for at in rows])
+            tokens[chosen] = self._pick(scores[chosen], [params[at] for at in rows])
         problems = torch.where(best < 0, NOTHING_ALLOWED, NOT_FINITE)
         tokens = torch.where(best.isfinite(), tokens, problems)
-        if any(draw.given >= 0 for draw in draws):
-            given = self._upload([draw.given for draw in draws])
-            tokens = torch.where(given >= 0, given, tokens)
+        if any(row.forced_token >= 0 for row in params):
+            forced = self._upload([row.forced_token for row in params])
+            tokens = torch.where(forced >= 0, forced, tokens)
         if scores is not logits:
             best = logits.amax(1)
         tokens = torch.where(best.isfinite(), tokens, NOT_FINITE)[:, None]
         self.tokens = tokens[:, 0]
 
-        if (most := max(draw.top_logprobs for draw in draws)) < 0:
+        if (most := max(row.top_logprobs for row in params)) < 0:
             return tokens.expand(-1, 2)
         top = tokens[:, :0]
         if most:
@@ -58,75 +64,96 @@ class Sampler:
         log_mass, width = torch.empty_like(best), logits.shape[1]
         columns = min(next_power_of_2(width), _SUMMED_AT_ONCE)
         self._device.launch(
-            rowwise.log_mass, (len(draws),), logits, best, log_mass, width, columns, num_warps=16
+            rowwise.log_mass, (len(params),), logits, best, log_mass, width, columns, num_warps=16
         )
         wanted = logits.gather(1, torch.cat([tokens.clamp(min=0), top], 1))
         logprobs = wanted - best[:, None] - log_mass[:, None]
         results = tokens, logprobs[:, :1], top, logprobs[:, 1:]
-        return torch.cat([own.double() for own in results], 1)
+        return torch.cat([part.double() for part in results], 1)
 
     def _upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return self._device.upload(np.asarray(values, dtype))
 
     def _places(self, width: int, tokens: Iterable[tuple[int, Any]]) -> Tensor | None:
-        """In the flattened scores, of some tokens of each of some rows."""
-        places = [np.asarray(own, np.int64) + row * width for row, own in tokens if len(own)]
+        """Turns (row, its tokens) pairs into indices in the flattened scores; None if empty."""
+        places = [np.asarray(ids, np.int64) + row * width for row, ids in tokens if len(ids)]
         return self._upload(np.concatenate(places)) if places else None
 
-    def _shaped(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    def _adjusted(self, logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
         scores, width = logits.clone(), logits.shape[1]
         flat = scores.view(-1)
-        shapings = {row: draw.shaping for row, draw in enumerate(draws) if draw.shaping}
+        adjusted_rows = {
+            row: row_params.adjustments
+            for row, row_params in enumerate(params)
+            if row_params.adjustments
+        }
 
-        biased = ((row, [token for token, _ in own.bias]) for row, own in shapings.items())
+        biased = (
+            (row, [token for token, _ in adjustments.bias])
+            for row, adjustments in adjusted_rows.items()
+        )
         if (places := self._places(width, biased)) is not None:
-            biases = [bias for own in shapings.values() for _, bias in own.bias]
+            biases = [
+                bias for adjustments in adjusted_rows.values() for _, bias in adjustments.bias
+            ]
             flat.index_add_(0, places, self._upload(biases, np.float32))
 
         penalised = [
-            (row, own, own.history) for row, own in shapings.items() if own.history is not None
+            (row, adjustments, adjustments.history)
+            for row, adjustments in adjusted_rows.items()
+            if adjustments.history is not None
         ]
         if penalised:
-            penalties = np.zeros((3, len(draws)), np.float32)
-            for row, own, _ in penalised:
-                repetition, presence = own.repetition_penalty, own.presence_penalty
-                penalties[:, row] = repetition, own.frequency_penalty, presence
+            penalties = np.zeros((3, len(params)), np.float32)
+            for row, adjustments, _ in penalised:
+                repetition, presence = adjustments.repetition_penalty, adjustments.presence_penalty
+                penalties[:, row] = repetition, adjustments.frequency_penalty, presence
             repetitions, frequencies, presences = self._device.upload(penalties)
             # A token that recurs is written once for each time, always with the same value.
-            seen = ((row, tokens) for row, own, tokens in penalised if own.repetition_penalty != 1)
+            seen = (
+                (row, tokens)
+                for row, adjustments, tokens in penalised
+                if adjustments.repetition_penalty != 1
+            )
             if (places := self._places(width, seen)) is not None:
                 old, factors = flat[places], repetitions[places // width]
                 flat.index_copy_(0, places, torch.where(old < 0, old * factors, old / factors))
-            used = ((row, tokens[own.prompt_tokens :]) for row, own, tokens in penalised)
+            used = (
+                (row, tokens[adjustments.prompt_tokens :]) for row, adjustments, tokens in penalised
+            )
             if (places := self._places(width, used)) is not None:
                 ones, rows = torch.ones_like(places, dtype=flat.dtype), places // width
                 uses = torch.zeros_like(flat).index_add_(0, places, ones)[places]
                 costs = uses * frequencies[rows] + presences[rows]
                 flat.index_copy_(0, places, flat[places] - costs)
 
-        if masks := {row: own.allowed for row, own in shapings.items() if own.allowed}:
+        if masks := {
+            row: adjustments.allowed
+            for row, adjustments in adjusted_rows.items()
+            if adjustments.allowed
+        }:
             size, chosen = -(-width // 8), self._upload(list(masks))
             packed = [np.frombuffer(mask, np.uint8, size) for mask in masks.values()]
             bits = self._upload(1 << np.arange(8), np.uint8)
             is_barred = (self._upload(packed, np.uint8)[:, :, None] & bits) == 0
             scores[chosen] = scores[chosen].masked_fill(is_barred.flatten(1)[:, :width], -torch.inf)
 
-        if (places := self._places(width, enumerate(draw.suppress for draw in draws))) is not None:
+        if (places := self._places(width, enumerate(row.suppress for row in params))) is not None:
             flat.index_fill_(0, places, -torch.inf)
         return scores
 
-    def _pick(self, scores: Tensor, draws: Sequence[Draw]) -> Tensor:
-        """Top-k, top-p, min-p and the draw itself each keep a prefix of the tokens in order."""
+    def _pick(self, scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
+        """Top-k, top-p, min-p and the random choice each keep a prefix of the sorted tokens."""
         width = scores.shape[1]
         settings = [
             (
-                draw.temperature,
-                min(draw.top_k or width, width),
-                draw.top_p,
-                draw.min_p,
-                draw.uniform,
+                row.temperature,
+                min(row.top_k or width, width),
+                row.top_p,
+                row.min_p,
+                row.uniform,
             )
-            for draw in draws
+            for row in params
         ]
         columns = self._upload(np.transpose(settings), np.float64)[:, :, None]
         temperature, top_k, top_p, min_p, uniform = columns
@@ -144,9 +171,9 @@ class Sampler:
         return tokens.gather(1, reaching(((uniform * kept).long() + 1).minimum(kept)))[:, 0]
 
 
-def _read_sample(result: list[float], draw: Draw) -> Sample:
+def _read_sample(result: list[float], params: SamplingParams) -> Sample:
     token, logprob, *top = result
-    if token < 0 or draw.top_logprobs < 0:
+    if token < 0 or params.top_logprobs < 0:
         return Sample(int(token), 0.0, [])
-    rivals = list(zip(map(int, top), top[len(top) // 2 :], strict=False))
-    return Sample(int(token), logprob, rivals[: draw.top_logprobs])
+    top_logprobs = list(zip(map(int, top), top[len(top) // 2 :], strict=False))
+    return Sample(int(token), logprob, top_logprobs[: params.top_logprobs])

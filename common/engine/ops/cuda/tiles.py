@@ -13,10 +13,10 @@ class Tile(NamedTuple):
     columns: int
     depth: int
     warps: int
-    stages: int  # of loads under way, if shared memory has room for so many
+    stages: int  # how many loads are pipelined, if shared memory has room for so many
 
     def constants(self, inputs: int, device: Device) -> dict[str, Any]:
-        # Triton loads rows that are not aligned value by value, each with a register of its own.
+        # Triton loads unaligned rows one value to a register, so those get a shallow tile.
         depth = self.depth if inputs % _ALIGNMENT == 0 else _ALIGNMENT
         stage_bytes = 2 * depth * (self.rows + self.columns)
         return {
@@ -41,11 +41,12 @@ TILES = (
     Tile(64, 32, 256, 4, 4),
     Tile(16, 32, 256, 4, 4),
 )
-SAFE_TILE = Tile(64, 64, 128, 4, 6)  # for every product, on a card where shapes disagree
+# The tile for every product on a card where the self-test finds that tile shapes change the bits.
+SAFE_TILE = Tile(64, 64, 128, 4, 6)
 
 
 def choose_tile(tiles: Sequence[Tile], rows: int, outputs: int, device: Device) -> Tile:
-    """The largest that the rows mostly fill, and that gives nearly every processor work."""
+    """The largest tile that the rows mostly fill, and that keeps most multiprocessors busy."""
     fitting = [tile for tile in tiles if tile.rows < 4 * rows and tile.rows < rows + 64] or tiles[
         -1:
     ]

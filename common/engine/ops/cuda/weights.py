@@ -10,7 +10,8 @@ from torch import Tensor
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import matmul
 from common.engine.ops.cuda.tiles import Tile, choose_tile
-from common.engine.weights import Matrix, Weights
+from common.model.tensors import Matrix
+from common.model.weights import Weights
 
 
 class DeviceWeight:
@@ -22,7 +23,10 @@ class DeviceWeight:
         self._bias = self._arranged(torch.tensor(bias)) if bias else None
 
     def _arranged(self, by_output: Tensor) -> Tensor:
-        """Each gate goes beside its partner, so that one thread has both."""
+        """Moves a tensor to the device.
+
+        For swiglu, gate and up outputs are interleaved, so that one thread computes both of a pair.
+        """
         moved = by_output.to(self._device.where)
         if self.matrix.activation != "swiglu":
             return moved
@@ -31,19 +35,19 @@ class DeviceWeight:
     def multiply(
         self, x: Tensor, out: Tensor, rows: int, tiles: Sequence[Tile], *, add: bool = False
     ) -> None:
-        cut, (all_outputs, inputs) = self.matrix.by_head, self.values.shape
-        heads = cut.heads or 1
+        by_head, (all_outputs, inputs) = self.matrix.by_head, self.values.shape
+        heads = by_head.heads or 1
         outputs = all_outputs // heads
         tile = choose_tile(tiles, rows, all_outputs, self._device)
         self._device.launch(
             matmul.linear,
             (tile.programs(rows, outputs), heads),
-            x[:, cut.input_first :] if cut.input_first else x,
+            x[:, by_head.input_first :] if by_head.input_first else x,
             self.values,
             self._bias,
-            out[:, cut.output_first :] if cut.output_first else out,
+            out[:, by_head.output_first :] if by_head.output_first else out,
             *(float(self.matrix.scale), rows, outputs, inputs),
-            *(x.stride(0), cut.input_stride, out.stride(0), cut.output_stride),
+            *(x.stride(0), by_head.input_stride, out.stride(0), by_head.output_stride),
             ACTIVATION=self.matrix.activation,
             ADD=add,
             **tile.constants(inputs, self._device),

@@ -21,7 +21,7 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Rounds float32 to the nearest, with ties to even."""
+    """Converts float32 to `dtype`, rounding to the nearest value, with ties to even."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = values.to(tl.int32, bitcast=True)
         rounded = tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
@@ -37,7 +37,11 @@ def store(places: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def new_total(rows: tl.constexpr, columns: tl.constexpr) -> tl.tensor:
-    """For `dot`. numpy orders its sums by their shape, which float64 keeps from showing."""
+    """A zeroed accumulator for `dot`.
+
+    In the interpreter it is float64. numpy's order of summation depends on the tile's shape, and
+    the extra precision keeps that order from showing in the float32 result.
+    """
     return tl.zeros((rows, columns), tl.float64 if INTERPRETED else tl.float32)
 
 

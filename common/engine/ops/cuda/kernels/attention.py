@@ -9,14 +9,16 @@ key that a query cannot see adds exactly nothing, so a token gets the same bits 
 import triton
 import triton.language as tl
 
+from common.engine.core.wide_pool import WIDE_TOKENS
 from common.engine.ops.cuda.batch import SEGMENT_TOKENS
 from common.engine.ops.cuda.kernels.arithmetic import dot, narrow, store, widen
-from common.engine.wide_pool import WIDE_TOKENS
 
-# A partial result is a head's weighted values, then its best score and its mass, in 16 bytes.
+# A partial result is a head's weighted values, followed by a trailer of this many floats. The
+# trailer holds the best score and the mass (the sum of the softmax weights), padded to 16 bytes.
 TRAILER = tl.constexpr(4)
 _WIDE_TOKENS, _SEGMENT = tl.constexpr(WIDE_TOKENS), tl.constexpr(SEGMENT_TOKENS)
-# Below every score. It is finite, so that a query that has seen no key yet makes no NaN.
+# The running maximum starts at this floor, below every score. It is finite, so that a query that
+# has seen no key yet makes no NaN.
 _FLOOR = tl.constexpr(-1e30)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
@@ -25,7 +27,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 def _load(
     starts: tl.tensor, mask: tl.tensor, first: tl.tensor, WIDTH: tl.constexpr, DIM: tl.constexpr
 ) -> tl.tensor:
-    """Some dimensions of each of some heads, as bfloat16."""
+    """Loads `WIDTH` dimensions, from `first` on, of the head at each of `starts`, as bfloat16."""
     dims = first + tl.arange(0, WIDTH)
     mask = mask[:, None] & (dims < DIM)[None, :] if DIM % WIDTH else mask[:, None]
     values = tl.load(starts[:, None] + dims[None, :], mask, 0.0)
@@ -37,18 +39,20 @@ def _merge(
     best: tl.tensor,
     mass: tl.tensor,
     total: tl.tensor,
-    own_best: tl.tensor,
-    own_mass: tl.tensor,
-    own_total: tl.tensor,
+    next_best: tl.tensor,
+    next_mass: tl.tensor,
+    next_total: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    higher = tl.maximum(best, own_best)
-    old, new = tl.exp2(best - higher), tl.exp2(own_best - higher)
-    return higher, mass * old + own_mass * new, total * old[:, None] + own_total * new[:, None]
+    higher = tl.maximum(best, next_best)
+    old, new = tl.exp2(best - higher), tl.exp2(next_best - higher)
+    return higher, mass * old + next_mass * new, total * old[:, None] + next_total * new[:, None]
 
 
 @triton.jit
-def _nothing(ROWS: tl.constexpr, SLICE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each query's best score, the sum of its weights, and the sum of its weighted values."""
+def _empty_softmax(
+    ROWS: tl.constexpr, SLICE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The softmax state before any key: each query's best score, mass and weighted values."""
     zeros = tl.zeros((ROWS,), tl.float32)
     return zeros + _FLOOR, zeros, tl.zeros((ROWS, SLICE), tl.float32)
 
@@ -80,14 +84,16 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """The grid is KV heads and slices of their values, by tiles and splits, by sequences.
+    """Attends one tile of queries to its sequence's keys.
 
-    A tile's rows are the queries of one KV head: each token's `GROUP`, token after token. A head's
-    dimensions are read as a `FRONT` and perhaps a `BACK`, each a power of two. With `partials`, a
-    program does every `splits`-th segment and leaves each one's result there.
+    The grid is [KV head and slice of its values][query tile and split][sequence]. A tile's rows are
+    the queries of one KV head: each token's `GROUP`, token after token. A head's dimensions are
+    read as a `FRONT` and perhaps a `BACK`, each a power of two. With `partials`, a program does
+    every `splits`-th segment and writes each segment's result to `partials`.
     """
     kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * SLICE
-    turn = tl.num_programs(1) - 1 - tl.program_id(1)  # the latest queries take longest
+    # The last query tiles see the most keys and take longest, so they are started first.
+    turn = tl.num_programs(1) - 1 - tl.program_id(1)
     sequence, first, split = tl.program_id(2), turn // splits * ROWS, turn % splits
     first_row, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
     count = tl.load(query_starts + sequence + 1) - first_row
@@ -101,7 +107,7 @@ def attend(
     pairs = first + tl.arange(0, ROWS)
     is_query, heads = pairs < count * GROUP, kv_head * GROUP + pairs % GROUP
     rows, positions = (first_row + pairs // GROUP).to(tl.int64), length - count + pairs // GROUP
-    own_ends = positions + 1 if CAUSAL else tl.zeros_like(positions) + length
+    key_ends = positions + 1 if CAUSAL else tl.zeros_like(positions) + length
     queries += rows * query_stride + heads * DIM
     front = _load(queries, is_query, 0, FRONT, DIM)
     if BACK:
@@ -113,11 +119,12 @@ def attend(
     table += sequence * table_stride
     scale *= _LOG2_E
 
-    all_best, all_mass, all_total = _nothing(ROWS, SLICE)
+    all_best, all_mass, all_total = _empty_softmax(ROWS, SLICE)
     for segment in range(segments[0], segments[1], splits):
-        best, mass, total = _nothing(ROWS, SLICE)
+        best, mass, total = _empty_softmax(ROWS, SLICE)
         masses = tl.zeros((ROWS, 16), tl.float32)
-        # Looked up here, since a load in the loop would hold up the loads that depend on it.
+        # The segment's wide pages are looked up before the key loop. Inside it, each lookup would
+        # stall the loads of K and V that depend on it.
         wide_pages = ()
         for at in tl.static_range(_SEGMENT // _WIDE_TOKENS):
             entry = segment * (_SEGMENT // _WIDE_TOKENS) + at
@@ -133,43 +140,44 @@ def attend(
                 )
             slot = wide_page.to(tl.int64) * _WIDE_TOKENS + start % _WIDE_TOKENS
             first_head = slot * STORED_HEADS + kv_head
-            own_keys = pages + first_head * DIM + key_heads * DIM
+            key_starts = pages + first_head * DIM + key_heads * DIM
             keys = start + tl.arange(0, KEYS)
             is_key = keys < end  # an unused slot may hold NaN, so it is not even read
             scores = tl.zeros((ROWS, KEYS), tl.float32)
-            scores = dot(front, _load(own_keys, is_key, 0, FRONT, DIM).T, scores)
+            scores = dot(front, _load(key_starts, is_key, 0, FRONT, DIM).T, scores)
             if BACK:
-                rest = _load(own_keys, is_key, FRONT, BACK, DIM)
+                rest = _load(key_starts, is_key, FRONT, BACK, DIM)
                 scores = dot(back, rest.T, scores)
             if scales is not None:
                 scores *= widen(tl.load(scales + first_head + key_heads, is_key, 0.0))[None, :]
             if start + KEYS > earliest + 1 or start <= latest - window:
                 is_early = keys[None, :] <= positions[:, None] - window
-                is_hidden = is_early | (keys[None, :] >= own_ends[:, None])
+                is_hidden = is_early | (keys[None, :] >= key_ends[:, None])
                 scores = tl.where(is_hidden, -float("inf"), scores)
             higher = tl.maximum(best, tl.max(scores, 1) * scale)
             weights = tl.exp2(tl.fma(scores, scale, -higher[:, None]))
             kept, best = tl.exp2(best - higher), higher
-            # As a product, since the order of `tl.sum` depends on the shape of the tile.
+            # The weights are summed by a product with ones, since the order of `tl.sum` depends on
+            # the shape of the tile.
             masses = dot(narrow(weights, tl.bfloat16), ones, masses * kept[:, None])
             if scales is not None:
                 weights *= widen(tl.load(scales + first_head + TO_VALUES + key_heads, is_key, 0.0))[
                     None, :
                 ]
-            values = _load(own_keys + TO_VALUES * DIM, is_key, first_dim, SLICE, DIM)
+            values = _load(key_starts + TO_VALUES * DIM, is_key, first_dim, SLICE, DIM)
             total = dot(narrow(weights, tl.bfloat16), values, total * kept[:, None])
-        mass = tl.max(masses, 1)  # its columns are all equal
+        mass = tl.max(masses, 1)  # every column of `masses` holds the same sum
         if partials is None:
             all_best, all_mass, all_total = _merge(all_best, all_mass, all_total, best, mass, total)
         else:
             partial = tl.load(partial_starts + sequence) + segment
-            own = partials + (partial * KV_HEADS * GROUP + heads).to(tl.int64) * (DIM + TRAILER)
-            _store_heads(own, total, is_query, first_dim, DIM)
-            tl.store(own + DIM, best, is_query)
-            tl.store(own + DIM + 1, mass, is_query)
+            result = partials + (partial * KV_HEADS * GROUP + heads).to(tl.int64) * (DIM + TRAILER)
+            _store_heads(result, total, is_query, first_dim, DIM)
+            tl.store(result + DIM, best, is_query)
+            tl.store(result + DIM + 1, mass, is_query)
     if partials is None:
-        own = out + (rows * KV_HEADS * GROUP + heads) * DIM
-        _store_heads(own, all_total * (1 / all_mass)[:, None], is_query, first_dim, DIM)
+        outputs = out + (rows * KV_HEADS * GROUP + heads) * DIM
+        _store_heads(outputs, all_total * (1 / all_mass)[:, None], is_query, first_dim, DIM)
 
 
 @triton.jit
@@ -192,18 +200,20 @@ def merge_segments(
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
 ) -> None:
-    """The grid is tiles of heads, by streams."""
-    row, own_heads = tl.program_id(1), tl.program_id(0) * HEADS + tl.arange(0, HEADS)
-    is_head, dims = own_heads < heads, tl.arange(0, WIDTH)
+    """Merges a stream's partial results in order. The grid is [tile of heads][stream token]."""
+    row, tile_heads = tl.program_id(1), tl.program_id(0) * HEADS + tl.arange(0, HEADS)
+    is_head, dims = tile_heads < heads, tl.arange(0, WIDTH)
     length, first_partial = tl.load(lengths + row), tl.load(partial_starts + row)
-    best, mass, total = _nothing(HEADS, WIDTH)
+    best, mass, total = _empty_softmax(HEADS, WIDTH)
     for segment in range(tl.maximum(length - window, 0) // _SEGMENT, tl.cdiv(length, _SEGMENT)):
-        own = partials + ((first_partial + segment) * heads + own_heads).to(tl.int64) * (
+        result = partials + ((first_partial + segment) * heads + tile_heads).to(tl.int64) * (
             DIM + TRAILER
         )
-        own_total = tl.load(own[:, None] + dims[None, :], is_head[:, None] & (dims < DIM)[None, :])
-        own_best, own_mass = tl.load(own + DIM, is_head), tl.load(own + DIM + 1, is_head)
-        best, mass, total = _merge(best, mass, total, own_best, own_mass, own_total)
+        next_total = tl.load(
+            result[:, None] + dims[None, :], is_head[:, None] & (dims < DIM)[None, :]
+        )
+        next_best, next_mass = tl.load(result + DIM, is_head), tl.load(result + DIM + 1, is_head)
+        best, mass, total = _merge(best, mass, total, next_best, next_mass, next_total)
     _store_heads(
-        out + (row * heads + own_heads) * DIM, total * (1 / mass)[:, None], is_head, 0, DIM
+        out + (row * heads + tile_heads) * DIM, total * (1 / mass)[:, None], is_head, 0, DIM
     )

@@ -12,33 +12,37 @@ _NEVER = tl.constexpr(-float("inf"))
 
 
 @triton.jit
-def _best(merits: tl.tensor, numbers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's highest merit, and the lowest number that has it."""
-    best = tl.max(merits, 1, keep_dims=True)
-    return best, tl.min(tl.where(merits == best, numbers, 1 << 30), 1, keep_dims=True)
+def _best(choice_scores: tl.tensor, numbers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's highest score, and the lowest of `numbers` that has that score."""
+    best = tl.max(choice_scores, 1, keep_dims=True)
+    return best, tl.min(tl.where(choice_scores == best, numbers, 1 << 30), 1, keep_dims=True)
 
 
 @triton.jit
 def _within_best_groups(
-    merits: tl.tensor,
+    choice_scores: tl.tensor,
     experts: tl.tensor,
     SIZE: tl.constexpr,
     GROUPS: tl.constexpr,
     KEPT: tl.constexpr,
     BEST_TWO: tl.constexpr,
 ) -> tl.tensor:
+    """Keeps the scores of the experts in each row's `KEPT` best groups. Others become -inf."""
     groups = experts // SIZE
-    of_group = tl.full(merits.shape, _NEVER, tl.float32)
+    group_scores = tl.full(choice_scores.shape, _NEVER, tl.float32)
     for group in range(GROUPS):
-        own = tl.where(groups == group, merits, _NEVER)
-        merit, leader = _best(own, experts)
+        members = tl.where(groups == group, choice_scores, _NEVER)
+        group_score, leader = _best(members, experts)
         if BEST_TWO:
-            merit += tl.max(tl.where(experts == leader, _NEVER, own), 1, keep_dims=True)
-        of_group = tl.where(groups == group, merit, of_group)
-    kept = tl.full(merits.shape, _NEVER, tl.float32)
+            group_score += tl.max(tl.where(experts == leader, _NEVER, members), 1, keep_dims=True)
+        group_scores = tl.where(groups == group, group_score, group_scores)
+    kept = tl.full(choice_scores.shape, _NEVER, tl.float32)
     for _ in range(KEPT):
-        is_chosen = groups == _best(of_group, groups)[1]
-        kept, of_group = tl.where(is_chosen, merits, kept), tl.where(is_chosen, _NEVER, of_group)
+        is_chosen = groups == _best(group_scores, groups)[1]
+        kept, group_scores = (
+            tl.where(is_chosen, choice_scores, kept),
+            tl.where(is_chosen, _NEVER, group_scores),
+        )
     return kept
 
 
@@ -62,9 +66,10 @@ def route(
     ROWS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """Puts each term in its expert's queue, in any order: a product does not depend on its place.
+    """Chooses each row's experts, and puts each term in its expert's queue.
 
-    Rows that only pad a step, whose `slots` are negative, are put in none.
+    A queue's order is arbitrary, which is safe because a row's product does not depend on its
+    place. Rows that only pad a step, whose `slots` are negative, are put in no queue.
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     experts, is_row = tl.arange(0, PADDED)[None, :], row < rows
@@ -77,18 +82,23 @@ def route(
     else:
         scores = tl.exp(scores - tl.max(scores, 1, keep_dims=True))
         scores /= tl.sum(scores, 1, keep_dims=True)
-    merits = scores + tl.load(bias + experts, is_expert, 0.0)
+    choice_scores = scores + tl.load(bias + experts, is_expert, 0.0)
     # A row of NaN still chooses each expert at most once, or a queue would overflow.
-    merits = tl.where(is_expert, tl.where(merits > _NEVER, merits, 0.0), _NEVER)
+    choice_scores = tl.where(
+        is_expert, tl.where(choice_scores > _NEVER, choice_scores, 0.0), _NEVER
+    )
     if GROUPS > 1:
         SIZE: tl.constexpr = EXPERTS // GROUPS
-        merits = _within_best_groups(
-            merits, experts, SIZE, GROUPS, GROUPS_PER_TOKEN, SIGMOID and SIZE > 1
+        choice_scores = _within_best_groups(
+            choice_scores, experts, SIZE, GROUPS, GROUPS_PER_TOKEN, SIGMOID and SIZE > 1
         )
-    choices = tl.full(merits.shape, -1, tl.int32)
+    choices = tl.full(choice_scores.shape, -1, tl.int32)
     for choice in range(PER_TOKEN):
-        is_best = experts == _best(merits, experts)[1]
-        choices, merits = tl.where(is_best, choice, choices), tl.where(is_best, _NEVER, merits)
+        is_best = experts == _best(choice_scores, experts)[1]
+        choices, choice_scores = (
+            tl.where(is_best, choice, choices),
+            tl.where(is_best, _NEVER, choice_scores),
+        )
     if NORMALIZE:
         scores /= tl.sum(tl.where(choices >= 0, scores, 0.0), 1, keep_dims=True) + 1e-20
     is_term, terms = is_row & is_expert & (choices >= 0), row * PER_TOKEN + choices
@@ -119,7 +129,10 @@ def expert_linear(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> None:
-    """The grid is tiles of outputs, by the experts that are here. `out` has a row for each term."""
+    """Multiplies the terms in each expert's queue by that expert's weight.
+
+    The grid is [tile of outputs][expert that this process holds]. `out` has a row for each term.
+    """
     tile, expert = tl.program_id(0), first_expert + tl.program_id(1)
     columns = tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
     weight_rows = stack + (tl.program_id(1) * outputs + columns).to(tl.int64) * inputs
@@ -144,7 +157,7 @@ def add_terms(
     PER_TOKEN: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    """In the order of choice, as a sharded layer adds them."""
+    """Adds each row's terms to `out` in the order of choice, as sharded layers do."""
     places = tl.program_id(0).to(tl.int64) * VALUES + tl.arange(0, VALUES)
     row, column = places // WIDTH, places % WIDTH
     total = tl.load(out + places, row < rows)

@@ -5,7 +5,8 @@ import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import dot, new_total, store
 
-# Programs take so many tiles of rows in turn, so that each tile of weights is read from the cache.
+# Consecutive programs cover this many tiles of rows with one tile of weights, so that all but the
+# first read those weights from the cache.
 _BAND = tl.constexpr(8)
 
 
@@ -18,7 +19,10 @@ def multiply(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tensor:
-    """Of a tile, given where each row and each output's weights begin. The sum is never split."""
+    """Computes one tile of the product. One program does the whole sum, which fixes its order.
+
+    `x_rows` points to the start of each input row, and `weight_rows` to each output's weights.
+    """
     depths = tl.arange(0, DEPTH)
     x, weight = x_rows[:, None] + depths[None, :], weight_rows[None, :] + depths[:, None]
     total = new_total(x_rows.shape[0], weight_rows.shape[0])
@@ -44,12 +48,17 @@ def finish(
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
-    """For swiglu, each gate's output is just before its partner's."""
+    """Applies the activation to a tile, and stores it or, with `ADD`, adds it to the output.
+
+    For swiglu, the tile's columns alternate between a gate and its up projection.
+    """
     if ACTIVATION == "swiglu":
         gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
         total, outputs = gate * tl.sigmoid(gate) * up, outputs // 2
     elif ACTIVATION == "gelu":
         total *= tl.sigmoid(1.5957691216057308 * (total + 0.044715 * total * total * total))
+    elif ACTIVATION == "gelu_erf":
+        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
     columns = tile * total.shape[1] + tl.arange(0, total.shape[1])
     places = out_rows[:, None] + columns[None, :]
     mask = is_row[:, None] & (columns < outputs)[None, :]
@@ -79,16 +88,16 @@ def linear(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> None:
-    """The grid is tiles by heads. `outputs` counts one head's."""
+    """The grid is [tile][head]; an ordinary weight has one head. `outputs` is for one head."""
     head, band_tiles = tl.program_id(1), _BAND * tl.cdiv(outputs, COLUMNS)
     band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
-    own_rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    tile, is_row = place // height, own_rows < rows
+    tile_rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    tile, is_row = place // height, tile_rows < rows
     columns = head * outputs + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-    x_rows = x + own_rows * x_stride + head * x_head_stride
+    x_rows = x + tile_rows * x_stride + head * x_head_stride
     total = multiply(x_rows, is_row, weight + columns.to(tl.int64) * inputs, inputs, DEPTH, EVEN)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
-    out_rows = out + own_rows * out_stride + head * out_head_stride
+    out_rows = out + tile_rows * out_stride + head * out_head_stride
     finish(total * scale, out_rows, is_row, tile, outputs, ACTIVATION, ADD)

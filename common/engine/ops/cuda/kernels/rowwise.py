@@ -6,7 +6,7 @@ import triton.language as tl
 from common.engine.ops.cuda.kernels.arithmetic import store
 
 _LEAST_SCALE = tl.constexpr(2.0**-56)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves no bits for a fraction
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and then subtracting this rounds to an integer
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -23,7 +23,11 @@ def norm(
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """Of `count` vectors, `HEADS` to a row. A layer norm is `CENTRED`; its bias follows `gain`."""
+    """Normalises `count` vectors, of which each row has `HEADS`.
+
+    With `CENTRED` this is a layer norm, whose bias follows `gain` in memory. Otherwise it is an RMS
+    norm.
+    """
     vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
     places = vectors // HEADS * stride + vectors % HEADS * WIDTH + columns
@@ -55,28 +59,31 @@ def rope_and_store(
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
-    """A row's first heads are rotated, and its last are stored, unless its slot is negative."""
+    """Rotates each row's first `ROTATED_HEADS`, and writes its last `STORED_HEADS` to the pages.
+
+    A row whose slot is negative only pads the step, and is not written to the pages.
+    """
     vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
     row, head, dims = vectors // HEADS, vectors % HEADS, tl.arange(0, PADDED)[None, :]
-    is_row, own = row < rows, qkv + vectors * DIM
+    is_row, head_starts = row < rows, qkv + vectors * DIM
     slot = tl.load(slots + row, is_row, -1).to(tl.int64)
-    values = tl.load(own + dims, is_row & (dims < DIM), 0.0)
+    values = tl.load(head_starts + dims, is_row & (dims < DIM), 0.0)
     if HALF:
         turns = is_row & (head < ROTATED_HEADS) & (dims < 2 * HALF)
         angles = rope + tl.load(positions + row, is_row, 0) * (2 * HALF) + dims % HALF
         cosines, sines = tl.load(angles, turns), tl.load(angles + HALF, turns)
-        partners = tl.load(own + (dims + HALF) % (2 * HALF), turns)
+        partners = tl.load(head_starts + (dims + HALF) % (2 * HALF), turns)
         turned = values * cosines + partners * tl.where(dims < HALF, -sines, sines)
         values = tl.where(turns, turned, values)
-        tl.debug_barrier()  # every partner has been read
-        tl.store(own + dims, values, turns & (head < HEADS - STORED_HEADS))
+        tl.debug_barrier()  # all threads must read their partners before any is overwritten
+        tl.store(head_starts + dims, values, turns & (head < HEADS - STORED_HEADS))
     is_stored = (slot >= 0) & (head >= HEADS - STORED_HEADS)
     place = slot * STORED_HEADS + head - (HEADS - STORED_HEADS)
     if scales is not None:
         exact = tl.maximum(
             tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0), _LEAST_SCALE
         )
-        # Rounded up to bfloat16, so that no code passes 127.
+        # The scale is rounded up to bfloat16, so that no code passes 127.
         scale = ((exact.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000).to(
             tl.float32, bitcast=True
         )
@@ -89,11 +96,14 @@ def rope_and_store(
 def log_mass(
     logits: tl.tensor, best: tl.tensor, out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
 ) -> None:
-    """The log of the sum of exp(logit - best). torch's order depends on where the row begins."""
+    """Writes each row's log of the sum of exp(logit - best).
+
+    torch's own sum will not do, because its order depends on where the row begins in memory.
+    """
     row = tl.program_id(0)
-    own_best, sums = tl.load(best + row), tl.zeros((COLUMNS,), tl.float32)
+    row_best, sums = tl.load(best + row), tl.zeros((COLUMNS,), tl.float32)
     logits += row.to(tl.int64) * width
     for first in range(0, width, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
-        sums += tl.exp(tl.load(logits + columns, columns < width, -float("inf")) - own_best)
+        sums += tl.exp(tl.load(logits + columns, columns < width, -float("inf")) - row_best)
     tl.store(out + row, tl.log(tl.sum(sums)))

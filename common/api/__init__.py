@@ -1,0 +1,1 @@
+"""What the router's API shares with `kvrelay batch`, which writes the same replies itself."""

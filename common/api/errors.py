@@ -1,0 +1,13 @@
+"""Errors that HTTP tells apart from their base classes. Over gRPC they are their base classes."""
+
+from kvrelay import InvalidRequestError, NotFoundError
+
+
+class TooLargeError(InvalidRequestError):
+    """The request has too many bytes or values to be parsed."""
+
+
+class CorpusNotFoundError(NotFoundError):
+    """A corpus or one of its documents is missing, as opposed to the model."""
+
+    field = "corpus"

@@ -1,0 +1,299 @@
+"""OpenAI's request bodies, validated and turned into a `GenerateRequest`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from common.api.limits import check_message_count, check_tool_count
+from kvrelay import InvalidRequestError
+from kvrelay.protocol.fields import set_field
+from kvrelay.v1 import inference_pb2 as pb
+
+# Options that may be long. For a list of prompts, only the first request carries them, and the
+# router gives the others what it resolved for that one.
+_LONG_OPTIONS = ("logit_bias", "suppress_tokens", "stop_token_ids", "stop", "structured_outputs")
+
+# Fields that cannot change a reply, and so are accepted with any value.
+_IGNORED_FIELDS = frozenset(
+    (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+)
+# Fields that could change a reply, and that one route or both lack. Each is accepted only with a
+# value that has no effect.
+_NEUTRAL_VALUES: dict[str, list[object]] = {
+    "best_of": [1],
+    "echo": [False],
+    "top_logprobs": [0],
+    "suffix": [""],
+    "modalities": [["text"]],
+    "tools": [[]],
+    "tool_choice": ["auto"],
+    "parallel_tool_calls": [True],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+    "reasoning_effort": ["medium"],
+    "verbosity": ["medium"],
+    "length_penalty": [1],
+    "bad_words": [[]],
+    "priority": [0],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "skip_special_tokens": [True],
+    "include_stop_str_in_output": [False],
+    "use_beam_search": [False],
+}
+
+_Ids = Annotated[list[int], Field(fail_fast=True)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class JsonSchemaFormat(_Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchemaFormat | None = None
+
+    def to_structured_outputs(self) -> dict[str, object] | None:
+        if self.type != "json_schema":
+            return None if self.type == "text" else {"json_object": True}
+        if (form := self.json_schema) is None:
+            raise InvalidRequestError("response_format needs json_schema", "response_format")
+        if form.json_schema is None:
+            return {"json_object": True}
+        return {"json": form.json_schema, "strict": bool(form.strict)}
+
+
+def _length(value: object) -> int:
+    return len(value) if isinstance(value, list | dict) else 0
+
+
+def _whole_numbers(value: Any, depth: int = 2) -> Any:
+    """Turns 3.0 into 3, also in lists of token ids, since pandas and spreadsheets write that.
+
+    A float past 2**53 is left alone, as it may not be the number that was meant.
+    """
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if depth and isinstance(value, list) and value:
+        first = value[0][0] if value[0] and isinstance(value[0], list) else value[0]
+        if isinstance(first, float):
+            return [_whole_numbers(item, depth - 1) for item in value]
+    return value
+
+
+def _check_counts(fields: dict[str, Any]) -> None:
+    """Runs before validation, which for millions of entries would hold up every stream."""
+    check_tool_count(_length(fields.get("tools")))
+    if isinstance(messages := fields.get("messages"), list):
+        check_message_count(len(messages))
+        objects = [message for message in messages if isinstance(message, dict)]
+        for key in ("content", "tool_calls"):
+            check_message_count(sum(_length(message.get(key)) for message in objects))
+
+
+class Body(_Strict):
+    """The fields that completions and chat have in common."""
+
+    # Fields that go into the request as they are.
+    copied: ClassVar[tuple[str, ...]] = (
+        *("model", "n", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
+        *("repetition_penalty", "frequency_penalty", "presence_penalty", "suppress_tokens"),
+        *("min_tokens", "stop", "stop_token_ids", "ignore_eos"),
+        *("corpus", "cache_salt", "truncate_prompt_tokens"),
+    )
+
+    model: str | None = None
+    n: int = 1
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    reasoning_effort: Literal["none"] | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Any = None
+    seed: int | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop_token_ids: _Ids | None = None
+    ignore_eos: bool | None = None
+    suppress_tokens: _Ids | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: Any = None
+    corpus: Any = None
+    cache_salt: str | None = None
+    truncate_prompt_tokens: int | None = None
+    return_token_ids: bool = False
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        _check_counts(fields)
+        known, kept = cls.model_fields, {}
+        for name, value in fields.items():
+            if name == "best_of" and value == fields.get("n"):
+                continue  # the best n of n choices are just the n choices
+            if (
+                value is not None
+                and name not in _IGNORED_FIELDS
+                and value not in _NEUTRAL_VALUES.get(name, ())
+            ):
+                if name not in known:
+                    raise InvalidRequestError(f"{name[:100]} is not supported", name[:100])
+                kept[name] = _whole_numbers(value)
+        try:
+            return cls.model_validate(kept)
+        except ValidationError as error:
+            raise _validation_error(error) from None
+
+    def _request(self, without: Sequence[str], **more: object) -> pb.GenerateRequest:
+        request = pb.GenerateRequest()
+        form = self.response_format.to_structured_outputs() if self.response_format else None
+        if form is not None and self.structured_outputs is not None:
+            problem = "response_format and structured_outputs cannot both be set"
+            raise InvalidRequestError(problem, "response_format")
+        newer_limit = self.max_completion_tokens
+        fields = {name: getattr(self, name) for name in self.copied} | more
+        fields["max_tokens"] = self.max_tokens if newer_limit is None else newer_limit
+        request.return_prompt_token_ids = self.return_token_ids
+        for name, value in (
+            fields | {"structured_outputs": form or self.structured_outputs}
+        ).items():
+            if name not in without:
+                set_field(request, name, value)
+        return request
+
+    @property
+    def prompt_count(self) -> int:
+        return 1
+
+    @property
+    def repeats_prompt(self) -> bool:
+        """Whether each choice of the reply has its prompt in it."""
+        return False
+
+    def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
+        """The request for the body's prompt at `index`."""
+        raise NotImplementedError
+
+    def renamed_fields(self) -> dict[str, str]:
+        """Maps the name of a request's field to this body's name for it, where they differ."""
+        names = {"structured_outputs": "response_format"} if self.structured_outputs is None else {}
+        if self.max_completion_tokens is not None:
+            names["max_tokens"] = "max_completion_tokens"
+        return names
+
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Rewrites a refusal to name the field as the client wrote it."""
+        try:
+            yield
+        except InvalidRequestError as error:
+            message, names = str(error), self.renamed_fields()
+            for request_name, body_name in names.items():
+                message = re.sub(rf"\b{request_name}\b", body_name, message, count=1)
+            error.args, error.field = (message,), names.get(error.field, error.field)
+            raise
+
+
+def _validation_error(error: ValidationError) -> InvalidRequestError:
+    # Of a union's alternatives, the one that got furthest is the one that was meant.
+    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    field = str(problem["loc"][0])
+    steps = [str(step)[:100] for step in problem["loc"] if step != "str" and "[" not in str(step)]
+    if problem["type"] == "extra_forbidden":
+        return InvalidRequestError(f"{'.'.join(steps)} is not supported", field)
+    return InvalidRequestError(f"{'.'.join(steps)}: {problem['msg']}", field)
+
+
+class CompletionBody(Body):
+    copied: ClassVar[tuple[str, ...]] = (*Body.copied, "logprobs", "echo")
+
+    prompt: str | list[Any]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _accept_boolean(cls, value: object) -> object:
+        """Some clients send true or false here, as the chat route takes it."""
+        return (0 if value else None) if isinstance(value, bool) else value
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return bool(self.echo or self.return_token_ids)
+
+    def _prompts(self) -> Sequence[Any]:
+        prompt = self.prompt
+        is_list = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return prompt if is_list else [prompt]
+
+    @property
+    def prompt_count(self) -> int:
+        return len(self._prompts())
+
+    def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
+        prompt = self._prompts()[index]
+        if not isinstance(prompt, str | list):
+            raise InvalidRequestError("prompt must be text or token ids", "prompt")
+        return self._request(
+            _LONG_OPTIONS * omit_long_options,
+            **{"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt},
+        )
+
+    def renamed_fields(self) -> dict[str, str]:
+        return super().renamed_fields() | {"prompt_token_ids": "prompt"}
+
+
+class ChatBody(Body):
+    copied: ClassVar[tuple[str, ...]] = (
+        *Body.copied,
+        *("messages", "tools", "tool_choice", "parallel_tool_calls"),
+    )
+
+    messages: list[Any]
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
+        if not self.messages:
+            raise InvalidRequestError("messages is empty", "messages")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        variables = self.chat_template_kwargs or {}
+        if self.reasoning_effort:
+            variables = {"reasoning_effort": "none", "enable_thinking": False} | variables
+        return self._request(
+            _LONG_OPTIONS * omit_long_options,
+            chat_template_kwargs=variables,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+    def renamed_fields(self) -> dict[str, str]:
+        return super().renamed_fields() | ({"logprobs": "top_logprobs"} if self.logprobs else {})

@@ -1,0 +1,1 @@
+"""What to compute next, and for whom. Nothing here touches a tensor or the event loop."""

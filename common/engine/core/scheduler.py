@@ -1,0 +1,217 @@
+"""Decides who gets pages and what each step computes. It holds no tensors."""
+
+import itertools
+import math
+from bisect import insort
+from dataclasses import dataclass
+from operator import attrgetter
+
+from common.engine.core.page_pool import Pool
+from common.engine.core.sequence import Sequence, State
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+
+# However many streams there are, prompts get at least one in this many of a step's tokens.
+_PROMPTS_GET_ONE_IN = 4
+
+_by_arrival = attrgetter("arrival")
+
+# The sequences of a step, each with how many tokens further it gets.
+Plan = list[tuple[Sequence, int]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    step_tokens: int
+    sequences: int
+    # Pages that wait for KV do no work, so only so many sequences may hold them.
+    loading: int = 64
+
+
+class Scheduler:
+    """It belongs to the engine's thread."""
+
+    def __init__(self, pool: Pool, limits: Limits) -> None:
+        self.pool, self.limits = pool, limits
+        # Each of these is in order of arrival.
+        self.waiting: list[Sequence] = []
+        self.loading: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._finished: list[Sequence] = []
+        self.preemptions = 0
+        self._arrivals = itertools.count()
+        self._clock = 0  # tokens planned so far
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def reserve(self) -> list[Sequence]:
+        """Gives pages in order of arrival. Returns the sequences that may now be loaded.
+
+        A short sequence may overtake a long one that does not fit. Once overtakers alone are in
+        the long one's way they are preempted, so overtaking never delays it.
+        """
+        reserved, shortest_refused = [], math.inf
+        for sequence in list(self.waiting):
+            if not self._has_a_place():
+                break
+            if len(sequence.tokens) >= shortest_refused:
+                continue
+            if self._give_pages(sequence):
+                reserved.append(sequence)
+            elif shortest_refused < math.inf or not self._fits_beside_earlier_ones(sequence):
+                shortest_refused = len(sequence.tokens)
+            elif self._take_from_overtakers(sequence):
+                return [*reserved, sequence, *self.reserve()]
+            else:
+                break
+        return reserved
+
+    def _has_a_place(self) -> bool:
+        loading, limits = len(self.loading), self.limits
+        return loading < limits.loading and loading + len(self.running) < limits.sequences
+
+    def _give_pages(self, sequence: Sequence) -> bool:
+        # Leave a page for each running stream to grow into, or this sequence would soon be
+        # preempted for it.
+        spare = sum(other.goal.generates for other in self.running)
+        hashes = sequence.hashes[: sequence.reusable]
+        reserved = self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
+        if reserved:
+            sequence.pages, sequence.computed = reserved[0], reserved[1] * BLOCK_TOKENS
+            self._move(sequence, State.LOADING)
+        return reserved is not None
+
+    def _fits_beside_earlier_ones(self, sequence: Sequence) -> bool:
+        holders = (*self.loading, *self.running, *self._finished)
+        taken = sum(_pages_kept(other) for other in holders if other.arrival < sequence.arrival)
+        return taken + blocks_covering(len(sequence.tokens)) <= self.pool.size
+
+    def _take_from_overtakers(self, sequence: Sequence) -> bool:
+        """Preempts later arrivals, unless even all of their pages would not be enough."""
+        overtakers = [other for other in self._preemptible() if other.arrival > sequence.arrival]
+        within_reach = self.pool.size - self.pool.pinned + sum(len(o.pages) for o in overtakers)
+        while overtakers and within_reach >= blocks_covering(len(sequence.tokens)):
+            self.preempt(overtakers.pop())
+            if self._give_pages(sequence):
+                return True
+        return False
+
+    def _preemptible(self) -> list[Sequence]:
+        """In order of arrival."""
+        holders = (*self.loading, *self.running)
+        return sorted((each for each in holders if each.preemptible), key=_by_arrival)
+
+    def start(self, sequence: Sequence, page_generation: int, blocks: int) -> bool:
+        """Runs a sequence whose first `blocks` blocks are loaded, unless it has lost its pages."""
+        if sequence.state is not State.LOADING or sequence.page_generation != page_generation:
+            return False
+        self.advance(sequence, blocks * BLOCK_TOKENS - sequence.computed)
+        sequence.due = self._clock + sequence.remaining
+        self._move(sequence, State.RUNNING)
+        return True
+
+    def plan(self) -> Plan:
+        """Chooses the next step, within one budget of tokens.
+
+        Streams come before prompts, and take turns if the step cannot hold them all. A short
+        prompt overtakes a long one, but only until the long one is due, so none starves.
+        """
+        for sequence in list(self.running):
+            if sequence.state is State.RUNNING:
+                self._grow(sequence)
+        ready = sorted((each for each in self.running if not each.paused), key=attrgetter("due"))
+        prompts = [each for each in ready if each.remaining > 1]
+        budget = self.limits.step_tokens
+        room = budget - self._kept_for(prompts, budget)
+        step = [(each, each.remaining) for each in ready if each.remaining <= 1][:room]
+        for stream, work in step:
+            budget -= work
+            self._clock += work
+            stream.due = self._clock + 1
+        for sequence in prompts:
+            if budget == 0:
+                break
+            self._adopt_cached(sequence)
+            tokens = work = min(sequence.remaining, budget)
+            if sequence.preloaded and (runs := sequence.runs(budget)):
+                tokens, work = runs[-1].stop - sequence.computed, sum(map(len, runs))
+            step.append((sequence, tokens))
+            budget -= work
+            self._clock += work
+        return step
+
+    def _kept_for(self, prompts: list[Sequence], budget: int) -> int:
+        # The clock carries the remainder, so prompts get their share even of one-token steps.
+        share = (self._clock % _PROMPTS_GET_ONE_IN + budget) // _PROMPTS_GET_ONE_IN
+        return min(share, sum(prompt.remaining for prompt in prompts))
+
+    def make_room(self, sequence: Sequence, tokens: int) -> int:
+        """Gets pages for up to `tokens` more without preempting, and returns how many fit."""
+        if (blocks := blocks_covering(len(sequence.tokens) + tokens)) > len(sequence.pages):
+            self.pool.grow(sequence.pages, blocks, len(self.running))
+        return min(tokens, len(sequence.pages) * BLOCK_TOKENS - len(sequence.tokens))
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        first = sequence.computed // BLOCK_TOKENS
+        sequence.computed += count
+        for block in range(first, sequence.computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.pages[block], sequence.hashes[block])
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Takes its pages. It queues for new ones, and its owner then loads it again."""
+        assert sequence.preemptible
+        self._take_pages(sequence)
+        self._move(sequence, State.WAITING)
+        self.preemptions += 1
+
+    def finish(self, sequence: Sequence) -> None:
+        self._move(sequence, State.FINISHED)
+
+    def remove(self, sequence: Sequence) -> None:
+        self._take_pages(sequence)
+        self._move(sequence, State.REMOVED)
+
+    def put_back(self, sequence: Sequence) -> None:
+        """Queues, in its old place, a sequence that was removed before it started."""
+        self._move(sequence, State.WAITING)
+
+    def _adopt_cached(self, sequence: Sequence) -> None:
+        """Takes blocks that another sequence has computed since this one got its pages."""
+        first = sequence.computed // BLOCK_TOKENS
+        hashes = sequence.hashes[first : sequence.reusable]
+        if hashes and hashes[0] in self.pool.cached:
+            with sequence.lock:
+                if adopted := self.pool.adopt(sequence.pages, first, hashes):
+                    sequence.computed = (first + adopted) * BLOCK_TOKENS
+
+    def _grow(self, sequence: Sequence) -> None:
+        while len(sequence.pages) * BLOCK_TOKENS < len(sequence.tokens):
+            if not self.pool.grow(sequence.pages, len(sequence.pages) + 1):
+                self.preempt(victim := self._preemptible()[-1])
+                if victim is sequence:
+                    return
+
+    def _take_pages(self, sequence: Sequence) -> None:
+        with sequence.lock:
+            sequence.page_generation += 1
+            pages, sequence.pages, sequence.computed = sequence.pages, [], 0
+        self.pool.release(pages)
+
+    def _move(self, sequence: Sequence, state: State) -> None:
+        queues = {
+            State.WAITING: self.waiting,
+            State.LOADING: self.loading,
+            State.RUNNING: self.running,
+            State.FINISHED: self._finished,
+        }
+        if sequence.state in queues:
+            queues[sequence.state].remove(sequence)
+        sequence.state = state
+        if state in queues:
+            insort(queues[state], sequence, key=_by_arrival)
+
+
+def _pages_kept(sequence: Sequence) -> int:
+    """Its own pages, and for a stream the one that is left for it to grow into."""
+    return len(sequence.pages) + sequence.goal.generates

@@ -1,0 +1,1 @@
+"""One small class for each kind of layer, written over a back end's ops."""

@@ -1,0 +1,81 @@
+"""Rotary tables whose bits do not depend on any machine's pow, sin or cos."""
+
+import math
+from decimal import Decimal
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.model.spec import Llama3Scaling, Rope, YarnScaling
+
+# The series makes dozens of passes over its values, so it takes only as many as stay in the cache.
+_VALUES_AT_ONCE = 16_384
+
+
+def _llama3(frequency: float, scaling: Llama3Scaling) -> float:
+    """Slows the long wavelengths by `factor`, keeps the short ones, and blends between."""
+    turns = scaling.original_max_position_embeddings * frequency / math.tau
+    kept = (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor)
+    kept = min(1.0, max(0.0, kept))
+    return frequency * (kept + (1 - kept) / scaling.factor)
+
+
+def _yarn(frequencies: list[float], theta: float, scaling: YarnScaling) -> list[float]:
+    """Also slows the long wavelengths, but blends linearly in the dimension's number."""
+    half = len(frequencies)
+
+    def dimension_with(turns: float) -> float:
+        wavelengths = Decimal(scaling.original_max_position_embeddings / (turns * math.tau))
+        return half * float(wavelengths.ln() / Decimal(theta).ln())
+
+    first, last = dimension_with(scaling.beta_fast), dimension_with(scaling.beta_slow)
+    if scaling.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * half - 1)
+    slowed = (min(1.0, max(0.0, (at - first) / (last - first or 0.001))) for at in range(half))
+    pairs = zip(frequencies, slowed, strict=True)
+    return [frequency * (1 - share + share / scaling.factor) for frequency, share in pairs]
+
+
+@cache
+def _frequencies(rope: Rope, rope_dim: int) -> NDArray[np.float32]:
+    # Rounded to float32 where transformers rounds, since models were trained on those angles.
+    exponents = np.arange(0, rope_dim, 2, dtype=np.float32) / np.float32(rope_dim)
+    powers = [float(Decimal(rope.theta) ** Decimal(exponent)) for exponent in exponents.tolist()]
+    frequencies = np.reciprocal(np.array(powers, np.float32)).tolist()
+    if isinstance(rope.scaling, YarnScaling):
+        frequencies = _yarn(frequencies, rope.theta, rope.scaling)
+    elif rope.scaling:
+        frequencies = [_llama3(frequency, rope.scaling) for frequency in frequencies]
+    return np.array(frequencies, np.float32)
+
+
+def _taylor(square: NDArray[np.float64], last_power: int) -> NDArray[np.float64]:
+    """cos(x) for an even `last_power`, and sin(x) / x for an odd one."""
+    series = np.ones_like(square)
+    for power in range(last_power, 1, -2):
+        series = 1 - series * square / (power * (power - 1))
+    return series
+
+
+def rotations(rope: Rope, rope_dim: int, positions: NDArray[np.int_]) -> NDArray[np.float64]:
+    """A row for each position: the cosines, then the sines."""
+    products = positions.astype(np.float32)[:, None] * _frequencies(rope, rope_dim)
+    angles = products.astype(np.float64)
+    angles -= np.rint(angles / math.tau) * math.tau
+    square = angles * angles
+    return np.hstack([_taylor(square, 22), angles * _taylor(square, 23)])
+
+
+def rope_table(rope: Rope | None, rope_dim: int, positions: int) -> NDArray[np.float32]:
+    """The rotations of the first `positions`. Without rope, each has one angle of zero."""
+    if rope is None:
+        return np.tile(np.array([1, 0], np.float32), (positions, 1))
+    gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
+    table = np.empty((positions, rope_dim), np.float32)
+    rows = max(1, _VALUES_AT_ONCE // rope_dim)
+    for first in range(0, positions, rows):
+        end = min(first + rows, positions)
+        table[first:end] = gain * rotations(rope, rope_dim, np.arange(first, end))
+    return table

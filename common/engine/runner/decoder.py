@@ -1,0 +1,143 @@
+"""A language model on a back end: the embedding, the stack of layers, and the head."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from common.engine.core.cache_groups import block_layout
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.sampling import Sample, SamplingParams
+from common.engine.layers.linear import TensorGroup
+from common.engine.layers.norm import Norm
+from common.engine.layers.parameters import load_parameters
+from common.engine.layers.site import Tensors
+from common.engine.layers.stack import LayerStack
+from common.engine.layers.workspace import KvSlot, Workspace
+from common.engine.ops.interface import Ops, Pages, Weight
+from common.model.shards import Shard
+from common.model.spec import ModelSpec
+from common.model.tensors import Matrix, linear_part
+from common.model.weights import Weights
+
+# Scoring wants logits for a whole chunk. They are made this many rows at a time, or more.
+_LEAST_LOGIT_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What the buffers are sized for."""
+
+    step_tokens: int
+    sequences: int
+    context: int
+    pages: int
+
+
+class Decoder:
+    """A subclass may change where the layers' input comes from, and where their output goes."""
+
+    can_abandon = True  # whether a step that has begun may be left unfinished
+    _keeps_all_rows = False  # whether the last layer also finishes tokens that want no logits
+
+    @staticmethod
+    def tensors(spec: ModelSpec, shard: Shard | None = None) -> list[Tensors]:
+        """Those of each of the shard's layers, and last those before and after the layers."""
+        shard = shard or Shard.whole(spec)
+        return [*LayerStack.tensors(spec, shard), _outer_tensors(spec, shard)]
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        ops: Ops,
+        capacity: Capacity,
+        shard: Shard | None = None,
+        group: TensorGroup | None = None,
+    ) -> None:
+        shard = shard or Shard.whole(spec)
+        self.spec, self.ops, self.capacity, self.shard = spec, ops, capacity, shard
+        self.is_eager = ops.backend != "native"  # `forward` computes, rather than only queues
+        self.layout = block_layout(spec, ops.kv_dtype)
+        # Attention reads `kv_pages`. Transfers use `pages`, which has every piece of a block.
+        self.kv_pages = ops.pages(block_layout(spec, ops.kv_dtype, shard).kv, capacity.pages)
+        self.pages: Pages = self.kv_pages
+        self._space = Workspace(ops, spec.hidden_size, capacity.step_tokens, capacity.context)
+        *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
+        slots = (KvSlot(self.kv_pages, layer) for layer in range(len(shard.layers)))
+        self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
+        if shard.has_head(spec):
+            self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
+            self.logits = ops.rows(self._logit_rows, spec.vocab_size)
+            self._final_norm = Norm(spec.final_norm, self._outer, "final_norm")
+            self._head = self._outer.linear("head")
+
+    @property
+    def embedding(self) -> Weight:
+        return self._outer.weight("embedding" if "embedding" in self._outer.matrices else "head")
+
+    def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[int]:
+        """Queues a step. As it goes, it yields the last piece of a block that is queued so far.
+
+        When the ops have run, `logits` has a row for each token that wants one, as far as they fit.
+        """
+        self._read_input(chunks)
+        rows = yield from self._stack.forward(chunks, all_rows=self._keeps_all_rows)
+        yield from self._write_output(chunks, rows)
+
+    def queue(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Queues a whole step."""
+        for _ in self.forward(chunks):
+            pass
+
+    def sample(self, params: Sequence[SamplingParams]) -> list[Sample]:
+        """Runs the step. `params` has an entry for each token that wanted logits."""
+        room = self._logit_rows
+        samples = self.ops.sample(self.logits, params[:room])
+        for done in range(room, len(params), room):
+            left = len(params) - done
+            self.ops.keep_rows(self._space.residual, list(range(room, room + left)))
+            self._queue_head(left)
+            samples += self.ops.sample(self.logits, params[done : done + room])
+        return samples
+
+    def routed_tokens(self) -> dict[int, list[int]]:
+        return self._stack.routed_tokens()
+
+    def _read_input(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """Puts each token's embedding, or the features that replace it, in the residual."""
+        ops, residual, row = self.ops, self._space.residual, 0
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        ops.embed(self.embedding, tokens, self.spec.embedding_scale, residual)
+        for chunk in chunks:
+            for position, features in chunk.features:
+                ops.from_numpy(features, residual, row + position - chunk.start)
+            row += len(chunk.tokens)
+        if self.spec.learned_positions:
+            positions = [chunk.start + at for chunk in chunks for at in range(len(chunk.tokens))]
+            ops.embed_add(self._outer.weight("positions"), positions, residual)
+
+    def _write_output(self, chunks: Sequence[ScheduledChunk], rows: int) -> Iterable[int]:
+        """Makes logits of the residual's `rows`. Returns any further pieces that it has stored."""
+        self._queue_head(rows)
+        return ()
+
+    def _queue_head(self, rows: int) -> None:
+        if rows := min(rows, self._logit_rows):
+            self._final_norm.write(self._space.residual, self._space.normed, rows)
+            self._head.write(self._space.normed, self.logits, rows)
+
+
+def _outer_tensors(spec: ModelSpec, shard: Shard) -> Tensors:
+    def table(name: str, rows: int) -> Matrix:
+        return Matrix((linear_part(name, rows, spec.hidden_size),), multiplied=False)
+
+    names = spec.names
+    tensors: Tensors = {}
+    if shard.has_head(spec):
+        head = table(names.embedding if spec.tied_embeddings else names.head, spec.vocab_size)
+        tensors["head"] = replace(head, multiplied=True, scale=spec.logit_scale)
+        tensors["final_norm"] = Norm.tensors(spec.final_norm, names.final_norm, spec.hidden_size)
+    if shard.embeds and not (spec.tied_embeddings and "head" in tensors):
+        tensors["embedding"] = table(names.embedding, spec.vocab_size)
+    if shard.embeds and spec.learned_positions:
+        tensors["positions"] = table(names.positions, spec.context)
+    return tensors

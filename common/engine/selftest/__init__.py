@@ -1,0 +1,1 @@
+"""Names a back end's arithmetic by what it computes at start."""

@@ -1,0 +1,187 @@
+"""Known-answer tests of the arithmetic that only some models use."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+from common.engine.core.cache_groups import block_layout
+from common.engine.core.chunk import ScheduledChunk
+from common.engine.layers.rope import rope_table
+from common.engine.ops.interface import Floats, Ops
+from common.engine.runner.decoder import Decoder
+from common.engine.runner.kv_shift import KvShift
+from common.engine.runner.vision_encoder import VisionEncoder
+from common.engine.selftest.tiny_model import CAPACITY, PAGES, ROPE, SPEC, TOKENS, NoiseWeights
+from common.kv.tiles import Tile
+from common.model.edits import with_experts, with_layers, with_mixers
+from common.model.spec import (
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MlpSpec,
+    ModelSpec,
+    Rope,
+    Routing,
+    Vision,
+    YarnScaling,
+)
+from common.model.weight_names import WeightNames
+
+
+@dataclass(frozen=True)
+class Probe:
+    name: str
+    is_used_by: Callable[[ModelSpec], bool]
+    run: Callable[[Ops], bytes]
+    # One for each form that the ops take: by KV dtype, and with float32 inputs or without.
+    known_digests: Sequence[str]
+    on_host: bool = False  # it runs in numpy, whatever the back end
+
+    def digest(self, ops: Ops) -> str:
+        return hashlib.sha256(self.run(ops)).hexdigest()[:8]
+
+
+def probes_for(spec: ModelSpec, ops: Ops) -> list[Probe]:
+    """Only the native ops have known answers. gpu/trials.py is what tests a card's kernels."""
+    used = (probe for probe in PROBES if probe.is_used_by(spec))
+    return [probe for probe in used if probe.on_host or ops.backend == "native"]
+
+
+class _ResidualDecoder(Decoder):
+    """Keeps every token's float32 output, where logits would hide a last bit by rounding it."""
+
+    _keeps_all_rows = True
+    output: Floats
+
+    def _write_output(self, chunks: Sequence[ScheduledChunk], rows: int) -> Iterable[int]:
+        self.output = self.ops.to_numpy(self._space.residual, rows)
+        return ()
+
+
+def _run_model(spec: ModelSpec, ops: Ops) -> bytes:
+    """A prompt and then one token, since a few rows take other kernels than many do."""
+    decoder, outputs = _ResidualDecoder(spec, NoiseWeights(), ops, CAPACITY), b""
+    for tokens, start in ((TOKENS, 0), (TOKENS[:1], len(TOKENS))):
+        decoder.queue([ScheduledChunk(tokens, start, PAGES, 0)])
+        outputs += decoder.output.tobytes()
+    return outputs
+
+
+def _run_experts(routing: Routing, shared_size: int, ops: Ops) -> bytes:
+    return _run_model(with_experts(SPEC, ExpertsSpec(8, 32, routing, shared_size)), ops)
+
+
+def _run_vision(ops: Ops) -> bytes:
+    """Its 324 patches attend to each other, across more than one attention segment."""
+    spec = replace(_LEARNED_POSITIONS, context=18 * 18)
+    levels = np.tile(np.arange(256) / 128 - 1, (3, 1)).astype(np.float32)
+    encoder = VisionEncoder(Vision(spec, 36, 2, 2, 0), 32, NoiseWeights(), ops, levels)
+    features = []
+
+    def encode() -> Iterator[None]:
+        pixels = hashlib.shake_128(b"pixels").digest(3 * 36 * 36)
+        features.append((yield from encoder.encode(Tile.of(0, pixels))))
+
+    list(encode())
+    return features[0].tobytes()
+
+
+def _run_yarn(ops: Ops) -> bytes:
+    ropes = (Rope(10_000, YarnScaling(8, 64, 1.2, 32, 1, truncate)) for truncate in (True, False))
+    return b"".join(rope_table(rope, 32, SPEC.context).tobytes() for rope in ropes)
+
+
+def _run_shift(ops: Ops) -> bytes:
+    layout = block_layout(SPEC, ops.kv_dtype)
+    stored_as = np.float32 if ops.kv_dtype == "float32" else ml_dtypes.bfloat16
+    # Read as int8, these bytes are codes and then scales, all of them finite.
+    width = layout.piece_bytes // np.dtype(stored_as).itemsize
+    pieces = NoiseWeights().tensor("kv", layout.pieces, 4, width).astype(stored_as).view(np.uint8)
+    shift = KvShift(SPEC, layout)
+    unrotated = shift.unrotated_keys(pieces, range(layout.pieces), range(3, 60))
+    return shift.move(pieces, 5, 3, 1234).tobytes() + unrotated.tobytes()
+
+
+def _experts_of(spec: ModelSpec) -> list[ExpertsSpec]:
+    return [experts for experts in spec.feed_forwards if isinstance(experts, ExpertsSpec)]
+
+
+def _ropes_of(spec: ModelSpec) -> list[Rope]:
+    return [mixer.rope for mixer in spec.mixers if mixer.rope]
+
+
+_LATENT = with_layers(SPEC, mixer=LatentAttentionSpec(4, 64, 32, 32, 32, 32, True, ROPE))
+_LEARNED_POSITIONS = replace(
+    with_mixers(SPEC, rope=None), learned_positions=True, names=WeightNames(positions="positions")
+)
+
+PROBES = [
+    Probe(
+        "latent attention",
+        lambda spec: any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers),
+        partial(_run_model, _LATENT),
+        ("a357d7b9", "ae733355"),
+    ),
+    Probe(
+        "sigmoid routing",
+        lambda spec: any(experts.routing.sigmoid for experts in _experts_of(spec)),
+        partial(_run_experts, Routing(3, True, 2.5, True, 4, 2), 0),
+        ("60b1f90b", "63f9e92f", "bc24ced3", "f8e81bd5"),
+    ),
+    Probe(
+        "grouped routing",
+        lambda spec: any(experts.routing.groups > 1 for experts in _experts_of(spec)),
+        partial(_run_experts, Routing(3, groups=4, groups_per_token=2), 0),
+        ("fb475bef", "75f2c675", "56cce060", "d02f64d7"),
+    ),
+    Probe(
+        "unnormalized routing",
+        lambda spec: any(not experts.routing.normalize for experts in _experts_of(spec)),
+        partial(_run_experts, Routing(3, normalize=False), 0),
+        ("42ff8646", "e30bd3f3", "1f6a8135", "ba687cfa"),
+    ),
+    Probe(
+        "shared experts",
+        lambda spec: any(experts.shared_size for experts in _experts_of(spec)),
+        partial(_run_experts, Routing(2), 48),
+        ("a9b5361c", "77422460", "8542df17", "4576f66f"),
+    ),
+    Probe(
+        "the exact GELU",
+        lambda spec: any(own == MlpSpec(own.size, "gelu_erf") for own in spec.feed_forwards),
+        partial(_run_model, with_layers(SPEC, feed_forward=MlpSpec(96, "gelu_erf"))),
+        ("d26a1971", "c50f004b", "2598dc78", "cf38ff89"),
+    ),
+    Probe(
+        "a partial rope",
+        lambda spec: any(mixer.rope_dim < mixer.head_dim for mixer in spec.mixers),
+        partial(_run_model, with_mixers(SPEC, partial_rope=6)),
+        ("aafab0cb", "7ee398d7", "e0e90270", "26f8ad59"),
+    ),
+    Probe(
+        "learned positions",
+        lambda spec: spec.learned_positions,
+        partial(_run_model, _LEARNED_POSITIONS),
+        ("70c40ee1", "7c6b34e6", "d45dccf5", "61fa3a4d"),
+    ),
+    Probe(
+        "the vision encoder", lambda spec: bool(spec.vision), _run_vision, ("393d3c9b", "403d45b4")
+    ),
+    Probe(
+        "YaRN",
+        lambda spec: any(isinstance(rope.scaling, YarnScaling) for rope in _ropes_of(spec)),
+        _run_yarn,
+        ("7d7a4cd0",),
+        on_host=True,
+    ),
+    Probe(
+        "the rotation of reused passages",
+        lambda spec: bool(_ropes_of(spec)),
+        _run_shift,
+        ("05112e5b", "27746bc1", "cb4980f8"),
+        on_host=True,
+    ),
+]

@@ -1,0 +1,111 @@
+"""One file of a checkpoint, in either of transformers' formats, and the digest of its content."""
+
+import hashlib
+import json
+import zipfile
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import ml_dtypes  # teaches numpy bfloat16, which safetensors needs
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from common.machine.errors import StartupError
+from common.machine.folders import replacing
+
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+READ_ERRORS = (SafetensorError, OSError)
+
+
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class WeightFile(Protocol):
+    tensors: dict[str, TensorInfo]
+
+    def read(self, key: str, rows: slice | None) -> NDArray[Any]:
+        """Reads a tensor, or with `rows` only that slice of its first axis."""
+
+
+class _SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self.tensors = path, dict[str, TensorInfo]()
+        with safe_open(path, "numpy") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                dtype, shape = (stored := file.get_slice(key)).get_dtype(), stored.get_shape()
+                self.tensors[key] = TensorInfo(FLOAT_TYPES.get(dtype, dtype), tuple(shape))
+
+    def read(self, key: str, rows: slice | None) -> NDArray[Any]:
+        # The file is opened for each read, so that tensors already read do not stay mapped.
+        with safe_open(self._path, "numpy") as file:
+            values: NDArray[Any] = file.get_slice(key)[rows] if rows else file.get_tensor(key)
+        return values
+
+
+class _TorchFile:
+    def __init__(self, path: Path) -> None:
+        import torch
+
+        # With `weights_only` the file can run no code. Only torch's zip format can be mapped.
+        self._stored = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        self.tensors = {
+            key: TensorInfo(str(values.dtype).removeprefix("torch."), tuple(values.shape))
+            for key, values in self._stored.items()
+            if isinstance(values, torch.Tensor)
+        }
+
+    def read(self, key: str, rows: slice | None) -> NDArray[Any]:
+        import torch
+
+        stored = self._stored[key].detach()[rows or ...].clone()
+        if stored.dtype == torch.bfloat16:  # torch cannot convert bfloat16 to numpy
+            return np.asarray(stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+        return np.asarray(stored)
+
+
+def unreadable(path: Path, error: Exception) -> StartupError:
+    reason = str(error).strip().partition("\n")[0] or "it ends too soon"
+    return StartupError(f"cannot read {path}: {reason}; fetch it again")
+
+
+def open_weight_file(path: Path) -> WeightFile:
+    try:
+        return _TorchFile(path) if path.suffix == ".bin" else _SafetensorsFile(path)
+    except Exception as error:  # unpickling a damaged file may raise anything
+        raise unreadable(path, error) from None
+
+
+def file_stamp(path: Path) -> list[int]:
+    """A file's size, inode and times, which change whenever it is modified or replaced."""
+    stat = path.stat()
+    return [stat.st_size, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_digest(path: Path, folder: Path) -> str:
+    """A file's SHA-256. It is cached in `folder` for as long as the file's stamp is unchanged."""
+    stamp = {"version": 1, "stat": file_stamp(path)}
+    note = folder / f"{hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]}.json"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(note.with_suffix(".lock")):
+            try:
+                remembered = json.loads(note.read_bytes())
+                if remembered["stamp"] == stamp:
+                    return str(remembered["sha256"])
+            except (FileNotFoundError, ValueError, LookupError, TypeError):
+                pass
+            digest = _digest(path)
+            with replacing(note) as file:
+                file.write(json.dumps({"stamp": stamp, "sha256": digest}).encode())
+            return digest
+    except OSError:
+        return _digest(path)

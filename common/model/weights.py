@@ -1,0 +1,110 @@
+"""A model's tensors, and the identity that goes into every block's hash."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.machine.errors import StartupError
+from common.model.weight_cache import WeightCache
+from common.model.weight_files import (
+    FLOAT_TYPES,
+    READ_ERRORS,
+    TensorInfo,
+    file_stamp,
+    open_weight_file,
+    remembered_digest,
+    unreadable,
+)
+
+_COMPARED_ROWS = 4096
+
+
+class Weights(Protocol):
+    identity: str
+    cache: WeightCache | None  # where a back end may keep its packed form of the weights
+
+    def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
+        """Reads a tensor of this shape, or with `index` only that entry of its first axis."""
+
+
+def _plain_name(name: str) -> str:
+    """A tensor's name without the base model's prefix, which transformers treats as optional."""
+    return name.removeprefix("transformer.").removeprefix("model.").removesuffix(".weight")
+
+
+class _HashedFile:
+    """A weight file and its digest. A read fails if the content no longer matches the digest."""
+
+    def __init__(self, path: Path, digest_folder: Path) -> None:
+        self._path, self._digest_folder = path, digest_folder
+        try:
+            self._stamp, self.digest = file_stamp(path), remembered_digest(path, digest_folder)
+        except OSError as error:
+            raise unreadable(path, error) from None
+        self._file = open_weight_file(path)
+        self.tensors = self._file.tensors
+
+    def read(self, key: str, rows: slice | None = None) -> NDArray[Any]:
+        try:
+            values = self._file.read(key, rows)
+            if (stamp := file_stamp(self._path)) == self._stamp:
+                return values
+            if remembered_digest(self._path, self._digest_folder) != self.digest:
+                raise StartupError(f"{self._path} was overwritten while it was being loaded")
+        except READ_ERRORS as error:
+            raise unreadable(self._path, error) from None
+        self._stamp = stamp
+        return self.read(key, rows)
+
+
+class Checkpoint:
+    """A model's weight files. A tensor is read when it is asked for."""
+
+    def __init__(self, paths: Iterable[Path], cache: Path, cache_bytes: int | None = None) -> None:
+        self.cache: WeightCache | None = WeightCache(cache / "weights", cache_bytes)
+        files = [_HashedFile(path, cache / "digests") for path in paths]
+        self._locations = {_plain_name(key): (file, key) for file in files for key in file.tensors}
+        self.identity = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
+
+    def __contains__(self, name: str) -> bool:
+        return _plain_name(name) in self._locations
+
+    def other_than(self, names: Iterable[str]) -> list[str]:
+        """The checkpoint's tensors that are not among `names`, under the names in its files."""
+        known = set(map(_plain_name, names))
+        return [key for name, (_, key) in self._locations.items() if name not in known]
+
+    def _info(self, name: str) -> TensorInfo:
+        if name not in self:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        file, key = self._locations[_plain_name(name)]
+        if (stored := file.tensors[key].dtype) not in FLOAT_TYPES.values():
+            raise StartupError(f"{name} is {stored}; kvrelay needs bfloat16, float16 or float32")
+        return file.tensors[key]
+
+    def _read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
+        file, key = self._locations[_plain_name(name)]
+        return file.read(key, rows)
+
+    def dtype(self, name: str) -> str:
+        return self._info(name).dtype
+
+    def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
+        if (found := self._info(name).shape) != shape:
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+        return self._read(name) if index is None else self._read(name, slice(index, index + 1))[0]
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two matrices are equal. They are read in parts, since each may take gigabytes."""
+        if (shape := self._info(first).shape) != self._info(second).shape:
+            return False
+        for start in range(0, shape[0], _COMPARED_ROWS):
+            rows = slice(start, min(start + _COMPARED_ROWS, shape[0]))
+            one, other = (self._read(name, rows).astype(np.float32) for name in (first, second))
+            if not np.array_equal(one, other):
+                return False
+        return True

@@ -1,0 +1,61 @@
+"""The Inference service, and the Cluster service for operators."""
+
+from contextlib import aclosing
+
+from common.cluster.rpc import Context, handler
+from common.cluster.service import Service
+from kvrelay.v1 import cluster_pb2
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
+from router_svc.api.gate import RequestGate
+from router_svc.api.grpc.public_service import PublicService, parse
+from router_svc.cluster.membership import Membership
+from router_svc.router import Router
+
+
+class InferenceApi(PublicService):
+    proto_file, service_name = pb.DESCRIPTOR, "Inference"
+
+    def __init__(self, router: Router, gate: RequestGate, client_timeout: float) -> None:
+        super().__init__(gate, client_timeout)
+        self._router = router
+
+    @handler
+    async def Generate(self, data: bytes, context: Context) -> None:
+        wire = await parse(pb.GenerateRequest, data)
+        async with (
+            self._enter(context, resumes=bool(wire.resume.choices)) as caller,
+            aclosing(self._router.generate(wire, caller)) as messages,
+        ):
+            async for message in messages:
+                await self._write(context, message)
+
+    @handler
+    async def Score(self, data: bytes, context: Context) -> pb.ScoreResponse:
+        async with self._enter(context) as caller:
+            return await self._router.score(await parse(pb.ScoreRequest, data), caller)
+
+    @handler
+    async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
+        async with self._enter(context) as caller:
+            return await self._router.tokenize(await parse(pb.TokenizeRequest, data), caller)
+
+
+class ClusterApi:
+    def __init__(self, members: Membership) -> None:
+        self._members = members
+
+    def register(self, service: Service) -> None:
+        service.add(add_ClusterServicer_to_server, self, cluster_pb2.DESCRIPTOR, "Cluster")
+
+    @handler
+    async def Status(
+        self, request: cluster_pb2.StatusRequest, context: Context
+    ) -> cluster_pb2.StatusResponse:
+        return await self._members.status()
+
+    @handler
+    async def Drain(
+        self, request: cluster_pb2.DrainRequest, context: Context
+    ) -> cluster_pb2.DrainResponse:
+        return cluster_pb2.DrainResponse(worker_id=await self._members.drain(request.worker))

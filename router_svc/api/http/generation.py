@@ -1,0 +1,97 @@
+"""The two routes that generate. They speak ASGI directly, which makes each token cheaper."""
+
+import asyncio
+from contextlib import aclosing, suppress
+
+import orjson
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from common.api.openai.gathering import MAX_BYTES, WAY_OUT
+from common.api.openai.replies import Replies
+from common.api.openai.requests import Body
+from router_svc.api.http.bodies import read_json
+from router_svc.api.http.prompt_lists import PromptList, Responses
+from router_svc.preprocess.tenant_limits import TenantBudget
+from router_svc.router import Router
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_CHUNK_BYTES = 1 << 20
+_MAX_UNSENT_BYTES = 2 * MAX_BYTES  # for one tenant
+
+
+def unsent_replies_budget() -> TenantBudget:
+    """Limits the memory of replies that are not streamed, and so are held until they are whole."""
+    refusal = f"over {_MAX_UNSENT_BYTES >> 20} MiB of replies are held at once; {WAY_OUT}"
+    return TenantBudget(_MAX_UNSENT_BYTES, refusal)
+
+
+def _event(body: object) -> bytes:
+    return b"data: %b\n\n" % orjson.dumps(body)
+
+
+class GenerationRoute:
+    def __init__(
+        self, router: Router, body: type[Body], replies: type[Replies], unsent: TenantBudget
+    ) -> None:
+        self._router, self._unsent = router, unsent
+        self._body_type, self._replies_type = body, replies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with suppress(ClientDisconnect):
+            async with scope["read_body"](self._parse) as (body, size):
+                answering = asyncio.create_task(self._answer(body, size, scope, send))
+                # Once the body is read, `receive` returns only when the client disconnects.
+                disconnected = asyncio.ensure_future(receive())
+                disconnected.add_done_callback(lambda _: answering.cancel())
+                try:
+                    await asyncio.wait([answering])
+                finally:
+                    disconnected.cancel()
+                    answering.cancel()
+            if not answering.cancelled():
+                with body.naming_errors():
+                    answering.result()
+
+    def _parse(self, data: bytearray) -> tuple[Body, int]:
+        return self._body_type.parse(read_json(data)), len(data)
+
+    async def _answer(self, body: Body, size: int, scope: Scope, send: Send) -> None:
+        prompts = PromptList(self._router, body, size, scope["caller"], scope["request_id"])
+        await prompts.check()
+        replies = self._replies_type(body, self._router.model.vocabulary.special_tokens)
+        async with aclosing(prompts.responses()) as responses:
+            if body.stream:
+                return await _stream(responses, replies, body, send)
+            with self._unsent.holding(scope["caller"].tenant.name) as resize:
+                async for response in responses:
+                    resize(replies.gather(response))
+                await _send_whole(orjson.dumps(replies.whole()), send)
+
+
+async def _send_whole(data: bytes, send: Send) -> None:
+    headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(data))]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    # Sending in chunks waits for the client, so the reply counts as held until it has been read.
+    for start in range(0, len(data), _CHUNK_BYTES):
+        chunk, more = data[start : start + _CHUNK_BYTES], start + _CHUNK_BYTES < len(data)
+        await send({"type": "http.response.body", "body": chunk, "more_body": more})
+
+
+async def _stream(responses: Responses, replies: Replies, body: Body, send: Send) -> None:
+    # The headers wait for the first token, so that a refusal still gets its own status.
+    replies.event(await anext(responses))
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    while True:
+        if fields := replies.event(await anext(responses)):
+            event = _event(fields)
+            if replies.are_complete:
+                break
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+    if body.stream_options.include_usage:
+        event += _event(replies.usage_event())
+    await send({"type": "http.response.body", "body": event + b"data: [DONE]\n\n"})

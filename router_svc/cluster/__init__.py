@@ -1,0 +1,1 @@
+"""Which workers and stores there are, and whether they are healthy."""

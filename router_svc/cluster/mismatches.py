@@ -1,0 +1,57 @@
+"""How a router's model and its workers' differ, in the words of status."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kvrelay.v1.cluster_pb2 import WorkerStatus
+
+ENGINE_ROLES = ("prefill", "decode")
+
+
+def why_unused(worker: WorkerStatus, router: WorkerStatus) -> str:
+    """Why the router cannot use this worker; empty if it can."""
+    if worker.model != router.model:
+        return f"unused: it serves {worker.model!r}, and this router {router.model!r}"
+    # A worker of release 0.1, or one without tokenizer files, cannot tell its vocabulary.
+    if worker.text.vocabulary not in ("", router.text.vocabulary):
+        return (
+            f"unused: its vocabulary is not this router's, though both are named {router.model!r}; "
+            "it needs a router that was started on its model"
+        )
+    return ""
+
+
+def why_outdated(router: WorkerStatus, workers: Iterable[WorkerStatus]) -> str:
+    """Names the router's template or defaults if a worker's model has others; else empty."""
+    for worker in workers:
+        ours, theirs = router.text, worker.text
+        differs = {
+            "chat template": theirs.chat_template not in ("", ours.chat_template),
+            "generation defaults": theirs.defaults not in ("", ours.defaults),
+        }
+        if aspects := " and ".join(name for name in differs if differs[name]):
+            return (
+                f"replies use its own {aspects}, and the model of {worker.id} has another version; "
+                "if the router's is the older, restart it on that model"
+            )
+    return ""
+
+
+def name_mismatches(workers: list[WorkerStatus], router: WorkerStatus) -> None:
+    """Sets the `problem` of each worker that is unused, or shares no blocks with the majority."""
+    engines = [status for status in workers if status.role in ENGINE_ROLES and status.model]
+    for status in engines:
+        status.problem = why_unused(status, router) or status.problem
+    engines = [status for status in engines if status.state != "lost" and not status.problem]
+    counts = Counter(status.system_fingerprint for status in engines)
+    majority = max(
+        engines,
+        key=lambda status: (counts[status.system_fingerprint], status.role == "decode"),
+        default=WorkerStatus(),
+    )
+    for status in engines:
+        aspects = ("weights", "kv_dtype", "backend", "numerics")
+        differing = [name for name in aspects if getattr(status, name) != getattr(majority, name)]
+        if status.system_fingerprint != majority.system_fingerprint:
+            cause = ", ".join(differing) or "--mixed-numerics, or only one has a --speculate head"
+            status.problem = f"shares no blocks with {majority.id}: different {cause}"

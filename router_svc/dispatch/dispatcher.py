@@ -1,0 +1,66 @@
+"""What all of a router's jobs share: the queue, the balancer, and the waits for a worker."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from common.cluster.settings import RouterSettings
+from router_svc.cluster.member import Member
+from router_svc.cluster.membership import Membership
+from router_svc.dispatch.admission import Admission, Capacity
+from router_svc.dispatch.balancer import Balancer
+from router_svc.dispatch.retry import RetryBudget
+from router_svc.preprocess.caller import Caller
+
+T = TypeVar("T")
+
+_UNMEASURED_TOKENS_PER_SECOND = 1000.0
+
+
+class Dispatcher:
+    def __init__(
+        self, members: Membership, settings: RouterSettings, counters: Counter[str]
+    ) -> None:
+        self.members, self.counters = members, counters
+        self.queue_timeout = settings.queue_timeout
+        self.balancer = Balancer(members, settings)
+        self.admission = Admission(
+            self._capacity, settings.max_queued_requests, settings.queue_timeout, counters
+        )
+        members.listeners.append(self.admission.workers_changed)
+
+    def _capacity(self) -> Capacity:
+        decodes = self.members.ready("decode")
+        rate = sum(
+            worker.status.prompt_tokens_per_second or _UNMEASURED_TOKENS_PER_SECOND
+            for worker in self.members.ready("prefill") or decodes
+        )
+        return Capacity(len(decodes), rate, self.members.fingerprints())
+
+    def new_budget(self, began: float, caller: Caller) -> RetryBudget:
+        return RetryBudget(began, self.queue_timeout, caller.deadline)
+
+    async def wait_for_workers(
+        self, find: Callable[[], list[Member]], deadline: float, fingerprint: str
+    ) -> list[Member]:
+        """Calls `find` at each change of membership, until it finds a worker.
+
+        Past the deadline it raises a refusal, which names the fingerprint if there is one.
+        """
+        while not (workers := find()):
+            try:
+                async with asyncio.timeout(deadline - time.monotonic()):
+                    await self.members.changed.wait()
+            except TimeoutError:
+                raise self.admission.no_worker(fingerprint) from None
+        return workers
+
+    async def wait_for_room(self, first_event: Awaitable[T], seconds: float | None) -> T:
+        """A worker sends a call's first event once it has pages for the request."""
+        try:
+            async with asyncio.timeout(seconds):
+                return await first_event
+        except TimeoutError:
+            raise self.admission.no_room() from None

@@ -1,0 +1,133 @@
+"""What dispatch makes of a request to generate: a stream of tokens for each of its choices."""
+
+import time
+from collections.abc import AsyncIterator, Collection
+from contextlib import AbstractContextManager, aclosing, asynccontextmanager, nullcontext
+from dataclasses import replace
+
+from common.api.traces import joint_trace
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Token
+from router_svc.dispatch.admission import Ticket
+from router_svc.dispatch.dispatcher import Dispatcher
+from router_svc.dispatch.generation import GenerationJob
+from router_svc.dispatch.limits import ResolvedLimits
+from router_svc.dispatch.retry import run_with_retries
+from router_svc.dispatch.scoring import ScoringJob
+from router_svc.observe.request_trace import RequestTrace
+from router_svc.preprocess.caller import Caller
+from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest
+from router_svc.preprocess.served_model import ServedModel
+
+
+class TokenStreams:
+    """No worker hears of a choice until its stream is read.
+
+    The first choice to be opened *leads*: it waits in the queue, and settles the reply's limits.
+    Its *siblings* may be opened once it has a token, and find the prompt in its worker's cache.
+    """
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        model: ServedModel,
+        request: ResolvedRequest,
+        ticket: Ticket,
+        caller: Caller,
+    ) -> None:
+        self._dispatcher, self._model, self._request = dispatcher, model, request
+        self._ticket, self._caller = ticket, caller
+        self._traces: dict[int, RequestTrace] = {}  # by choice
+        self._leader: GenerationJob | None = None
+        self._scoring: ScoringJob | None = None
+
+    @property
+    def traces(self) -> Collection[RequestTrace]:
+        """A live view of the choices' traces, the leader's first."""
+        return self._traces.values()
+
+    @property
+    def limits(self) -> ResolvedLimits:
+        """Known at the leader's first token, or for an echo alone once its prompt is scored."""
+        if self._leader:
+            return self._leader.limits
+        assert self._scoring
+        scoring, prompt_tokens = self._scoring, len(self._request.prompt)
+        return ResolvedLimits(scoring.fingerprint, scoring.reproducible, 0, prompt_tokens)
+
+    async def score_prompt(self) -> list[Token]:
+        """For an echo: the prompt's scores, or none if the request wants no logprobs.
+
+        Either way, it pins the reply to the weights that did the scoring or would have.
+        """
+        request = self._request
+        first = 1 if request.sampling.HasField("logprobs") else len(request.prompt)
+        to_score = ResolvedScoreRequest(
+            id=request.id,
+            tokens=request.prompt,
+            first=first,
+            top_logprobs=request.sampling.logprobs,
+            salt=request.salt,
+            fingerprint=request.fingerprint,
+        )
+        self._scoring = job = ScoringJob(self._dispatcher, to_score, self._ticket, self._caller)
+        scores = [token async for batch in job.scores() for token in batch]
+        self._request = replace(request, fingerprint=job.fingerprint)
+        return scores
+
+    @asynccontextmanager
+    async def open(self, choice: int) -> AsyncIterator[AsyncIterator[Token]]:
+        """Waits for the choice's turn, and gives its tokens. Leaving the block frees its worker."""
+        with self._next_ticket() as ticket:
+            request = self._for_workers(choice)
+            job = self._new_job(request, ticket)
+            length = len(request.prompt) + len(request.so_far)
+            await self._dispatcher.admission.wait(ticket, length, request.fingerprint)
+            async with aclosing(run_with_retries(job)) as tokens:
+                yield tokens
+                await job.complete_trace()
+            job.trace.end_stage("decode_ms")
+
+    def _next_ticket(self) -> AbstractContextManager[Ticket]:
+        if self._leader is None:
+            return nullcontext(self._ticket)
+        # The request has had its wait, so a sibling goes to the front of its tenant's queue.
+        return self._dispatcher.admission.ticket(self._ticket.tenant, is_sibling=True)
+
+    def _for_workers(self, choice: int) -> ResolvedRequest:
+        """Workers stop at tokens. Stop strings are for the output stage, which has the text."""
+        sampling = pb.Sampling()
+        sampling.CopyFrom(self._request.sampling)
+        sampling.ClearField("stop")
+        sampling.stop_token_ids[:] = self._model.stop_tokens(sampling)
+        fingerprint = self._request.fingerprint
+        if self._leader:
+            sampling.max_tokens, fingerprint = self.limits.max_tokens, self.limits.fingerprint
+        return self._request.for_choice(choice, sampling=sampling, fingerprint=fingerprint)
+
+    def _new_job(self, request: ResolvedRequest, ticket: Ticket) -> GenerationJob:
+        dispatcher, leader = self._dispatcher, self._leader
+        # The time that an echo took to score is not time that the leader has waited.
+        began = time.monotonic() if self._scoring and not leader else ticket.arrived
+        self._traces[request.choice] = trace = RequestTrace(request.id, began, dispatcher.counters)
+        job = GenerationJob(
+            dispatcher,
+            request,
+            ticket,
+            trace,
+            dispatcher.new_budget(began, self._caller),
+            self._model.context,
+            preferred_worker=leader.trace.proto.decode_worker if leader else "",
+        )
+        self._leader = leader or job
+        return job
+
+    def joint_trace(self) -> pb.Trace:
+        traces = [*self.traces, *([self._scoring.trace] if self._scoring else [])]
+        return joint_trace([trace.proto for trace in traces])
+
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens no worker had to compute. Scoring computes them all."""
+        if self._scoring or not self._leader:
+            return 0
+        return self._leader.trace.cached_tokens(len(self._request.prompt))

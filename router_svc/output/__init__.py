@@ -1,0 +1,1 @@
+"""Stage 4: turns the workers' tokens into text, reasoning and tool calls."""

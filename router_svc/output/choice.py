@@ -1,0 +1,93 @@
+"""Detokenizes one choice of a reply: each token becomes a message of text, calls and logprobs."""
+
+import hashlib
+import string
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from kvrelay import InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Token
+from router_svc.output.logprobs import write_logprobs
+from router_svc.output.parsing import ReplyParser
+from router_svc.output.reply_text import ReplyText
+from router_svc.preprocess.request import ResolvedRequest
+from router_svc.preprocess.vocabulary import Vocabulary
+
+# Mistral's templates refuse an id that is not nine letters or digits.
+_ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
+
+
+def _call_id(request: ResolvedRequest, index: int) -> str:
+    """A tool call's id. Like the rest of a reply, it repeats with the same seed and prompt."""
+    key = repr((request.sampling.seed, request.choice, index, request.prompt)).encode()
+    digest = hashlib.blake2b(key, digest_size=_ID_LENGTH).digest()
+    return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
+
+
+class Choice:
+    """Its state follows from the request and the tokens so far, so any router can resume it."""
+
+    def __init__(self, request: ResolvedRequest, vocabulary: Vocabulary) -> None:
+        sampling, markers = request.sampling, request.reply_format.markers
+        self.token_count = 0
+        self._vocabulary, self._index = vocabulary, request.choice
+        self._min_tokens = sampling.min_tokens
+        self._with_logprobs = sampling.HasField("logprobs")
+        self._text = ReplyText(sampling.stop)
+        self._parser = (
+            ReplyParser(request.reply_format, partial(_call_id, request)) if markers else None
+        )
+        self._hidden_tokens = vocabulary.special_tokens
+        if markers:  # the parser must see these, even where they are special tokens
+            self._hidden_tokens -= {vocabulary.added_token(marker) for marker in markers}
+        for earlier in request.so_far:
+            if self.message(Token(id=earlier)).finish_reason:
+                raise InvalidRequestError("resume has tokens past the reply's end", "resume")
+
+    def message(self, token: Token) -> pb.GenerateResponse:
+        self.token_count += 1
+        reason, parser = token.finish_reason, self._parser
+        data, is_special = self._vocabulary.token_bytes(token.id), token.id in self._hidden_tokens
+        piece = self._text.add(
+            b"" if is_special or reason == "stop" else data,
+            last=bool(reason),
+            may_stop=self.token_count > self._min_tokens,
+            special=data.decode() if is_special else "",
+        )
+        if self._text.stopped:
+            reason = "stop"
+        if parser is None:
+            response = pb.GenerateResponse(text=piece, token_ids=(token.id,), index=self._index)
+        else:
+            response = pb.GenerateResponse(token_ids=(token.id,), index=self._index)
+            parser.add(piece, response, last=bool(reason))
+            if parser.is_done or (reason == "stop" and parser.calls == parser.whole_calls > 0):
+                reason = "tool_calls"
+        if reason:
+            response.finish_reason = reason
+        if self._with_logprobs:
+            write_logprobs(token, self._vocabulary, response.logprobs.add())
+        return response
+
+
+def echo_messages(
+    prompt: Sequence[int], sent_text: str, scores: Sequence[Token] | None, vocabulary: Vocabulary
+) -> Iterator[pb.GenerateResponse]:
+    """A message for each token of the prompt. `scores` are of every token but the first."""
+    pieces = [vocabulary.token_bytes(token) for token in prompt]
+    whole, sent = b"".join(pieces), sent_text.encode()
+    # A text comes back as it was sent, without the bytes that the tokenizer put before it.
+    as_sent = bool(sent) and whole.endswith(sent)
+    bytes_to_skip, text = len(whole) - len(sent) if as_sent else 0, ReplyText(())
+    for position, (token, data) in enumerate(zip(prompt, pieces, strict=True)):
+        shown = data[bytes_to_skip:] if as_sent or token not in vocabulary.special_tokens else b""
+        bytes_to_skip = max(0, bytes_to_skip - len(data))
+        response = pb.GenerateResponse(
+            text=text.add(shown, last=False), token_ids=(token,), echoed=True
+        )
+        if scores is not None and position:
+            write_logprobs(scores[position - 1], vocabulary, response.logprobs.add())
+        elif scores is not None:
+            response.logprobs.add(chosen=pb.Logprob(token_id=token, token_bytes=data))
+        yield response

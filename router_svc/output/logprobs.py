@@ -1,0 +1,33 @@
+"""Logprobs as clients get them: of one token, and of a whole request to score."""
+
+from contextlib import aclosing
+from statistics import fmean
+
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Token
+from router_svc.dispatch.scoring import ScoringJob
+from router_svc.preprocess.served_model import ServedModel
+from router_svc.preprocess.vocabulary import Vocabulary
+
+
+def write_logprobs(token: Token, vocabulary: Vocabulary, entry: pb.TokenLogprobs) -> None:
+    chosen = entry.chosen
+    chosen.token_id, chosen.logprob = token.id, token.logprob
+    chosen.token_bytes = vocabulary.token_bytes(token.id)
+    for top_id, logprob in zip(token.top_ids, token.top_logprobs, strict=True):
+        entry.top.add(token_id=top_id, token_bytes=vocabulary.token_bytes(top_id), logprob=logprob)
+
+
+async def score_response(model: ServedModel, job: ScoringJob) -> pb.ScoreResponse:
+    response = pb.ScoreResponse(request_id=job.request.id, model=model.name)
+    async with aclosing(job.scores()) as batches:
+        async for batch in batches:
+            for token in batch:
+                write_logprobs(token, model.vocabulary, response.logprobs.add())
+    response.loss = -fmean(entry.chosen.logprob for entry in response.logprobs)
+    response.system_fingerprint = model.system_fingerprint(job.fingerprint)
+    response.reproducible = job.reproducible
+    response.usage.prompt_tokens = len(job.request.tokens)
+    response.usage.cached_tokens = job.cached_tokens or 0
+    response.trace.CopyFrom(job.trace.proto)
+    return response

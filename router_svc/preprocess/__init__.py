@@ -1,0 +1,1 @@
+"""Stage 2: checks a request, and resolves its prompt, sampling and grammar."""

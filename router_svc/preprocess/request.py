@@ -1,0 +1,91 @@
+"""What preprocessing makes of a request, for the stages after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from common.kv.tiles import Tile
+from kvrelay import ContextLengthError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Grammar
+from kvrelay.v1.store_pb2 import Reuse
+from router_svc.preprocess.chat.prompt import PLAIN_REPLY, ReplyFormat
+
+
+@dataclass(frozen=True)
+class ResolvedRequest:
+    """A checked request with nothing left to choose. With its tokens so far, a reply's state."""
+
+    id: str
+    prompt: list[int]
+    # Every default is filled in but that of max_tokens, which depends on the workers' memory.
+    sampling: pb.Sampling
+    salt: bytes
+    reply_format: ReplyFormat = PLAIN_REPLY
+    grammar: Grammar | None = None
+    tiles: tuple[Tile, ...] = ()
+    template_time: str = ""  # what the chat template read from the clock
+    default_max_tokens: int = 0  # from the model's generation_config.json, if that has one
+    # A serialized Sampling that has only logit_bias. It may be large, so it is kept apart from
+    # `sampling`, and all of a request's prompts and choices share one copy.
+    logit_bias: bytes = b""
+
+    # Where a resumed reply left off.
+    fingerprint: str = ""  # of the weights that the reply is pinned to, if it is
+    received: Sequence[pb.ReceivedChoice] = ()  # for each choice, what the client has of it
+
+    # What expanding the prompt has added.
+    sources: Sequence[pb.Source] = ()  # the passages that are in the prompt
+    reuse: Reuse | None = None  # those whose stored KV is reused
+
+    # What the reply repeats of the request.
+    echo: bool = False
+    echo_text: str = ""  # the prompt as it was sent, if that was text
+    returns_prompt_token_ids: bool = False
+    returns_logit_bias: bool = False
+
+    # Set by `for_choice`.
+    choice: int = 0
+    so_far: Sequence[int] = ()
+
+    @property
+    def is_resumed(self) -> bool:
+        return any(choice.token_ids for choice in self.received)
+
+    @property
+    def is_echo_only(self) -> bool:
+        return self.sampling.HasField("max_tokens") and self.sampling.max_tokens == 0
+
+    def for_choice(self, index: int, **changes: Any) -> "ResolvedRequest":
+        return replace(self, choice=index, so_far=self.received[index].token_ids, **changes)
+
+
+@dataclass(frozen=True)
+class ResolvedScoreRequest:
+    id: str
+    tokens: list[int]
+    first: int  # the position of the first token to score
+    top_logprobs: int
+    salt: bytes
+    tiles: tuple[Tile, ...] = ()
+    fingerprint: str = ""  # of the weights that must score it, if any must
+
+
+def fit_length(request: ResolvedRequest, room: int, limit_name: str) -> int:
+    """The reply's max_tokens, given `room` tokens for the prompt and the reply together.
+
+    Raises ContextLengthError, which calls that room `limit_name`, if the request does not fit.
+    """
+    prompt, sampling = len(request.prompt), request.sampling
+    is_set = sampling.HasField("max_tokens")
+    needed = sampling.max_tokens if is_set else max(sampling.min_tokens, 1)
+    if prompt + needed <= room:
+        if is_set:
+            return needed
+        return min(room - prompt, max(request.default_max_tokens or room, needed))
+    if is_set or sampling.min_tokens:
+        field = "max_tokens" if is_set else "min_tokens"
+        problem = f"plus {field} {needed:,} exceeds {limit_name} of {room:,}; shorten either"
+    else:
+        problem = f"leaves no room for a reply in {limit_name} of {room:,}; shorten it"
+    raise ContextLengthError(f"prompt of {prompt:,} tokens {problem}", "prompt")

@@ -1,0 +1,114 @@
+"""What a router knows of its model: everything but the weights."""
+
+import hashlib
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from common.cluster.settings import ModelSettings, RouterSettings
+from common.machine.errors import StartupError
+from common.model.families import read_spec
+from common.model.files import ModelFiles, find_model
+from common.model.generation import configured_end_tokens, generation_config
+from common.model.text import text_digests
+from kvrelay import NotFoundError, UnavailableError
+from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
+from kvrelay.v1.inference_pb2 import Sampling
+from router_svc.preprocess.images import ImageReader
+from router_svc.preprocess.sampling_defaults import sampling_defaults
+from router_svc.preprocess.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    names: tuple[str, ...]
+    files: ModelFiles
+    vocab_size: int
+    context: int
+    end_tokens: frozenset[int]
+    defaults: Sampling
+    vocabulary: Vocabulary
+    images: ImageReader | None
+    text_digest: str  # covers everything on the router's side that can change a reply
+    text: TextDigests = field(default_factory=TextDigests)  # for comparing with workers' models
+    layers: int = 0
+    has_rope: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def revision(self) -> str:
+        return self.files.revision
+
+    @property
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(
+            model=self.name, revision=self.revision, max_model_len=self.context, text=self.text
+        )
+
+    def check_name(self, name: str) -> None:
+        if name and name not in self.names:
+            known = " or ".join(map(repr, self.names))
+            raise NotFoundError(f"the model {name[:256]!r} is not served here; this is {known}")
+
+    def system_fingerprint(self, worker_fingerprint: str) -> str:
+        """What a reply reports: its workers' fingerprint, and the digest of the router's part."""
+        return f"{worker_fingerprint}-{self.text_digest}"
+
+    def worker_fingerprint(self, system_fingerprint: str) -> str:
+        """The inverse, for a reply that is resumed. Refuses one that this router would change."""
+        fingerprint, _, text_digest = system_fingerprint.partition("-")
+        if fingerprint and text_digest != self.text_digest:
+            problem = "this reply began with another tokenizer, template or --max-model-len"
+            raise UnavailableError(problem)
+        return fingerprint
+
+    def stop_tokens(self, sampling: Sampling) -> list[int]:
+        return [*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)]
+
+
+def _flags_that_change_replies(context: int, full_context: int, router: RouterSettings) -> str:
+    """Flags at their defaults are left out, so that adding one here changes no fingerprint."""
+    flags = {
+        "max_model_len": (context, full_context),
+        "corpus_chunk_tokens": (router.corpus_chunk_tokens, RouterSettings.corpus_chunk_tokens),
+        "corpus_key_layers": (router.corpus_key_layers, RouterSettings.corpus_key_layers),
+    }
+    return "".join(
+        f" {name}={value}" for name, (value, default) in flags.items() if value != default
+    )
+
+
+def load_served_model(settings: ModelSettings, router: RouterSettings) -> ServedModel:
+    files = find_model(settings.model, settings.revision, weights=False)
+    spec = read_spec(files.json("config.json"))
+    if files.tokenizer_json is None:
+        raise StartupError(
+            f"{files.folder} has no tokenizer files; copy tokenizer.json and tokenizer_config.json "
+            "from the model that it was made from"
+        )
+    vocabulary = Vocabulary(files)
+    ends = {*configured_end_tokens(files), vocabulary.eos_token_id}
+    end_tokens = sorted(end for end in ends if end is not None and 0 <= end < spec.vocab_size)
+    defaults = sampling_defaults(generation_config(files))
+    context = spec.context_within(settings.max_model_len)
+    images = ImageReader(files, spec.vision, context) if spec.vision else None
+    described = repr(
+        (vocabulary.description(), end_tokens, defaults.SerializeToString(), version("llguidance"))
+    ) + (repr(images.description) if images else "")
+    described += _flags_that_change_replies(context, spec.context, router)
+    return ServedModel(
+        names=settings.names,
+        files=files,
+        vocab_size=spec.vocab_size,
+        context=context,
+        images=images,
+        end_tokens=frozenset(end_tokens),
+        defaults=defaults,
+        vocabulary=vocabulary,
+        text_digest=hashlib.sha256(described.encode()).hexdigest()[:8],
+        text=TextDigests(**text_digests(files, spec)),
+        layers=len(spec.layers),
+        has_rope=not spec.learned_positions,
+    )

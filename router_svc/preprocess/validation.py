@@ -1,0 +1,159 @@
+"""Checks a request and fills in what it leaves unset, before any worker hears of it.
+
+Here and in the other stages, `wire` is a request as its client sent it.
+"""
+
+import secrets
+from datetime import datetime
+from functools import partial
+
+from kvrelay import ContextLengthError, InvalidRequestError
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Grammar
+from router_svc.preprocess.chat.prompt import ReplyFormat
+from router_svc.preprocess.checks import check_ids, require
+from router_svc.preprocess.grammars import write_grammar
+from router_svc.preprocess.prompts import read_prompt, read_token_ids, tokenize
+from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest, fit_length
+from router_svc.preprocess.sampling import check_range, new_seed, resolve_sampling
+from router_svc.preprocess.served_model import ServedModel
+from router_svc.preprocess.threads import offload_if_large
+
+MAX_ID_CHARACTERS = 256
+
+
+async def resolve(
+    wire: pb.GenerateRequest, model: ServedModel, options_from: ResolvedRequest | None = None
+) -> ResolvedRequest:
+    """The prompts of a list take their sampling and grammar from the first, `options_from`."""
+    model.check_name(wire.model)
+    require(not (wire.echo and wire.messages), "echo", "cannot be used with messages")
+    request_id, salt = resolve_request_id(wire.request_id), _salt(wire.cache_salt)
+    sampling, logit_bias = await _sampling(wire, model, options_from)
+    reply_tokens = sampling.max_tokens or sampling.min_tokens or 1
+    keep_last = _tokens_to_keep(wire, model.context - reply_tokens)
+    now = _template_time(wire.resume.template_time)
+    prompt, reply_format, tiles = await read_prompt(wire, model, keep_last=keep_last, now=now)
+    request = ResolvedRequest(
+        id=request_id,
+        prompt=prompt,
+        sampling=sampling,
+        salt=salt,
+        reply_format=reply_format,
+        grammar=options_from.grammar if options_from else await _grammar(wire, reply_format, model),
+        tiles=tiles,
+        template_time=now.isoformat() if wire.messages else "",
+        default_max_tokens=model.defaults.max_tokens,
+        logit_bias=logit_bias,
+        received=wire.resume.choices or [pb.ReceivedChoice()] * sampling.n,
+        echo=wire.echo,
+        echo_text=wire.prompt if wire.echo else "",
+        returns_prompt_token_ids=wire.return_prompt_token_ids,
+        returns_logit_bias=bool(wire.sampling.logit_bias),  # not one that a list's prompts share
+    )
+    max_tokens = fit_length(request, model.context, "this model's context")
+    check_ids(prompt, "prompt", model.vocab_size)
+    if wire.resume.choices:
+        _check_resume(wire, sampling.n, max_tokens, model.vocab_size)
+    return request
+
+
+async def resolve_score(wire: pb.ScoreRequest, model: ServedModel) -> ResolvedScoreRequest:
+    request_id, salt = resolve_request_id(wire.request_id), _salt(wire.cache_salt)
+    model.check_name(wire.model)
+    check_range("logprobs", wire.logprobs)
+    continuation = await _continuation(wire, model)
+    keep_last = _tokens_to_keep(wire, model.context - len(continuation))
+    prompt, _, tiles = await read_prompt(wire, model, keep_last=keep_last)
+    rule = "needs two tokens, as the first has no score"
+    require(continuation or len(prompt) > 1, "prompt", rule)
+    if len(prompt) + len(continuation) > model.context:
+        raise ContextLengthError(
+            f"prompt of {len(prompt):,} tokens plus a continuation of {len(continuation):,} "
+            f"exceeds this model's context of {model.context:,}; shorten either",
+            "prompt",
+        )
+    check_ids(prompt, "prompt", model.vocab_size)
+    check_ids(continuation, "continuation", model.vocab_size)
+    first = len(prompt) if continuation else 1
+    return ResolvedScoreRequest(
+        request_id, prompt + continuation, first, wire.logprobs, salt, tiles
+    )
+
+
+def resolve_request_id(sent: str) -> str:
+    """The client's id or a new one. It goes into logs and headers, so it must be plain."""
+    is_plain = len(sent) <= MAX_ID_CHARACTERS and sent.isascii() and sent.isprintable()
+    rule = f"must be at most {MAX_ID_CHARACTERS} printable ASCII characters"
+    require(is_plain, "request_id", rule)
+    return sent.strip() or secrets.token_hex(12)
+
+
+def _salt(cache_salt: str) -> bytes:
+    rule = f"must have at most {MAX_ID_CHARACTERS} characters"
+    require(len(cache_salt) <= MAX_ID_CHARACTERS, "cache_salt", rule)
+    return cache_salt.encode()
+
+
+async def _sampling(
+    wire: pb.GenerateRequest, model: ServedModel, options_from: ResolvedRequest | None
+) -> tuple[pb.Sampling, bytes]:
+    if options_from is None:
+        work = partial(resolve_sampling, wire.sampling, model, echo=wire.echo)
+        return await offload_if_large(wire.sampling.ByteSize(), work)
+    sampling = pb.Sampling()
+    sampling.CopyFrom(options_from.sampling)
+    if not wire.sampling.HasField("seed"):
+        sampling.seed = new_seed()
+    return sampling, options_from.logit_bias
+
+
+def _tokens_to_keep(wire: pb.GenerateRequest | pb.ScoreRequest, room: int) -> int | None:
+    """Reads truncate_prompt_tokens, where -1 means as many as there is `room` for."""
+    if not wire.HasField("truncate_prompt_tokens"):
+        return None
+    keep = wire.truncate_prompt_tokens
+    require(keep > 0 or keep == -1, "truncate_prompt_tokens", "must be -1 or > 0")
+    return max(1, room) if keep == -1 else keep
+
+
+def _template_time(resumed: str) -> datetime:
+    """A resumed reply tells its template the time that it began with, to get the same prompt."""
+    try:
+        return datetime.fromisoformat(resumed) if resumed else datetime.now().replace(microsecond=0)
+    except ValueError:
+        raise InvalidRequestError("resume has a template_time that is no time", "resume") from None
+
+
+async def _grammar(
+    wire: pb.GenerateRequest, reply_format: ReplyFormat, model: ServedModel
+) -> Grammar | None:
+    outputs = wire.structured_outputs if wire.HasField("structured_outputs") else None
+    if outputs is None and not reply_format.calls:
+        return None
+    write = partial(write_grammar, outputs, reply_format, model.vocabulary.added_token)
+    if grammar := await offload_if_large(wire.ByteSize(), write):
+        rule = f"cannot be used with {grammar.field}, whose reply must be able to end"
+        require(not wire.sampling.ignore_eos, "ignore_eos", rule)
+    return grammar
+
+
+def _check_resume(wire: pb.GenerateRequest, choices: int, max_tokens: int, vocab_size: int) -> None:
+    received = wire.resume.choices
+    require(wire.sampling.HasField("seed"), "resume", "needs the resolved sampling")
+    require(len(received) == choices, "resume", f"needs an entry for each of {choices} choices")
+    require(not all(choice.finished for choice in received), "resume", "has nothing left to do")
+    for choice in received:
+        has_room = choice.finished or len(choice.token_ids) < max(max_tokens, 1)
+        require(has_room, "resume", "already has max_tokens tokens")
+        check_ids(choice.token_ids, "resume", vocab_size)
+
+
+async def _continuation(wire: pb.ScoreRequest, model: ServedModel) -> list[int]:
+    tokens = read_token_ids(wire.continuation_token_ids, "continuation", model)
+    if not wire.HasField("continuation"):
+        return tokens
+    require(not tokens, "continuation", "and continuation_token_ids cannot both be set")
+    tokens = await tokenize(wire.continuation, model, special=False, limit=model.context)
+    require(tokens, "continuation", "has no tokens")
+    return await model.vocabulary.as_continuation(wire.continuation, tokens)
