@@ -34,13 +34,21 @@ def _refuse_blank(settings: object, *names: str) -> None:
 
 @dataclass(frozen=True)
 class ModelSettings:
-    model: Annotated[str, Flag("A hub id or a folder.", positional=True)] = DEFAULT_MODEL
+    model: Annotated[
+        str, Flag("A hub id, a folder, FILE.gguf, or REPO:Q4_K_M.", positional=True)
+    ] = DEFAULT_MODEL
     revision: Annotated[str | None, Flag("The model's branch, tag or commit on the hub.")] = None
     served_model_name: Annotated[
         str | None, Flag("The model's name, then any aliases, with commas. Default: MODEL.")
     ] = None
     max_model_len: Annotated[
         int | None, Flag("The most tokens in a prompt and its reply. Default: the model's.", min=2)
+    ] = None
+    tokenizer: Annotated[
+        str | None, Flag("A hub id or a folder whose tokenizer and chat template to use instead.")
+    ] = None
+    quantization: Annotated[
+        Literal["q8_0", "q4_0"] | None, Flag("Quantise a float checkpoint's weights at load.")
     ] = None
 
     @property

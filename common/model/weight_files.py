@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from common.machine.errors import StartupError
 from common.machine.folders import replacing
+from common.model.quantization.formats import Format, Quantized
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 READ_ERRORS = (SafetensorError, OSError)
@@ -22,13 +23,18 @@ READ_ERRORS = (SafetensorError, OSError)
 class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    format: Format | None = None  # if it has one, it is read as Quantized and kept so
 
 
 class WeightFile(Protocol):
     tensors: dict[str, TensorInfo]
 
-    def read(self, key: str, rows: slice | None) -> NDArray[Any]:
-        """Reads a tensor, or with `rows` only that slice of its first axis."""
+    def read(self, key: str, rows: slice | None) -> NDArray[Any] | Quantized:
+        """Reads a tensor, or with `rows` only that slice of its first axis.
+
+        A tensor that has a format is read as one matrix. If it is a stack of matrices, their rows
+        follow each other.
+        """
 
 
 class _SafetensorsFile:

@@ -1,7 +1,7 @@
 """A model's tensors, and the identity that goes into every block's hash."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.machine.errors import StartupError
+from common.model.quantization.formats import Format, Quantized
 from common.model.weight_cache import WeightCache
 from common.model.weight_files import (
     FLOAT_TYPES,
     READ_ERRORS,
     TensorInfo,
+    WeightFile,
     file_stamp,
     open_weight_file,
     remembered_digest,
@@ -22,13 +24,24 @@ from common.model.weight_files import (
 
 _COMPARED_ROWS = 4096
 
+FileOpener = Callable[[Path], WeightFile]
+
 
 class Weights(Protocol):
     identity: str
     cache: WeightCache | None  # where a back end may keep its packed form of the weights
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
-        """Reads a tensor of this shape, or with `index` only that entry of its first axis."""
+        """Reads a tensor of this shape, or with `index` only that entry of its first axis.
+
+        A quantised tensor is expanded to float32.
+        """
+
+    def format(self, name: str) -> Format | None:
+        """None for a tensor of floats that a back end may round to bfloat16."""
+
+    def quantized(self, name: str, *shape: int, rows: slice) -> Quantized:
+        """Reads a slice of the first axis of a tensor that has a format, as one matrix."""
 
 
 def _plain_name(name: str) -> str:
@@ -39,16 +52,16 @@ def _plain_name(name: str) -> str:
 class _HashedFile:
     """A weight file and its digest. A read fails if the content no longer matches the digest."""
 
-    def __init__(self, path: Path, digest_folder: Path) -> None:
+    def __init__(self, path: Path, digest_folder: Path, open_file: FileOpener) -> None:
         self._path, self._digest_folder = path, digest_folder
         try:
             self._stamp, self.digest = file_stamp(path), remembered_digest(path, digest_folder)
         except OSError as error:
             raise unreadable(path, error) from None
-        self._file = open_weight_file(path)
+        self._file = open_file(path)
         self.tensors = self._file.tensors
 
-    def read(self, key: str, rows: slice | None = None) -> NDArray[Any]:
+    def read(self, key: str, rows: slice | None = None) -> NDArray[Any] | Quantized:
         try:
             values = self._file.read(key, rows)
             if (stamp := file_stamp(self._path)) == self._stamp:
@@ -64,9 +77,15 @@ class _HashedFile:
 class Checkpoint:
     """A model's weight files. A tensor is read when it is asked for."""
 
-    def __init__(self, paths: Iterable[Path], cache: Path, cache_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        paths: Iterable[Path],
+        cache: Path,
+        cache_bytes: int | None = None,
+        open_file: FileOpener = open_weight_file,
+    ) -> None:
         self.cache: WeightCache | None = WeightCache(cache / "weights", cache_bytes)
-        files = [_HashedFile(path, cache / "digests") for path in paths]
+        files = [_HashedFile(path, cache / "digests", open_file) for path in paths]
         self._locations = {_plain_name(key): (file, key) for file in files for key in file.tensors}
         self.identity = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
 
@@ -82,21 +101,38 @@ class Checkpoint:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
         file, key = self._locations[_plain_name(name)]
-        if (stored := file.tensors[key].dtype) not in FLOAT_TYPES.values():
-            raise StartupError(f"{name} is {stored}; kvrelay needs bfloat16, float16 or float32")
-        return file.tensors[key]
+        if not (info := file.tensors[key]).format and info.dtype not in FLOAT_TYPES.values():
+            raise StartupError(
+                f"{name} is {info.dtype}; kvrelay needs bfloat16, float16 or float32"
+            )
+        return info
+
+    def _check_shape(self, name: str, shape: tuple[int, ...]) -> None:
+        if (found := self._info(name).shape) != shape:
+            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
 
     def _read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
         file, key = self._locations[_plain_name(name)]
-        return file.read(key, rows)
+        if isinstance(stored := file.read(key, rows), Quantized):
+            return stored.values().reshape(-1, *file.tensors[key].shape[1:])
+        return stored
 
     def dtype(self, name: str) -> str:
         return self._info(name).dtype
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[Any]:
-        if (found := self._info(name).shape) != shape:
-            raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
+        self._check_shape(name, shape)
         return self._read(name) if index is None else self._read(name, slice(index, index + 1))[0]
+
+    def format(self, name: str) -> Format | None:
+        return self._info(name).format
+
+    def quantized(self, name: str, *shape: int, rows: slice) -> Quantized:
+        self._check_shape(name, shape)
+        file, key = self._locations[_plain_name(name)]
+        stored = file.read(key, rows)
+        assert isinstance(stored, Quantized)
+        return stored
 
     def are_equal(self, first: str, second: str) -> bool:
         """Whether two matrices are equal. They are read in parts, since each may take gigabytes."""

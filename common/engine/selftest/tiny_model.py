@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from common.engine.runner.decoder import Capacity
 from common.kv.blocks import BLOCK_TOKENS
+from common.model.quantization.formats import Format, Quantized
 from common.model.spec import (
     AttentionSpec,
     LayerSpec,
@@ -37,3 +38,9 @@ class NoiseWeights:
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[np.float32]:
         noise = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))
         return np.asarray(np.frombuffer(noise, "<i2").reshape(shape) / (1 << 15), np.float32)
+
+    def format(self, name: str) -> Format | None:
+        return None
+
+    def quantized(self, name: str, *shape: int, rows: slice) -> Quantized:
+        raise LookupError(f"{name} is not quantised")
