@@ -328,11 +328,6 @@ def read_spec(config: Config) -> ModelSpec:
         raise StartupError(
             f"the {family!r} architecture is not supported; kvrelay serves: {', '.join(FAMILIES)}"
         )
-    if quantization := config.get("quantization_config"):
-        raise StartupError(
-            f"this checkpoint is quantised ({quantization.get('quant_method', 'unknown method')}); "
-            "kvrelay needs bfloat16, float16 or float32 weights"
-        )
     try:
         return FAMILIES[family](config)
     except KeyError as missing:

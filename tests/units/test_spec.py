@@ -51,7 +51,6 @@ def test_gpt_neox_reads_its_older_options_as_transformers_does(older):
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic.*cached keys.*yarn"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
 def test_what_the_decoder_would_get_wrong_is_refused_by_name(change, named):
