@@ -93,6 +93,8 @@ def _sentencepiece(metadata: TokenizerMetadata, tokens: Tokens) -> tuple[Tokeniz
 
 
 def _gemma4(metadata: TokenizerMetadata, tokens: Tokens) -> tuple[Tokenizer, bool]:
+    if metadata.get(PREFIX + "metaspace.prepend_scheme", str) not in (None, "never"):
+        raise unusable(f"kvrelay does not support {PREFIX}metaspace.prepend_scheme")
     return _with_byte_fallback(tokens, _listed_merges(metadata, tokens), space_prefix=False), True
 
 
