@@ -72,10 +72,13 @@ def _notes(worker: Status) -> Iterator[str]:
 
 def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> RenderableType:
     workers = snapshot.cluster["workers"]
-    table = Table(*_COLUMNS, *(["per second"] if earlier else []), box=None, pad_edge=False)
+    optional = ["quantization"] if any(worker["quantization"] for worker in workers) else []
+    table = Table(
+        *_COLUMNS, *optional, *(["per second"] if earlier else []), box=None, pad_edge=False
+    )
     for worker in workers:
         rates = [_rates(worker, earlier, snapshot.moment - earlier.moment)] if earlier else []
-        table.add_row(*_row(worker), *rates)
+        table.add_row(*_row(worker), *(worker[name] for name in optional), *rates)
     notes = (note for worker in workers for note in _notes(worker))
     index = ": ".join(filter(None, (snapshot.cluster["index"], snapshot.cluster["index_problem"])))
     return Group(f"index: {index}", table, *notes)

@@ -28,7 +28,10 @@ _GAUGES = {
     "memory_free_bytes": "Memory left on the device, within the container's limit.",
     "memory_peak_bytes": "The most memory that the process ever had.",
 }
-_INFO = ("version", "model", "revision", "backend", "isa", "kv_dtype", "system_fingerprint")
+_INFO = (
+    *("version", "model", "revision", "quantization"),
+    *("backend", "isa", "kv_dtype", "system_fingerprint"),
+)
 
 
 class Metrics:

@@ -50,7 +50,7 @@ def name_mismatches(workers: list[WorkerStatus], router: WorkerStatus) -> None:
         default=WorkerStatus(),
     )
     for status in engines:
-        aspects = ("weights", "kv_dtype", "backend", "numerics")
+        aspects = ("weights", "quantization", "kv_dtype", "backend", "numerics")
         differing = [name for name in aspects if getattr(status, name) != getattr(majority, name)]
         if status.system_fingerprint != majority.system_fingerprint:
             cause = ", ".join(differing) or "--mixed-numerics, or only one has a --speculate head"

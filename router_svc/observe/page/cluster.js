@@ -75,8 +75,9 @@ function card(worker) {
     isUp && [pair("requests", count(worker.active_requests)), queued, ...facts(worker)].flat(),
     worker.problem && html("p", "bad", worker.problem),
   );
-  const { address, version, backend, isa, revision } = worker;
-  element.title = [address, version, backend, isa, revision].filter(Boolean).join(" · ");
+  const { address, version, backend, isa, quantization, revision } = worker;
+  const details = [address, version, backend, isa, quantization, revision];
+  element.title = details.filter(Boolean).join(" · ");
   return element;
 }
 
