@@ -9,10 +9,14 @@ image:
   pullSecrets: []
 
 model:
-  # A hub id, or the absolute path of a folder in one of extraVolumes.
+  # A hub id, REPO:Q4_K_M, or the absolute path of a folder or a .gguf file in one of extraVolumes.
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   # A hub model's commit, so that pods started months apart load the same weights.
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  # A hub id, or the absolute path of a folder, whose tokenizer and chat template to use instead.
+  tokenizer: ""
+  # q8_0 or q4_0, to quantise a float checkpoint's weights at load.
+  quantization: ""
   # A Secret whose `token` opens a gated or private model.
   tokenSecret: ""
   # How long a pod may take to download and load it.

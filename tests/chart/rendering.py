@@ -36,6 +36,7 @@ VARIANTS = {
     "external-redis": {"redis": {"externalSecret": "redis", "prefix": "blue"}},
     "colocated": {"prefill": {"replicas": 0}, "store": {"replicas": 0}},
     "own-secrets": OWN_SECRETS,
+    "quantized": {"model": {"tokenizer": "org/original", "quantization": "q4_0"}},
 }
 
 

@@ -80,6 +80,25 @@ def test_every_service_gets_the_redis_prefix():
         assert {variables(pod).get("KVRELAY_REDIS_PREFIX") for pod in pods} == {prefix}
 
 
+def test_every_service_with_a_model_gets_the_tokenizer_and_the_quantization():
+    for variant, expected in (("default", (None, None)), ("quantized", ("org/original", "q4_0"))):
+        for pod in services_of(rendered(variant)).values():
+            found = tuple(map(variables(pod).get, ("KVRELAY_TOKENIZER", "KVRELAY_QUANTIZATION")))
+            assert found == ((None, None) if container_of(pod)["args"] == ["store"] else expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision"), [("org/model-GGUF:Q4_K_M", "a" * 40), ("/models/model.gguf", None)]
+)
+def test_a_gguf_model_changes_only_the_variables_that_name_it(name, revision):
+    pods = pods_of(render({"model": {"name": name, "revision": "a" * 40}}))
+    for role in ("router", "prefill", "decode"):
+        pod, usual = (each[f"{NAME}-{role}-0"] for each in (pods, pods_of(rendered("default"))))
+        assert variables(pod)["KVRELAY_MODEL"] == name
+        assert variables(pod).get("KVRELAY_REVISION") == revision
+        assert pod["metadata"]["labels"] == usual["metadata"]["labels"]
+
+
 def test_the_guides_examples_render():
     guide = (CHART.parents[1] / "docs" / "deployment.md").read_text().replace("COMMIT", "a" * 40)
     examples = map(yaml.safe_load, re.findall(r"^```yaml\n(.*?)^```", guide, re.S | re.M))
@@ -199,6 +218,9 @@ def test_each_rank_has_an_autoscaler_and_no_count_of_its_own():
         ("store.replicas=0", "prefill workers need a store"),
         ("model.revision=main", "a commit of 40 hex digits"),
         ("model.name=org/other", "set it to a commit of org/other"),
+        ("model.name=org/other:Q4_K_M", "set it to a commit of org/other\n"),
+        ("model.name=model.gguf", "needs its absolute path"),
+        ("model.quantization=q5_0", "model.quantization"),
         ("decode.autoscaling.enabled=true", "needs monitoring.prometheusUrl"),
     ],
 )

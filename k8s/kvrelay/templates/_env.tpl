@@ -60,6 +60,12 @@ KVRELAY_MODEL: {{ $values.model.name | quote }}
 {{- if not (hasPrefix "/" $values.model.name) }}
 KVRELAY_REVISION: {{ $values.model.revision | quote }}
 {{- end }}
+{{- with $values.model.tokenizer }}
+KVRELAY_TOKENIZER: {{ . | quote }}
+{{- end }}
+{{- with $values.model.quantization }}
+KVRELAY_QUANTIZATION: {{ . | quote }}
+{{- end }}
 HF_HOME: /cache/hub
 HF_HUB_DISABLE_PROGRESS_BARS: 1
 {{- with $values.model.tokenSecret }}

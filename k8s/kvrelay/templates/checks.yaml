@@ -7,12 +7,15 @@
 {{- end -}}
 
 {{- if not (hasPrefix "/" $values.model.name) -}}
+{{- if regexMatch "^([.~].*|[^/]*[.]gguf)$" $values.model.name -}}
+{{- fail (printf "model.name is %q; a file or a folder needs its absolute path in one of extraVolumeMounts" $values.model.name) -}}
+{{- end -}}
 {{- if not (regexMatch "^[0-9a-f]{40}$" $values.model.revision) -}}
 {{- fail (printf "model.revision is %q, but must be a commit of 40 hex digits, so that every pod loads the same weights" $values.model.revision) -}}
 {{- end -}}
 {{- $hasDefaultCommit := eq $values.model.revision "12fd25f77366fa6b3b4b768ec3050bf629380bac" -}}
 {{- if and $hasDefaultCommit (ne $values.model.name "HuggingFaceTB/SmolLM2-135M-Instruct") -}}
-{{- fail (printf "model.revision is still the default model's; set it to a commit of %s" $values.model.name) -}}
+{{- fail (printf "model.revision is still the default model's; set it to a commit of %s" (splitList ":" $values.model.name | first)) -}}
 {{- end -}}
 {{- end -}}
 
