@@ -30,7 +30,8 @@ set(FIXED_ARITHMETIC -O3 -ffp-contract=off -fno-fast-math -fno-math-errno -Wno-p
 find_package(Threads REQUIRED)
 add_library(ops STATIC
   ${SOURCE}/buffers.cpp ${SOURCE}/compressor.cpp ${SOURCE}/dispatch.cpp
-  ${SOURCE}/experts.cpp ${SOURCE}/pool.cpp ${SOURCE}/sampler.cpp ${SOURCE}/stream.cpp)
+  ${SOURCE}/experts.cpp ${SOURCE}/formats.cpp ${SOURCE}/pool.cpp ${SOURCE}/products.cpp
+  ${SOURCE}/sampler.cpp ${SOURCE}/stream.cpp)
 target_compile_options(ops PRIVATE ${FIXED_ARITHMETIC})
 target_link_libraries(ops PUBLIC Threads::Threads)
 
@@ -50,12 +51,15 @@ function(add_kernels isa macro)
 endfunction()
 
 set(AVX512 -DKVRELAY_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+set(VNNI ${AVX512} -DKVRELAY_BYTE_DOT -mavx512vnni)
 add_kernels(portable __cplusplus -DKVRELAY_PORTABLE)
 add_kernels(portable_float32 __cplusplus)
-add_kernels(avx2 __AVX2__ -DKVRELAY_AVX2 -mavx2 -mfma)
+add_kernels(avx2 __AVX2__ -DKVRELAY_AVX2 -mavx2 -mfma -mf16c)
 add_kernels(avx512 __AVX512F__ ${AVX512})
-add_kernels(avx512_bf16 __AVX512BF16__ ${AVX512} -DKVRELAY_BF16_DOT -mavx512bf16)
+add_kernels(avx512_vnni __AVX512VNNI__ ${VNNI})
+add_kernels(avx512_bf16 __AVX512BF16__ ${VNNI} -DKVRELAY_BF16_DOT -mavx512bf16)
 add_kernels(neon __aarch64__ -DKVRELAY_NEON)
+add_kernels(neon_dot __ARM_FEATURE_DOTPROD -DKVRELAY_NEON -DKVRELAY_BYTE_DOT -march=armv8.2-a+dotprod)
 
 if(KVRELAY_SELFTEST)
   add_executable(selftest ${SOURCE}/selftest.cpp)

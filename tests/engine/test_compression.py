@@ -7,18 +7,17 @@ import numpy as np
 import pytest
 
 from common.engine.ops import _native
-from common.engine.ops.packing import packed_matrices
-from common.model.tensors import ByHead, Matrix, Part
+from common.engine.ops.packing import SquaresLayout
+from common.model.tensors import Matrix, Part
 from tests.engine.decoders import KERNELS, native_ops
 
 OUTPUTS, INPUTS = 1024, 256
-PLAIN = ([], 1.0, "", ByHead())
 COMPRESSING = [kernels for kernels in KERNELS if native_ops(kernels).compressed_rows()]
 
 
 def pack(values):
-    weights = SimpleNamespace(cache=None, tensor=lambda *_, index: values)
-    return packed_matrices(weights, [Matrix((Part("w", (OUTPUTS, INPUTS)),))])[0]
+    layout = SquaresLayout(Matrix((Part("w", (OUTPUTS, INPUTS)),)))
+    return layout.squares(layout.pack(SimpleNamespace(tensor=lambda *_, index: values)))
 
 
 def awkward_weights():
@@ -49,7 +48,7 @@ def read_back(ops, weight):
 @pytest.mark.parametrize("kernels", COMPRESSING)
 def test_every_value_comes_back_from_the_compressed_copy_alone(kernels):
     values = awkward_weights()
-    weight = _native.Weight(squares := pack(values), *PLAIN)
+    weight = _native.Weight(squares := pack(values))
     assert _native.compress_weights([weight]) == 1
     squares[:] = 0
     assert (read_back(native_ops(kernels, 2), weight) == values.astype(np.float32)).all()
@@ -58,4 +57,4 @@ def test_every_value_comes_back_from_the_compressed_copy_alone(kernels):
 def test_pruned_weight_is_left_plain():
     values = awkward_weights()
     values[:, ::2] = 0
-    assert _native.compress_weights([_native.Weight(pack(values), *PLAIN)]) == 0
+    assert _native.compress_weights([_native.Weight(pack(values))]) == 0

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from common.engine.layers.parameters import matrices_of
-from common.engine.ops.packing import packed_matrices
+from common.engine.ops.packing import SquaresLayout, packed_matrices
 from common.engine.runner.decoder import Decoder
 from common.machine.errors import StartupError
 from common.model.families import read_spec
@@ -39,7 +39,8 @@ def open_weights(model):
 def pack(model):
     """The packed bytes, and how many tensors had to be read for them."""
     weights, spec = open_weights(model), read_spec(ModelFiles(model, "").json("config.json"))
-    return b"".join(packed_matrices(weights, matrices_of(Decoder.tensors(spec)))), weights.reads
+    layouts = [SquaresLayout(matrix) for matrix in matrices_of(Decoder.tensors(spec))]
+    return b"".join(packed_matrices(weights, layouts)), weights.reads
 
 
 def flip(data, at):
@@ -125,7 +126,7 @@ def test_truncated_checkpoint_is_refused(model):
     [
         (None, "no tensor lm_head.weight"),
         (torch.zeros(3, 64), r"lm_head.weight has shape \(3, 64\)"),
-        (torch.zeros(258, 64, dtype=torch.int8), "lm_head.weight is I8"),
+        (torch.zeros(258, 64, dtype=torch.int8), "lm_head.weight is int8"),
     ],
     ids=["missing", "shape", "type"],
 )

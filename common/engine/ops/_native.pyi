@@ -1,5 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
+from typing import overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +16,44 @@ class Rows:
 
 class Operand: ...
 
-class Weight:
+class FloatType(Enum):
+    NONE = 0
+    FLOAT8_E4M3FN = 1
+    FLOAT16 = 2
+    BFLOAT16 = 3
+    FLOAT32 = 4
+
+class Offset(Enum):
+    NONE = 0
+    MINIMUM = 1
+    ZERO_POINT = 2
+
+class Format:
     def __init__(
         self,
-        squares: NDArray[np.uint32],
-        bias: list[float],
-        scale: float,
-        activation: str,
-        by_head: ByHead,
+        bits: int,
+        float_codes: FloatType,
+        zero: int,
+        table: list[int],
+        block: int,
+        scale_type: FloatType,
+        offset: Offset,
+        sub_block: int,
+        sub_bits: int,
         /,
     ) -> None: ...
+
+class Weight:
+    @overload
+    def __init__(self, squares: NDArray[np.uint32], /) -> None: ...
+    @overload
+    def __init__(
+        self, sides: list[tuple[Format, NDArray[np.uint8], NDArray[np.int32] | None]], steps: int, /
+    ) -> None: ...
+    def finish_with(
+        self, bias: list[float], scale: float, activation: str, by_head: ByHead, /
+    ) -> None: ...
+    def chain(self, rest: Weight, /) -> None: ...
 
 class Experts:
     def __init__(

@@ -1,7 +1,10 @@
 """The C++ ops, whose bits are fixed. The ops themselves are inherited from the extension."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import astuple
+from functools import cache
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,11 +12,46 @@ from numpy.typing import NDArray
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
-from common.engine.ops.packing import packed_matrices
+from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
+from common.engine.ops.quantized_packing import Bytes, strip_block
 from common.kv.layout import KvLayout
+from common.model.quantization.formats import Format
 from common.model.spec import Routing
 from common.model.tensors import Matrix
 from common.model.weights import Weights
+
+
+@cache  # the kernels compare formats by address
+def _format(own: Format) -> _native.Format:
+    codes, scales = (
+        _native.FloatType[(name or "none").upper()] for name in (own.float_codes, own.scale_type)
+    )
+    offset = _native.Offset[(own.offset or "none").upper().replace(" ", "_")]
+    return _native.Format(
+        *(own.bits, codes, own.zero, list(own.table), strip_block(own), scales, offset),
+        *(own.sub_block, own.sub_bits),
+    )
+
+
+def _weight(layout: Layout, packed: Bytes, weights: Weights) -> _native.Weight:
+    matrix = layout.matrix
+    if isinstance(layout, SquaresLayout):
+        weight = _native.Weight(layout.squares(packed))
+    else:
+        (even, even_order), (odd, odd_order) = layout.sides(packed)
+        if np.array_equal(even_order, odd_order):
+            odd_order = even_order  # so that the two sides share their prepared inputs
+        sides = zip(layout.formats, (even, odd), (even_order, odd_order), strict=True)
+        weight = _native.Weight(
+            [(_format(own), data, order if own.reordered else None) for own, data, order in sides],
+            math.ceil(matrix.inputs / 16),
+        )
+    weight.finish_with(matrix.read_bias(weights), matrix.scale, matrix.activation, matrix.by_head)
+    return weight
+
+
+def _is_compressible(layout: Layout) -> bool:
+    return isinstance(layout, SquaresLayout) and layout.matrix.multiplied
 
 
 class NativeOps(_native.Stream):
@@ -36,16 +74,20 @@ class NativeOps(_native.Stream):
         self._compress = compress and self.compressed_rows() > 0
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[_native.Weight]:
-        packed = [
-            _native.Weight(
-                squares, matrix.read_bias(weights), matrix.scale, matrix.activation, matrix.by_head
-            )
-            for squares, matrix in zip(packed_matrices(weights, wanted), wanted, strict=True)
+        chains = [layouts_of(matrix, weights.format) for matrix in wanted]
+        layouts = list(chain(*chains))
+        links = [
+            _weight(layout, packed, weights)
+            for layout, packed in zip(layouts, packed_matrices(weights, layouts), strict=True)
         ]
         if self._compress:
-            pairs = zip(packed, wanted, strict=True)
-            _native.compress_weights([weight for weight, matrix in pairs if matrix.multiplied])
-        return packed
+            pairs = zip(links, layouts, strict=True)
+            _native.compress_weights([link for link, layout in pairs if _is_compressible(layout)])
+        bounds = list(pairwise(accumulate(map(len, chains), initial=0)))
+        for first, end in bounds:
+            for link, rest in pairwise(links[first:end]):
+                link.chain(rest)
+        return [links[first] for first, _ in bounds]
 
     def constant(self, values: NDArray[np.float32]) -> _native.Rows:
         rows = _native.Rows(*values.shape)

@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import ml_dtypes
@@ -14,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
+from common.engine.ops.quantized_packing import Bytes, QuantizedLayout, links_of
 from common.machine.folders import replacing
+from common.model.quantization.parts import FormatOf
 from common.model.tensors import Matrix
 from common.model.weight_cache import WeightCache
 from common.model.weights import Weights
 
 log = logging.getLogger(__name__)
-
-Squares = NDArray[np.uint32]
 
 _VERSION = 1
 # A packed file is the matrices, end to end, and then this trailer: `_NAME`, `_VERSION` and the
@@ -31,38 +32,60 @@ _NAME = b"kvrelay weights\0"
 _SMALLEST = (127 - 56) << 7  # kMinExponent in csrc/arithmetic.h, as bf16 bits
 
 
-def _shape(matrix: Matrix) -> tuple[int, int, int]:
-    """A packed matrix's shape: panels, steps, and words in a square. See csrc/kernels.h."""
-    panel_pairs = math.ceil(matrix.outputs / 32)
-    return 2 * panel_pairs, math.ceil(matrix.inputs / 16), 128
+@dataclass(frozen=True)
+class SquaresLayout:
+    """A matrix of bfloat16, as squares. See csrc/kernels.h."""
+
+    matrix: Matrix
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Panels, steps, and words in a square."""
+        panel_pairs = math.ceil(self.matrix.outputs / 32)
+        return 2 * panel_pairs, math.ceil(self.matrix.inputs / 16), 128
+
+    @property
+    def bytes(self) -> int:
+        return 4 * math.prod(self.shape)
+
+    def squares(self, packed: Bytes) -> NDArray[np.uint32]:
+        return packed.view(np.uint32).reshape(self.shape)
+
+    def pack(self, weights: Weights) -> Bytes:
+        matrix, (panels, steps, _) = self.matrix, self.shape
+        padded = np.zeros((panels * 16, steps * 16), np.uint16)
+        values = matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
+        if matrix.activation == "swiglu":
+            # Gate and up panels alternate, so that one tile has both factors of each output.
+            rows = np.arange(matrix.outputs // 2)
+            for side, part in enumerate(np.split(values, 2)):
+                padded[rows // 16 * 32 + side * 16 + rows % 16, : matrix.inputs] = part
+        else:
+            padded[: matrix.outputs, : matrix.inputs] = values
+        padded[padded & 0x7FFF < _SMALLEST] = 0
+        pairs = padded.view(np.uint32).reshape(panels, 16, steps * 8)
+        return np.ascontiguousarray(pairs.transpose(0, 2, 1)).reshape(-1).view(np.uint8)
 
 
-def _file_bytes(wanted: Sequence[Matrix]) -> int:
-    return 4 * sum(math.prod(_shape(matrix)) for matrix in wanted) + _TRAILER.size
+Layout = SquaresLayout | QuantizedLayout
 
 
-def _pack(weights: Weights, matrix: Matrix) -> Squares:
-    panels, steps, _ = _shape(matrix)
-    padded = np.zeros((panels * 16, steps * 16), np.uint16)
-    values = matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
-    if matrix.activation == "swiglu":
-        # Gate and up panels alternate, so that one tile has both factors of each swiglu output.
-        rows = np.arange(matrix.outputs // 2)
-        for side, part in enumerate(np.split(values, 2)):
-            padded[rows // 16 * 32 + side * 16 + rows % 16, : matrix.inputs] = part
-    else:
-        padded[: matrix.outputs, : matrix.inputs] = values
-    padded[padded & 0x7FFF < _SMALLEST] = 0
-    pairs = padded.view(np.uint32).reshape(panels, 16, steps * 8)
-    return np.ascontiguousarray(pairs.transpose(0, 2, 1)).reshape(_shape(matrix))
+def layouts_of(matrix: Matrix, format_of: FormatOf) -> list[Layout]:
+    """One layout, unless the matrix's parts are quantised differently."""
+    links = links_of(matrix, format_of)
+    return [QuantizedLayout.of(link, format_of) or SquaresLayout(link) for link in links]
 
 
-def _write(path: Path, weights: Weights, wanted: Sequence[Matrix]) -> None:
+def _file_bytes(wanted: Sequence[Layout]) -> int:
+    return sum(layout.bytes for layout in wanted) + _TRAILER.size
+
+
+def _write(path: Path, weights: Weights, wanted: Sequence[Layout]) -> None:
     log.info("packing the weights into %s; later starts skip this", path)
     digest = xxh3_64()
     with replacing(path) as file:
-        for done, matrix in enumerate(wanted, 1):
-            data = _pack(weights, matrix).data
+        for done, layout in enumerate(wanted, 1):
+            data = layout.pack(weights).data
             digest.update(data)
             file.write(data)
             if done * 4 // len(wanted) > (done - 1) * 4 // len(wanted):
@@ -74,26 +97,26 @@ def _write(path: Path, weights: Weights, wanted: Sequence[Matrix]) -> None:
             os.posix_fadvise(written.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _map(cache: WeightCache, path: Path, wanted: Sequence[Matrix]) -> list[Squares] | None:
+def _map(cache: WeightCache, path: Path, wanted: Sequence[Layout]) -> list[Bytes] | None:
     """Maps a packed file's matrices. Returns None if the file is missing or damaged."""
-    sizes = [math.prod(_shape(matrix)) for matrix in wanted]
+    sizes = [layout.bytes for layout in wanted]
     if not path.exists() or path.stat().st_size != _file_bytes(wanted):
         return None
     mapped = cache.map(path)
     with suppress(AttributeError, OSError):  # only some systems have MADV_HUGEPAGE
         mapped.madvise(mmap.MADV_HUGEPAGE)
-    words = np.frombuffer(mapped, np.uint32, sum(sizes))
+    data = np.frombuffer(mapped, np.uint8, sum(sizes))
     trailer = _TRAILER.unpack(mapped[-_TRAILER.size :])
-    if trailer != (_NAME, _VERSION, xxh3_64_intdigest(words.data)):
+    if trailer != (_NAME, _VERSION, xxh3_64_intdigest(data.data)):
         log.warning("%s is damaged", path)
         return None
-    parts = np.split(words, np.cumsum(sizes)[:-1])
-    return [part.reshape(_shape(matrix)) for part, matrix in zip(parts, wanted, strict=True)]
+    return np.split(data, np.cumsum(sizes)[:-1])
 
 
-def packed_matrices(weights: Weights, wanted: Sequence[Matrix]) -> list[Squares]:
+def packed_matrices(weights: Weights, wanted: Sequence[Layout]) -> list[Bytes]:
     if cache := weights.cache:
-        key = xxh3_64(repr(list(wanted)).encode()).hexdigest()
+        recipes = [own.matrix if isinstance(own, SquaresLayout) else own for own in wanted]
+        key = xxh3_64(repr(recipes).encode()).hexdigest()
         try:
             with cache.locked(f"{weights.identity[:32]}-{key}.v{_VERSION}.packed") as path:
                 if (packed := _map(cache, path, wanted)) is None:
@@ -104,4 +127,4 @@ def packed_matrices(weights: Weights, wanted: Sequence[Matrix]) -> list[Squares]
                 return packed
         except OSError as error:
             log.warning("cannot cache packed weights (%s); keeping a private copy", error)
-    return [_pack(weights, matrix) for matrix in wanted]
+    return [layout.pack(weights) for layout in wanted]

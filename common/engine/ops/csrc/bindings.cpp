@@ -1,10 +1,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "compressor.h"
 #include "dispatch.h"
@@ -16,9 +19,10 @@ using namespace kvrelay;
 namespace {
 
 using Squares = nb::ndarray<const uint32_t, nb::shape<-1, -1, kSquareWords>, nb::c_contig>;
+using Panels = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>;
 using Stamps = nb::ndarray<uint64_t, nb::ndim<1>, nb::c_contig>;
-using History = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
-using AdjustmentFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<History>, int,
+using Indices = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
+using AdjustmentFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<Indices>, int,
                                     float, float, float, nb::bytes>;
 using SamplingFields = std::tuple<float, int, double, double, int, std::vector<int>, float,
                                   std::optional<AdjustmentFields>, int>;
@@ -27,25 +31,57 @@ using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 using ByHeadFields = std::tuple<int, int, int, int, int>;
 using RoutingFields = std::tuple<int, bool, float, bool, int, int>;
 
+// A format, its panels as [panel][byte], and the order of its columns.
+using SideFields = std::tuple<const Format*, Panels, std::optional<Indices>>;
+
+void make_format(Format* self, int bits, FloatType float_codes, int zero, std::vector<int> table,
+                 int block, FloatType scale_type, Offset offset, int sub_block, int sub_bits) {
+  require(table.empty() || table.size() == 16, "a table needs 16 levels");
+  new (self) Format(bits, float_codes, zero, table.empty() ? nullptr : table.data(), block,
+                    scale_type, offset, sub_block, sub_bits);
+}
+
 struct Weight {
-  Weight(Squares squares, std::vector<float> bias_values, float scale,
-         const std::string& activation, ByHeadFields by_head)
+  explicit Weight(Squares squares)
       : squares(squares),
-        bias(std::move(bias_values)),
         view{squares.data(), static_cast<int>(squares.shape(0)),
              static_cast<int>(squares.shape(1))} {
     require(view.panels % 2 == 0, "a weight needs an even number of panels");
+  }
+
+  Weight(std::array<SideFields, 2> fields, int steps) : sides(std::move(fields)), view{} {
+    view.panels = 2 * static_cast<int>(std::get<Panels>(sides[0]).shape(0));
+    view.steps = steps;
+    for (int index = 0; index < 2; ++index) {
+      const auto& [format, panels, order] = sides[index];
+      const int inputs = view.groups() * kGroup;
+      require(2 * static_cast<int>(panels.shape(0)) == view.panels &&
+                  panels.shape(1) == format->panel_bytes(view.groups()),
+              "panels do not fit their format");
+      const auto is_input = [&](int32_t input) { return 0 <= input && input < steps * kLanes; };
+      require(!order || (static_cast<int>(order->size()) == inputs &&
+                         std::all_of(order->data(), order->data() + inputs, is_input)),
+              "an order must have an input for each column");
+      view.sides[index] = {format, panels.data(), panels.shape(1), order ? order->data() : nullptr};
+    }
+  }
+
+  void finish_with(std::vector<float> bias_values, float scale, const std::string& activation,
+                   ByHeadFields by_head) {
     view.scale = scale;
     if (activation == "swiglu") view.activation = Activation::kSwiglu;
     if (activation == "gelu") view.activation = Activation::kGelu;
     if (activation == "gelu_erf") view.activation = Activation::kGeluErf;
     view.by_head = std::apply([](auto... fields) { return ByHead{fields...}; }, by_head);
-    if (bias.empty()) return;
+    if (bias_values.empty()) return;
     require(view.activation != Activation::kSwiglu, "a gated weight takes no bias");
+    bias = std::move(bias_values);
     bias.resize(view.panels * kLanes);
     view.bias = bias.data();
   }
+
   Squares squares;
+  std::array<SideFields, 2> sides;
   std::vector<float> bias;
   WeightView view;
   std::shared_ptr<Memory> compressed;
@@ -165,8 +201,24 @@ NB_MODULE(_native, module) {
       .def(nb::init<int, int>())
       .def("numpy", rows_array, nb::rv_policy::reference_internal);
   nb::class_<Operand>(module, "Operand");
+  nb::enum_<FloatType>(module, "FloatType")
+      .value("NONE", FloatType::kNone)
+      .value("FLOAT8_E4M3FN", FloatType::kFloat8)
+      .value("FLOAT16", FloatType::kFloat16)
+      .value("BFLOAT16", FloatType::kBfloat16)
+      .value("FLOAT32", FloatType::kFloat32);
+  nb::enum_<Offset>(module, "Offset")
+      .value("NONE", Offset::kNone)
+      .value("MINIMUM", Offset::kMinimum)
+      .value("ZERO_POINT", Offset::kZeroPoint);
+  nb::class_<Format>(module, "Format").def("__init__", make_format);
   nb::class_<Weight>(module, "Weight")
-      .def(nb::init<Squares, std::vector<float>, float, const std::string&, ByHeadFields>());
+      .def(nb::init<Squares>())
+      .def(nb::init<std::array<SideFields, 2>, int>(), nb::keep_alive<1, 2>())
+      .def("finish_with", &Weight::finish_with)
+      .def(
+          "chain", [](Weight& self, const Weight& rest) { self.view.rest = &rest.view; },
+          nb::keep_alive<1, 2>());
   nb::class_<Experts>(module, "Experts")
       .def("__init__", make_experts, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("routed_tokens", [](const Experts& self) {

@@ -19,6 +19,7 @@ class Memory {
   Memory(const Memory&) = delete;
   ~Memory();
   void* data() const { return data_; }
+  size_t size() const { return bytes_; }
 
  private:
   size_t bytes_;

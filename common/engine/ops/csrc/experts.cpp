@@ -183,8 +183,8 @@ RowsView Stream::run_experts(const Operand& x, RowsView scores, Experts& experts
     const OperandView activated = part_of(slots_->activated.view, firsts[expert], 0);
     const RowsView out{results.row(firsts[expert]), results.width, results.stride};
     const int held = expert - experts.first;
-    ups.push_back({{inputs, experts.ups[held], Finish::kActivate, {}, activated}, counts[expert]});
-    downs.push_back({{activated, experts.downs[held], Finish::kStore, out, {}}, counts[expert]});
+    ups.push_back({{inputs, experts.ups[held], Finish::kActivate, {}, activated, counts[expert]}});
+    downs.push_back({{activated, experts.downs[held], Finish::kStore, out, {}, counts[expert]}});
   }
   run_products(ups);
   run_products(downs);

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with KVRELAY_ISA naming it.
 #include "attention.h"
 #include "compressed.h"
+#include "quantized_matmul.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(isa) JOIN(isa, _kernels)
@@ -12,8 +13,9 @@ namespace kvrelay {
 extern const Kernels TABLE(KVRELAY_ISA);
 const Kernels TABLE(KVRELAY_ISA) = {
     NAME(KVRELAY_ISA), kTileRows, kCompressedRows, sizeof(Element), embed, norm, norm_head,
-    copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>, rope_and_store, attend,
-    attend_segment, merge_segments, max_logit, exp_logits,
+    copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>, embed_quantized,
+    input_bytes, prepare_inputs, linear_quantized, rope_and_store, attend, attend_segment,
+    merge_segments, max_logit, exp_logits,
 };
 
 }  // namespace kvrelay

@@ -8,6 +8,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace kvrelay {
 
 constexpr int kLanes = 16;        // floats in a Vec, on every instruction set
@@ -59,7 +61,8 @@ struct ByHead {
   int input_first = 0, input_stride = 0, output_first = 0, output_stride = 0;
 };
 
-// [panel][step] squares; a panel is 16 outputs. The number of panels is even.
+// A panel is 16 outputs, and their number is even. A bf16 weight's `data` is [panel][step] squares.
+// A quantised weight has `sides` instead.
 struct WeightView {
   const uint32_t* data;
   int panels, steps;
@@ -68,6 +71,15 @@ struct WeightView {
   float scale = 1;  // applied after the bias is added
   Activation activation = Activation::kNone;
   ByHead by_head = {};
+  Side sides[2] = {};
+  // A weight whose outputs have several formats is a chain. Each link is one head, which puts its
+  // outputs in their place.
+  const WeightView* rest = nullptr;
+  bool is_quantized() const { return sides[0].format; }
+  bool sides_are_alike() const {
+    return sides[0].format == sides[1].format && sides[0].order == sides[1].order;
+  }
+  int groups() const { return (steps + 1) / 2; }
   const uint32_t* panel(int index) const {
     return data + static_cast<size_t>(index) * steps * kSquareWords;
   }
@@ -100,6 +112,8 @@ constexpr int value_index(int slot, int d) {
   return d / kLanes * 2 * kSquareWords + (slot / 2 * kLanes + d % kLanes) * 2 + slot % 2;
 }
 
+constexpr int kMostBandRows = 264;  // in one call of `linear_quantized`; whole tiles on every ISA
+
 enum class Finish { kStore, kAdd, kActivate };
 
 struct LinearArgs {
@@ -108,6 +122,8 @@ struct LinearArgs {
   Finish finish;
   RowsView out;           // kStore and kAdd
   OperandView activated;  // kActivate
+  int rows;
+  void* inputs[2] = {};  // for a quantised weight, `x` as each of its sides takes it
 };
 
 // Consecutive tokens of one sequence, all inside one block.
@@ -145,7 +161,7 @@ struct Kernels {
   const char* name;
   int tile_rows, compressed_rows, operand_bytes;
   // Writes the token's row times `scale` to `out`, or adds it.
-  void (*embed)(WeightView table, int token, float scale, bool add, float* out);
+  void (*embed)(const WeightView& table, int token, float scale, bool add, float* out);
   // Computes a layer norm if there is a `bias`, and otherwise an RMS norm.
   void (*norm)(RowsView x, const float* gain, const float* bias, float eps, OperandView out,
                int row, int end);
@@ -158,6 +174,12 @@ struct Kernels {
   void (*linear)(const LinearArgs&, int row, int end_row, int panel, int end_panel);
   // `linear` on the weight's compressed copy. `rows` is from 1 to compressed_rows.
   void (*linear_compressed)(const LinearArgs&, int rows, int panel, int end_panel);
+  void (*embed_quantized)(const WeightView& table, int token, float scale, bool add, float* out);
+  // The room that `prepare_inputs` needs to fill one side's `inputs`, for all of a product's rows.
+  size_t (*input_bytes)(const Format&, int groups, int rows);
+  void (*prepare_inputs)(const LinearArgs&, int side, int row, int end_row);
+  // `linear` on a quantised weight, once its inputs are prepared.
+  void (*linear_quantized)(const LinearArgs&, int row, int end_row, int panel, int end_panel);
   void (*rope_and_store)(RowsView qkv, RowsView rope, int heads, PagesView, Run);
   // Attends a run's queries on one kv head. `scratch` needs room for expanded_words() and then for
   // those queries as an operand. `partials` needs one entry for each query.

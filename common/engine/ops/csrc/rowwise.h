@@ -2,12 +2,12 @@
 #pragma once
 
 #include "matmul.h"
-#include "quantized.h"
+#include "int8_kv.h"
 
 namespace kvrelay {
 namespace {
 
-void embed(WeightView table, int token, float scale, bool add, float* out) {
+void embed(const WeightView& table, int token, float scale, bool add, float* out) {
   const uint32_t* column = table.panel(token / kLanes) + token % kLanes;
   for (int s = 0; s < table.steps; ++s, out += kLanes) {
     uint32_t widened[kLanes];

@@ -9,8 +9,6 @@ namespace kvrelay {
 namespace {
 
 constexpr int kRowsPerTask = 16;
-// A linear task's input is kept this small so that it stays in L2 while the weights stream past.
-constexpr int kInputBytesPerTask = 300 << 10;
 // With this many tasks each, the threads that finish first do not wait long for the last one.
 constexpr int kTasksPerThread = 8;
 
@@ -33,8 +31,9 @@ void Stream::embed(WeightView table, std::vector<int> tokens, float scale, bool 
   require(table.steps * kLanes <= out.view.stride, "rows are too narrow");
   for (int token : tokens) require(0 <= token && token < table.panels * kLanes, "no such token");
   queue_.push_back([this, table, tokens = std::move(tokens), scale, add, out = out.view] {
+    const auto embed = table.is_quantized() ? kernels.embed_quantized : kernels.embed;
     pool_.run(static_cast<int>(tokens.size()), threads_,
-              [&](int row, int) { kernels.embed(table, tokens[row], scale, add, out.row(row)); });
+              [&](int row, int) { embed(table, tokens[row], scale, add, out.row(row)); });
   });
 }
 
@@ -77,91 +76,6 @@ void Stream::to_rows(const Operand& x, Rows& out, int rows) {
   check(x, rows, divide_up(out.view.width, kLanes));
   queue_.push_back([this, x = x.view, out = out.view, rows] {
     pool_.run(rows, threads_, [&](int row, int) { kernels.to_rows(x, out, row); });
-  });
-}
-
-void Stream::linear(const Operand& x, WeightView weight, Rows& out, int rows, Finish finish) {
-  require(rows <= out.capacity && weight.activation == Activation::kNone &&
-              (weight.by_head.heads || out.view.stride == weight.panels * kLanes),
-          "rows have the wrong shape");
-  queue_linear(x, {x.view, weight, finish, out.view, {}}, out.view.stride, rows);
-}
-
-void Stream::activate(const Operand& x, WeightView weight, Operand& out, int rows) {
-  const int steps = out.view.steps;
-  const bool gated = weight.activation == Activation::kSwiglu;
-  check(out, rows, steps);
-  require(gated ? weight.panels == 2 * steps && !weight.by_head.heads
-                : weight.panels == steps + steps % 2,
-          "operand has the wrong shape");
-  queue_linear(x, {x.view, weight, Finish::kActivate, {}, out.view}, steps * kLanes, rows);
-}
-
-OperandView Stream::part_of(OperandView operand, int row, int column) const {
-  const size_t before = static_cast<size_t>(row) * operand.steps * kLanes + column * kernels.tile_rows;
-  operand.data = static_cast<char*>(operand.data) + before * kernels.operand_bytes;
-  return operand;
-}
-
-void Stream::queue_linear(const Operand& x, const LinearArgs& args, int output_columns, int rows) {
-  const ByHead cut = args.weight.by_head;
-  check(x, rows, cut.heads ? x.view.steps : args.weight.steps);
-  std::vector<Product> products;
-  if (!cut.heads) products.push_back({args, rows});
-  for (int head = 0; head < cut.heads; ++head) {
-    LinearArgs head_args = args;
-    WeightView& weight = head_args.weight;
-    weight.panels /= cut.heads;
-    const int input = cut.input_first + head * cut.input_stride;
-    const int output = cut.output_first + head * cut.output_stride;
-    require(weight.panels % 2 == 0 && (input | output) % kLanes == 0 && (input | output) >= 0 &&
-                !weight.bias && input / kLanes + weight.steps <= x.view.steps &&
-                output + weight.panels * kLanes <= output_columns,
-            "a head's columns do not fit");
-    const size_t squares = static_cast<size_t>(head) * weight.panels * weight.steps;
-    weight.data += squares * kSquareWords;
-    if (weight.compressed.codes) {
-      weight.compressed.codes += squares * kCodeWords;
-      weight.compressed.headers += squares;
-    }
-    head_args.x = part_of(head_args.x, 0, input);
-    if (head_args.finish == Finish::kActivate) {
-      head_args.activated = part_of(head_args.activated, 0, output);
-    } else {
-      head_args.out.data += output;
-    }
-    products.push_back({head_args, rows});
-  }
-  if (rows <= 0) return;
-  queue_.push_back([this, products = std::move(products)]() mutable { run_products(products); });
-}
-
-void Stream::run_products(std::vector<Product>& products) {
-  int all_panels = 0, tasks = 0;
-  for (Product& product : products) {
-    const int tiles = divide_up(product.rows, kernels.tile_rows), steps = product.args.weight.steps;
-    const int tile_bytes = kernels.tile_rows * steps * kLanes * kernels.operand_bytes;
-    const int bands = divide_up(tiles, std::max(8, kInputBytesPerTask / tile_bytes));
-    product.band_rows = divide_up(tiles, bands) * kernels.tile_rows;
-    all_panels += bands * product.args.weight.panels;
-  }
-  const int task_panels = all_panels >= 6 * threads_ ? 6 : 2;
-  for (Product& product : products) {
-    product.columns = divide_up(product.args.weight.panels, task_panels);
-    product.end_task = tasks += divide_up(product.rows, product.band_rows) * product.columns;
-  }
-  pool_.run(tasks, threads_, [&](int task, int) {
-    const auto is_before = [&](const Product& product) { return product.end_task <= task; };
-    const auto found = std::partition_point(products.begin(), products.end(), is_before);
-    if (found != products.begin()) task -= found[-1].end_task;
-    const int row = task / found->columns * found->band_rows;
-    const int panel = task % found->columns * task_panels;
-    const int end_panel = std::min(found->args.weight.panels, panel + task_panels);
-    if (found->rows <= kernels.compressed_rows && found->args.weight.compressed.codes) {
-      return kernels.linear_compressed(found->args, found->rows, panel, end_panel);
-    }
-    kernels.linear(found->args, row, std::min(found->rows, row + found->band_rows), panel,
-                   end_panel);
   });
 }
 

@@ -56,8 +56,8 @@ class Stream {
 
   struct Product {
     LinearArgs args;
-    int rows;
-    int band_rows = 0, columns = 0, end_task = 0;  // how `run_products` cuts the product into tasks
+    // How the product is cut into tasks.
+    int band_rows = 0, columns = 0, end_task = 0;
   };
   // Tokens' rows, grouped by expert.
   struct Slots {
@@ -71,7 +71,11 @@ class Stream {
   // A view of `operand` that starts at `row` and `column`. `row` must be a multiple of tile_rows,
   // and `column` of 16.
   OperandView part_of(OperandView operand, int row, int column) const;
-  void queue_linear(const Operand& x, const LinearArgs& args, int output_columns, int rows);
+  void queue_linear(const Operand& x, const LinearArgs& args, int output_columns);
+  LinearArgs head_of(const LinearArgs& args, int head, int input_steps, int output_columns) const;
+  template <class Body>
+  void run_tasks(const std::vector<Product>& products, const Body& body);
+  void prepare_inputs(std::vector<Product>& products);
   void run_products(std::vector<Product>& products);
   std::vector<int> group_by_expert(Experts& experts, std::vector<int>& counts);
   // Routes the rows and runs their experts. Returns the unweighted results, indexed by
@@ -86,6 +90,7 @@ class Stream {
   std::vector<AttentionTask> attention_tasks_, merge_tasks_;
   std::vector<Partial> partials_;
   std::vector<Choice> choices_;
+  std::unique_ptr<Memory> quantized_inputs_;
   std::unique_ptr<Slots> slots_;
   std::vector<Sampler> samplers_;
 };

@@ -1,5 +1,5 @@
 // A vector of 16 floats, made of as many registers as the instruction set needs.
-// This is the only file that knows which instruction set it is compiled for.
+// Only this file and dots.h know which instruction set they are compiled for.
 #pragma once
 
 #include <cstring>
@@ -142,6 +142,7 @@ INLINE Vec load_halves(const void* from) {
   EACH_PART((Floats) __builtin_convertvector(load_half_part(from, i), Words));
 #endif
 }
+INLINE Vec to_floats(Vec ints) { EACH_PART(__builtin_convertvector((Ints)ints.part[i], Floats)); }
 INLINE Vec top_byte_as_float(Vec a) {
   EACH_PART(__builtin_convertvector((Ints)a.part[i] >> 24, Floats));
 }
@@ -153,6 +154,10 @@ INLINE void store(void* to, Vec v) {
   UNROLL for (int i = 0; i < kRegisters; ++i) {
     std::memcpy(static_cast<char*>(to) + i * sizeof(Floats), &v.part[i], sizeof(Floats));
   }
+}
+
+INLINE Vec load_elements(const Element* from) {
+  return kPairedOperand ? shift_left(load_halves(from), 16) : load(from);
 }
 
 // Stores `v` as matmul input. If an Element is 16 bits, `v` must already be rounded to bf16.
