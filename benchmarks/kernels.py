@@ -29,7 +29,7 @@ from common.kv.blocks import BLOCK_TOKENS
 from common.machine.folders import cache_folder
 from common.machine.limits import usable_cores
 from common.model.families import read_spec
-from common.model.files import find_model
+from common.model.lookup import find_model
 from common.model.weights import Checkpoint
 
 _HERE = Path(__file__).parent

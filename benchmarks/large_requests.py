@@ -26,7 +26,7 @@ import psutil
 
 import kvrelay
 from benchmarks.serving import KVRELAY, free_port, running, wait_for_processes
-from common.model.files import find_model
+from common.model.lookup import find_model
 from kvrelay.v1 import inference_pb2 as pb
 
 _MODEL, _CONTEXT, _VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 131_072, 49_152

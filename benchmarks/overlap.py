@@ -20,7 +20,7 @@ from benchmarks.serving import (
     wait_for_processes,
 )
 from common.cluster.settings import DEFAULT_MODEL
-from common.model.files import find_model
+from common.model.lookup import find_model
 
 _SLOW, _FAST = "192.0.2.", "198.51.100."  # the near end is 1, and the far end 2
 _MEGABITS = (10_000, 200, 40, 10)

@@ -32,7 +32,7 @@ from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
 from common.model.families import read_spec
-from common.model.files import find_model
+from common.model.lookup import find_model
 from common.model.plans import choose_grid
 from common.model.spec import ModelSpec
 from kvrelay_cli.devices import assign_devices
@@ -145,13 +145,19 @@ def _fetch_model(
     """
     from common.engine.runner.stored_model import open_model  # which brings in numpy
 
-    spec = read_spec(find_model(model.model, model.revision, weights=False).json("config.json"))
+    files = find_model(model.model, model.revision, weights=False, tokenizer=model.tokenizer)
+    spec, tokenizer = read_spec(files.json("config.json")), files.tokenizer
     spec.context_within(model.max_model_len)
-    files = find_model(model.model, model.revision, weights=True)
+    if not files.has_weights():
+        # A GGUF file's tokenizer may be refused, which is better known before the download.
+        files.text_files.read("tokenizer.json")
+        files = find_model(model.model, model.revision, weights=True)
     size = sum(path.stat().st_size for path in files.weight_files())
-    # A link, such as `latest`, may later be pointed at another checkpoint.
     local = replace(
-        model, model=str(files.folder.resolve()), served_model_name=",".join(model.names)
+        model,
+        model=str(files.fixed_location),
+        tokenizer=str(tokenizer.fixed_location) if tokenizer else None,
+        served_model_name=",".join(model.names),
     )
     stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
     return local, spec, size, stored.digest

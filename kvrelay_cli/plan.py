@@ -15,7 +15,8 @@ from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.families import read_spec
-from common.model.files import ModelFiles, find_model, remote_tensor_shapes
+from common.model.files import ModelFiles, remote_tensor_shapes
+from common.model.lookup import find_model
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec

@@ -20,6 +20,7 @@ from common.model.spec import (
     ExpertsSpec,
     LatentAttentionSpec,
     LayerSpec,
+    Llama3Scaling,
     MlpSpec,
     ModelSpec,
     NormSpec,
@@ -216,7 +217,8 @@ def _deepseek(config: Config, routing: Routing, *, interleaved: bool) -> ModelSp
     names = ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
     rank, rope_dim, key_dim, value_dim = (size(config, name, multiple=32) for name in names)
     spec, gain = _llama(config), 1.0
-    if (rope := spec.layers[0].mixer.rope) and rope.scaling:
+    rope = spec.layers[0].mixer.rope
+    if rope and isinstance(rope.scaling, Llama3Scaling | YarnScaling):
         gain = yarn_gain(rope.scaling.factor, rope_options(config).get("mscale_all_dim") or 0)
     attention = LatentAttentionSpec(
         *(size(config, "num_attention_heads"), rank, rope_dim, key_dim, value_dim),

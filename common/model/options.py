@@ -5,7 +5,7 @@ from decimal import Decimal
 from typing import Any
 
 from common.machine.errors import StartupError
-from common.model.spec import Llama3Scaling, Rope, YarnScaling
+from common.model.spec import DividedScaling, Llama3Scaling, Rope, YarnScaling
 
 Config = Mapping[str, Any]
 
@@ -69,6 +69,8 @@ def read_rope(config: Config, context: int) -> Rope:
             factor, low, high = (float(options[name]) for name in names)
             original = size(options, "original_max_position_embeddings")
             return Rope(theta, Llama3Scaling(factor, low, high, original))
+        case "divided":  # our own name, for what a GGUF file has
+            return Rope(theta, DividedScaling(tuple(map(float, options["divisors"]))))
     why = ", which changes cached keys as a text grows" if kind in ("dynamic", "longrope") else ""
     raise StartupError(f"this model uses {kind} rope scaling{why}; only llama3 and yarn work")
 

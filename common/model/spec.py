@@ -28,9 +28,16 @@ class YarnScaling:
 
 
 @dataclass(frozen=True)
+class DividedScaling:
+    """How a GGUF file has Llama 3's scaling, or a linear one."""
+
+    divisors: tuple[float, ...]  # one for each frequency
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: Llama3Scaling | YarnScaling | None = None
+    scaling: Llama3Scaling | YarnScaling | DividedScaling | None = None
 
 
 @dataclass(frozen=True)

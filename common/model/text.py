@@ -49,10 +49,10 @@ def text_digests(files: ModelFiles, spec: ModelSpec) -> dict[str, str]:
     try:
         vocabulary = _vocabulary(json.loads(files.tokenizer_json), spec.vocab_size)
     except (LookupError, TypeError, ValueError) as error:
-        path = files.folder / "tokenizer.json"
+        path = files.text_files.location / "tokenizer.json"
         raise StartupError(f"cannot read {path}: {error}; fetch it again") from None
     return {
         "vocabulary": _digest(vocabulary),
-        "chat_template": _digest(_chat_template(files)),
+        "chat_template": _digest(_chat_template(files.text_files)),
         "defaults": _digest(_defaults(files, spec)),
     }

@@ -34,6 +34,8 @@ class WeightNames:
     head: str = "lm_head"
     inputs_first: bool = False  # a layer's matrices are stored as [inputs][outputs]
     qkv_by_head: bool = False  # `fused_qkv` has each head's query, key and value together
+    # Latent attention's kv_b_proj is stored as k_b_proj, transposed for each head, and v_b_proj.
+    absorbed: bool = False
 
     def moved(self, old: str, new: str) -> "WeightNames":
         """The same names, with the prefix `new` in place of `old`."""

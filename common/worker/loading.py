@@ -31,7 +31,8 @@ from common.machine.gpus import gpus_for
 from common.machine.limits import available_memory, usable_cores
 from common.machine.sizes import format_size
 from common.model.families import read_spec
-from common.model.files import ModelFiles, find_model
+from common.model.files import ModelFiles
+from common.model.lookup import find_model
 from common.model.plans import choose_grid
 from common.model.shards import Grid, Shard
 from common.model.spec import LatentAttentionSpec, ModelSpec
@@ -220,7 +221,7 @@ def _shared_settings(decoder: Decoder, grid: Grid, fingerprint: str) -> dict[str
 def load_model(settings: WorkerSettings, service: ServiceSettings | None = None) -> LoadedModel:
     """`service` is how the process listens, if it does."""
     model, engine, shards = settings.model, settings.engine, settings.shards
-    files = find_model(model.model, model.revision, weights=True)
+    files = find_model(model.model, model.revision, weights=True, tokenizer=model.tokenizer)
     stored = _open_model(files, engine)
     spec, checkpoint, text = stored.spec, stored.checkpoint, text_digests(files, stored.spec)
     context = spec.context_within(model.max_model_len)

@@ -7,8 +7,9 @@ from importlib.metadata import version
 from common.cluster.settings import ModelSettings, RouterSettings
 from common.machine.errors import StartupError
 from common.model.families import read_spec
-from common.model.files import ModelFiles, find_model
+from common.model.files import ModelFiles
 from common.model.generation import configured_end_tokens, generation_config
+from common.model.lookup import find_model
 from common.model.text import text_digests
 from kvrelay import NotFoundError, UnavailableError
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
@@ -81,12 +82,15 @@ def _flags_that_change_replies(context: int, full_context: int, router: RouterSe
 
 
 def load_served_model(settings: ModelSettings, router: RouterSettings) -> ServedModel:
-    files = find_model(settings.model, settings.revision, weights=False)
+    files = find_model(
+        settings.model, settings.revision, weights=False, tokenizer=settings.tokenizer
+    )
     spec = read_spec(files.json("config.json"))
     if files.tokenizer_json is None:
         raise StartupError(
-            f"{files.folder} has no tokenizer files; copy tokenizer.json and tokenizer_config.json "
-            "from the model that it was made from"
+            f"{files.location} has no tokenizer files; copy tokenizer.json and "
+            "tokenizer_config.json from the model that it was made from, or name that model with "
+            "--tokenizer"
         )
     vocabulary = Vocabulary(files)
     ends = {*configured_end_tokens(files), vocabulary.eos_token_id}

@@ -39,7 +39,7 @@ class Vocabulary:
         self._tokenizer = files.load_tokenizer()
         self._backend = self._tokenizer.backend_tokenizer
         if not self._tokenizer.chat_template:  # transformers 4 saved a processor's in its own file
-            legacy = files.json("chat_template.json", required=False)
+            legacy = files.text_files.json("chat_template.json", required=False)
             self._tokenizer.chat_template = legacy.get("chat_template")
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -65,8 +65,9 @@ class Vocabulary:
         text = b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
         if text.removeprefix(" ") != _SAMPLE:
             raise StartupError(
-                f"the tokenizer in {files.folder} turns {_SAMPLE!r} into {text!r}; check its "
-                "files, or set tokenizer_class to TokenizersBackend in tokenizer_config.json"
+                f"the tokenizer in {files.text_files.location} turns {_SAMPLE!r} into {text!r}; "
+                "check its files, or set tokenizer_class to TokenizersBackend in "
+                "tokenizer_config.json"
             )
 
     def description(self) -> tuple[object, ...]:

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from common.cluster.addresses import join_address
 from tests.cluster.harness import HOST
@@ -14,9 +16,13 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
-def mock_hub(folder, host=HOST):
-    """Serves `folder` as test/open, and as test/gated without access. Yields its URL."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+def mock_hub(folder, host=HOST, *, sent=None, ranges=True):
+    """Serves `folder` as test/open, and as test/gated without access. Yields its URL.
+
+    Of the files in subfolders, it serves only GGUF. `sent` is a Counter of each file's bytes sent.
+    """
+    paths = (path for path in (*folder.iterdir(), *folder.glob("*/*.gguf")) if path.is_file())
+    files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
 
     def as_json(value):
@@ -35,21 +41,28 @@ def mock_hub(folder, host=HOST):
                         for name, data in files.items()
                     ]
                 )
-            case ["test", "open", "resolve", _, name]:
+            case ["test", "open", "resolve", _, *parts]:
+                name = unquote("/".join(parts))
                 return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etags[name]}"'}, files[name]
-            case ["test", "gated", "resolve", _, _]:
+            case ["test", "gated", "resolve", *_]:
                 return 401, {"X-Error-Code": "GatedRepo"}, b""
         return 404, {"X-Error-Code": "RepoNotFound"}, b""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = answer(self.path)
+            wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if ranges and wanted and status == 200:
+                status, body = 206, body[int(wanted[1]) : int(wanted[2]) + 1]
+            if sent is not None and self.command == "GET" and "ETag" in headers:
+                sent[self.path.split("/", 5)[5]] += len(body)
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, value)
             self.end_headers()
             if self.command == "GET":
-                self.wfile.write(body)
+                with suppress(ConnectionError):  # a client may want only the start
+                    self.wfile.write(body)
 
         do_HEAD = do_GET
 

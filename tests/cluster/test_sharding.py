@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from common.model.files import find_model
+from common.model.lookup import find_model
 from tests.cluster.corpus_checks import assert_only_recompute_works
 from tests.cluster.harness import (
     HOST,

@@ -17,7 +17,7 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.kv.blocks import blocks_covering
 from common.machine.limits import usable_cores
 from common.model.families import read_spec
-from common.model.files import find_model
+from common.model.lookup import find_model
 from common.model.spec import Rope
 from common.model.weights import Checkpoint
 from tests.engine.decoders import (

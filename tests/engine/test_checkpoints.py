@@ -12,7 +12,8 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.stored_model import open_model
 from common.machine.errors import StartupError
 from common.model.families import FAMILIES
-from common.model.files import ModelFiles, find_model
+from common.model.files import ModelFiles
+from common.model.lookup import find_model
 from tests.engine.decoders import last_logits, native_ops, random_tokens, rms, same_bits
 from tests.engine.test_accuracy import transformers_logits
 from tests.tiny_families import save_tiny

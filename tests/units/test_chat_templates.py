@@ -10,7 +10,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from common.model.files import find_model
+from common.model.lookup import find_model
 from kvrelay._generation import Generation
 from kvrelay._requests import generate_request
 from kvrelay.v1 import inference_pb2 as pb

@@ -4,9 +4,10 @@ import pytest
 
 from common.machine.errors import StartupError
 from common.model.families import read_spec
-from common.model.files import ModelFiles, find_model
+from common.model.files import ModelFiles
 from common.model.generation import configured_end_tokens
 from common.model.identity import spec_identity
+from common.model.lookup import find_model
 
 CONFIG = {
     "model_type": "llama",

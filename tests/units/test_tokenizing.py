@@ -19,7 +19,7 @@ from tokenizers import (
     trainers,
 )
 
-from common.model.files import find_model
+from common.model.lookup import find_model
 from common.telemetry import scope
 from kvrelay import ContextLengthError
 from router_svc.preprocess import tokenizing

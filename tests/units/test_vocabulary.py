@@ -8,7 +8,8 @@ from transformers import AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast, Qw
 
 from common.cluster.settings import ModelSettings, RouterSettings
 from common.machine.errors import StartupError
-from common.model.files import ModelFiles, find_model
+from common.model.files import ModelFiles
+from common.model.lookup import find_model
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1.inference_pb2 import GenerateRequest, Message, Sampling
 from router_svc.preprocess.request import fit_length

@@ -27,7 +27,7 @@ class LatentAttention:
         names, hidden = site.names, site.model.hidden_size
         prefix = site.name(names.attention)
         tensors: Tensors = {
-            **_absorbed_matrices(spec, prefix, hidden),
+            **_absorbed_matrices(spec, prefix, hidden, absorbed=names.absorbed),
             "attention_out": site.to_residual(names.attention_out, spec.heads * spec.value_dim),
             "latent_norm": Norm.tensors(_INNER_NORM, f"{prefix}.kv_a_layernorm", spec.rank),
         }
@@ -94,7 +94,26 @@ class _QueryCompressor:
         return self._normed
 
 
-def _absorbed_matrices(spec: LatentAttentionSpec, prefix: str, hidden: int) -> Tensors:
+def _expansions(
+    spec: LatentAttentionSpec, prefix: str, *, absorbed: bool
+) -> tuple[tuple[Part, ...], Part]:
+    """The parts that take each head's query to the latent, and the latent to the values."""
+    heads, rank, key, value = spec.heads, spec.rank, spec.key_dim, spec.value_dim
+    if absorbed:
+        to_latent = linear_part(f"{prefix}.k_b_proj", heads * rank, key)
+        return (to_latent,), linear_part(f"{prefix}.v_b_proj", heads * value, rank)
+
+    def expansion(*rows: range) -> Part:
+        return linear_part(f"{prefix}.kv_b_proj", heads * (key + value), rank, *rows)
+
+    starts = range(0, heads * (key + value), key + value)
+    keys = tuple(replace(expansion(range(at, at + key)), transposed=True) for at in starts)
+    return keys, expansion(*(range(at + key, at + key + value) for at in starts))
+
+
+def _absorbed_matrices(
+    spec: LatentAttentionSpec, prefix: str, hidden: int, *, absorbed: bool
+) -> Tensors:
     heads, rank, width = spec.heads, spec.rank, spec.head_dim
     rope, key, value = spec.rope_dim, spec.key_dim, spec.value_dim
 
@@ -108,11 +127,8 @@ def _absorbed_matrices(spec: LatentAttentionSpec, prefix: str, hidden: int) -> T
         name = f"{prefix}.q_b_proj" if spec.query_rank else f"{prefix}.q_proj"
         return (linear_part(name, heads * (key + rope), spec.query_rank or hidden, *rows),)
 
-    def expansion(*rows: range) -> Part:
-        return linear_part(f"{prefix}.kv_b_proj", heads * (key + value), rank, *rows)
-
     query_starts = range(0, heads * (key + rope), key + rope)
-    key_starts = range(0, heads * (key + value), key + value)
+    absorb_keys, to_values = _expansions(spec, prefix, absorbed=absorbed)
     to_latent = linear_part(
         f"{prefix}.kv_a_proj_with_mqa", width, hidden, *rotated(rank), range(rank)
     )
@@ -123,12 +139,12 @@ def _absorbed_matrices(spec: LatentAttentionSpec, prefix: str, hidden: int) -> T
             by_head=ByHead(heads, output_stride=width),
         ),
         "query_latent": Matrix(
-            tuple(replace(expansion(range(at, at + key)), transposed=True) for at in key_starts),
+            absorb_keys,
             by_head=ByHead(heads, input_stride=key, output_first=rope, output_stride=width),
         ),
         "latent": Matrix((to_latent,), by_head=ByHead(1, output_first=heads * width)),
         "values": Matrix(
-            (expansion(*(range(at + key, at + key + value) for at in key_starts)),),
+            (to_values,),
             by_head=ByHead(heads, input_first=rope, input_stride=width, output_stride=value),
         ),
     }

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from common.model.spec import Llama3Scaling, Rope, YarnScaling
+from common.model.spec import DividedScaling, Llama3Scaling, Rope, YarnScaling
 
 # The series makes dozens of passes over its values, so it takes only as many as stay in the cache.
 _VALUES_AT_ONCE = 16_384
@@ -46,6 +46,9 @@ def _frequencies(rope: Rope, rope_dim: int) -> NDArray[np.float32]:
     frequencies = np.reciprocal(np.array(powers, np.float32)).tolist()
     if isinstance(rope.scaling, YarnScaling):
         frequencies = _yarn(frequencies, rope.theta, rope.scaling)
+    elif isinstance(rope.scaling, DividedScaling):
+        pairs = zip(frequencies, rope.scaling.divisors, strict=True)
+        frequencies = [frequency / divisor for frequency, divisor in pairs]
     elif rope.scaling:
         frequencies = [_llama3(frequency, rope.scaling) for frequency in frequencies]
     return np.array(frequencies, np.float32)

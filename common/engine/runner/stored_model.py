@@ -5,6 +5,7 @@ import logging
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from common.engine.ops.interface import Floats
 from common.engine.runner.footprint import tensor_names
 from common.model.families import read_spec
 from common.model.files import ModelFiles
+from common.model.gguf.files import GgufFiles
 from common.model.identity import spec_identity
 from common.model.spec import ModelSpec
 from common.model.weight_names import LLAMA_NAMES, STORED_CONSTANTS
@@ -53,10 +55,23 @@ class StoredModel:
 
 
 def open_model(files: ModelFiles, cache: Path, cache_bytes: int | None = None) -> StoredModel:
+    spec, checkpoint = _open_checkpoint(files, cache, cache_bytes)
+    levels = _pixel_levels(files) if spec.vision else np.empty(0, np.float32)
+    return StoredModel(spec, checkpoint, levels)
+
+
+def _open_checkpoint(
+    files: ModelFiles, cache: Path, cache_bytes: int | None
+) -> tuple[ModelSpec, Checkpoint]:
+    """Also returns the spec, with the names that the checkpoint has."""
+    if isinstance(files, GgufFiles):
+        from common.model.gguf.weights import GgufFile  # which brings in the gguf package
+
+        open_file = partial(GgufFile, files.gguf)
+        return files.gguf.spec, Checkpoint(files.weight_files(), cache, cache_bytes, open_file)
     spec = read_spec(files.json("config.json"))
     checkpoint = Checkpoint(files.weight_files(), cache, cache_bytes)
-    levels = _pixel_levels(files) if spec.vision else np.empty(0, np.float32)
-    return StoredModel(_fit_experts(_fit_head(spec, checkpoint), checkpoint), checkpoint, levels)
+    return _fit_experts(_fit_head(spec, checkpoint), checkpoint), checkpoint
 
 
 def _fit_head(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:

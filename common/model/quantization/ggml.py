@@ -135,7 +135,10 @@ _BLOCK_TYPES = {
         _blocks(
             _k("Q2_K", 2, 16, offset="minimum", sub_bits=4),
             _q2_k,
-            **{"factors": 16, "codes": 64, "scale": 2, "dmin": 2},
+            factors=16,
+            codes=64,
+            scale=2,
+            dmin=2,
         ),
         _blocks(
             _k("Q3_K", 3, 16, zero=4), _q3_k, high=32, codes=64, factors=8, high_factors=4, scale=2
@@ -144,19 +147,27 @@ _BLOCK_TYPES = {
         _blocks(
             _k("Q5_K", 5, 32, offset="minimum"),
             _q5_k,
-            **{"scale": 2, "dmin": 2, "factors": 12, "high": 32, "codes": 128},
+            scale=2,
+            dmin=2,
+            factors=12,
+            high=32,
+            codes=128,
         ),
         _blocks(_k("Q6_K", 6, 16, zero=32), _q6_k, codes=128, high=64, factors=16, scale=2),
         _blocks(Format("IQ4_NL", 4, table=_IQ4_LEVELS), _q4, scale=2, codes=16),
         _blocks(
             _k("IQ4_XS", 4, 32, table=_IQ4_LEVELS),
             _iq4_xs,
-            **{"scale": 2, "high_factors": 2, "factors": 4, "codes": 128},
+            scale=2,
+            high_factors=2,
+            factors=4,
+            codes=128,
         ),
         _blocks(
             Format("MXFP4", 4, table=_E2M1_DOUBLED, scale_type="bfloat16"),
             _mxfp4,
-            **{"exponent": 1, "codes": 16},
+            exponent=1,
+            codes=16,
         ),
     )
 }

@@ -1,0 +1,1 @@
+"""Models in GGUF files, presented as transformers would have saved them."""
