@@ -100,9 +100,9 @@ def _save_tokenizer(config, folder):
     tokenizer.save_pretrained(folder)
 
 
-def save_tiny(family, folder, *, dtype=torch.bfloat16, spread=0.12):
+def save_tiny(family, folder, *, dtype=torch.bfloat16, spread=0.12, config=None):
     """Weights are large enough that attention is peaked, and no norm or bias is neutral."""
-    config = tiny_config(family)
+    config = config or tiny_config(family)
     torch.manual_seed(0)
     model = auto_class(config).from_config(config)
     with torch.no_grad():

@@ -2,11 +2,14 @@
 
 import hashlib
 import json
+import math
 import zipfile
+from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-import ml_dtypes  # teaches numpy bfloat16, which safetensors needs
+import ml_dtypes  # noqa: F401 (teaches numpy the names of bfloat16 and float8)
 import numpy as np
 from filelock import FileLock
 from numpy.typing import NDArray
@@ -17,6 +20,14 @@ from common.machine.folders import replacing
 from common.model.quantization.formats import Format, Quantized
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+_TYPES = FLOAT_TYPES | {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
+    "I32": "int32",
+    "I64": "int64",
+}
 READ_ERRORS = (SafetensorError, OSError)
 
 
@@ -24,6 +35,11 @@ class TensorInfo(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     format: Format | None = None  # if it has one, it is read as Quantized and kept so
+
+
+def header_info(dtype: str, shape: Iterable[int]) -> TensorInfo:
+    """An entry of a safetensors header, with numpy's name for its type."""
+    return TensorInfo(_TYPES.get(dtype, dtype), tuple(shape))
 
 
 class WeightFile(Protocol):
@@ -37,19 +53,50 @@ class WeightFile(Protocol):
         """
 
 
+@runtime_checkable
+class ColumnReader(Protocol):
+    def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
+        """Reads some columns of a matrix that has no format, without reading the others."""
+
+
 class _SafetensorsFile:
     def __init__(self, path: Path) -> None:
         self._path, self.tensors = path, dict[str, TensorInfo]()
         with safe_open(path, "numpy") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
-                dtype, shape = (stored := file.get_slice(key)).get_dtype(), stored.get_shape()
-                self.tensors[key] = TensorInfo(FLOAT_TYPES.get(dtype, dtype), tuple(shape))
+                stored = file.get_slice(key)
+                self.tensors[key] = header_info(stored.get_dtype(), stored.get_shape())
 
     def read(self, key: str, rows: slice | None) -> NDArray[Any]:
+        if self.tensors[key].dtype == "float8_e4m3fn":
+            return self._read_float8(key, rows)
         # The file is opened for each read, so that tensors already read do not stay mapped.
         with safe_open(self._path, "numpy") as file:
             values: NDArray[Any] = file.get_slice(key)[rows] if rows else file.get_tensor(key)
         return values
+
+    def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
+        with safe_open(self._path, "numpy") as file:
+            values: NDArray[Any] = file.get_slice(key)[:, columns]
+        return values
+
+    @cached_property
+    def _starts(self) -> dict[str, int]:
+        """Where each tensor begins in the file. safetensors has checked the header already."""
+        with self._path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            return {key: file.tell() + header[key]["data_offsets"][0] for key in self.tensors}
+
+    def _read_float8(self, key: str, rows: slice | None) -> NDArray[Any]:
+        """safetensors can give float8 to torch, but not to numpy."""
+        shape = self.tensors[key].shape or (1,)
+        taken, row_bytes = range(shape[0])[rows or slice(None)], math.prod(shape[1:])
+        try:
+            start = self._starts[key] + taken.start * row_bytes
+            values = np.fromfile(self._path, np.uint8, len(taken) * row_bytes, offset=start)
+            return np.reshape(values.view(self.tensors[key].dtype), (len(taken), *shape[1:]))
+        except (ValueError, LookupError):
+            raise OSError("it has changed since it was opened") from None
 
 
 class _TorchFile:
@@ -65,11 +112,19 @@ class _TorchFile:
         }
 
     def read(self, key: str, rows: slice | None) -> NDArray[Any]:
+        return self._copy(key, rows or ...)
+
+    def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
+        return self._copy(key, (slice(None), columns))
+
+    def _copy(self, key: str, index: Any) -> NDArray[Any]:
         import torch
 
-        stored = self._stored[key].detach()[rows or ...].clone()
-        if stored.dtype == torch.bfloat16:  # torch cannot convert bfloat16 to numpy
-            return np.asarray(stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16))
+        stored = self._stored[key].detach()[index].clone()
+        # torch cannot convert these types to numpy.
+        as_bits = {torch.bfloat16: torch.int16, torch.float8_e4m3fn: torch.int8}
+        if bits := as_bits.get(stored.dtype):
+            return np.asarray(stored.view(bits).numpy().view(self.tensors[key].dtype))
         return np.asarray(stored)
 
 

@@ -1,9 +1,10 @@
 """A model's tensors, and the identity that goes into every block's hash."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,7 @@ from common.model.weight_cache import WeightCache
 from common.model.weight_files import (
     FLOAT_TYPES,
     READ_ERRORS,
+    ColumnReader,
     TensorInfo,
     WeightFile,
     file_stamp,
@@ -25,6 +27,7 @@ from common.model.weight_files import (
 _COMPARED_ROWS = 4096
 
 FileOpener = Callable[[Path], WeightFile]
+_Read = TypeVar("_Read")
 
 
 class Weights(Protocol):
@@ -44,9 +47,16 @@ class Weights(Protocol):
         """Reads a slice of the first axis of a tensor that has a format, as one matrix."""
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     """A tensor's name without the base model's prefix, which transformers treats as optional."""
     return name.removeprefix("transformer.").removeprefix("model.").removesuffix(".weight")
+
+
+def _columns(file: WeightFile, key: str, columns: slice) -> NDArray[Any]:
+    if isinstance(file, ColumnReader):
+        return file.read_columns(key, columns)
+    whole = file.read(key, None)
+    return (whole.values() if isinstance(whole, Quantized) else whole)[:, columns]
 
 
 class _HashedFile:
@@ -62,8 +72,14 @@ class _HashedFile:
         self.tensors = self._file.tensors
 
     def read(self, key: str, rows: slice | None = None) -> NDArray[Any] | Quantized:
+        return self._checked(lambda: self._file.read(key, rows))
+
+    def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
+        return self._checked(lambda: _columns(self._file, key, columns))
+
+    def _checked(self, read: Callable[[], _Read]) -> _Read:
         try:
-            values = self._file.read(key, rows)
+            values = read()
             if (stamp := file_stamp(self._path)) == self._stamp:
                 return values
             if remembered_digest(self._path, self._digest_folder) != self.digest:
@@ -71,7 +87,7 @@ class _HashedFile:
         except READ_ERRORS as error:
             raise unreadable(self._path, error) from None
         self._stamp = stamp
-        return self.read(key, rows)
+        return self._checked(read)
 
 
 class Checkpoint:
@@ -86,21 +102,50 @@ class Checkpoint:
     ) -> None:
         self.cache: WeightCache | None = WeightCache(cache / "weights", cache_bytes)
         files = [_HashedFile(path, cache / "digests", open_file) for path in paths]
-        self._locations = {_plain_name(key): (file, key) for file in files for key in file.tensors}
+        self._locate(files)
         self.identity = hashlib.sha256("".join(file.digest for file in files).encode()).hexdigest()
 
+    def _locate(self, files: Iterable[WeightFile]) -> None:
+        self._locations = {plain_name(key): (file, key) for file in files for key in file.tensors}
+        self.tensors = {key: file.tensors[key] for file, key in self._locations.values()}
+
+    def seen_through(self, view: WeightFile, recipe: object) -> "Checkpoint":
+        """The checkpoint of the tensors that `view` makes from this one's.
+
+        The repr of `recipe` must cover all that decides their values. If it is empty, the view
+        changes no value, and the identity stays.
+        """
+        seen = copy.copy(self)
+        seen._locate([view])
+        if recipe:
+            seen.identity = hashlib.sha256(repr((self.identity, recipe)).encode()).hexdigest()
+        return seen
+
+    def read(self, key: str, rows: slice | None = None) -> NDArray[Any] | Quantized:
+        """Reads one of `tensors` as it is stored, whatever its type."""
+        return self._locations[plain_name(key)][0].read(key, rows)
+
+    def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
+        return _columns(self._locations[plain_name(key)][0], key, columns)
+
     def __contains__(self, name: str) -> bool:
-        return _plain_name(name) in self._locations
+        return plain_name(name) in self._locations
 
     def other_than(self, names: Iterable[str]) -> list[str]:
         """The checkpoint's tensors that are not among `names`, under the names in its files."""
-        known = set(map(_plain_name, names))
-        return [key for name, (_, key) in self._locations.items() if name not in known]
+        known = set(map(plain_name, names))
+        others = (key for name, (_, key) in self._locations.items() if name not in known)
+        return [key for key in others if not self._is_filler(key)]
+
+    def _is_filler(self, key: str) -> bool:
+        """AutoGPTQ gives every quantised matrix a bias, of zeros if the model has none."""
+        matrix = self.tensors.get(key.removesuffix(".bias") + ".weight")
+        return bool(matrix and matrix.format) and not self._read(key).any()
 
     def _info(self, name: str) -> TensorInfo:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
-        file, key = self._locations[_plain_name(name)]
+        file, key = self._locations[plain_name(name)]
         if not (info := file.tensors[key]).format and info.dtype not in FLOAT_TYPES.values():
             raise StartupError(
                 f"{name} is {info.dtype}; kvrelay needs bfloat16, float16 or float32"
@@ -112,7 +157,7 @@ class Checkpoint:
             raise StartupError(f"{name} has shape {found}, but config.json implies {shape}")
 
     def _read(self, name: str, rows: slice | None = None) -> NDArray[Any]:
-        file, key = self._locations[_plain_name(name)]
+        file, key = self._locations[plain_name(name)]
         if isinstance(stored := file.read(key, rows), Quantized):
             return stored.values().reshape(-1, *file.tensors[key].shape[1:])
         return stored
@@ -129,7 +174,7 @@ class Checkpoint:
 
     def quantized(self, name: str, *shape: int, rows: slice) -> Quantized:
         self._check_shape(name, shape)
-        file, key = self._locations[_plain_name(name)]
+        file, key = self._locations[plain_name(name)]
         stored = file.read(key, rows)
         assert isinstance(stored, Quantized)
         return stored

@@ -1,0 +1,1 @@
+"""Quantised checkpoints in transformers' layout: AWQ, GPTQ, compressed-tensors and FP8."""
