@@ -8,6 +8,7 @@ namespace kvrelay {
 namespace {
 
 constexpr int kMaxHeadSteps = kMaxHeadDim / kLanes;
+constexpr int kLeastQueriesToWiden = 64;
 
 // Tells `multiply` where a segment's keys are. A block's values follow its keys in memory, so they
 // are prefetched while the keys are multiplied.
@@ -33,6 +34,17 @@ struct ValueSquares {
   INLINE ptrdiff_t pace() const { return kLanes; }
 };
 
+// Tells `multiply` where a segment's widened keys or values are. They are in the cache already.
+struct WidenedSquares {
+  const float* first;
+  int steps;
+  INLINE const float* square(int column, int step) const {
+    return first + (column * steps + step) * 2 * kSquareWords;
+  }
+  INLINE ptrdiff_t ahead(int) const { return 0; }
+  INLINE ptrdiff_t pace() const { return 0; }
+};
+
 // One kv head's keys and values in one segment, up to the last key that a run attends to.
 struct Segment {
   const uint32_t* keys[kSegmentBlocks];
@@ -40,6 +52,7 @@ struct Segment {
   const float* scales[kSegmentBlocks];  // set only for int8 pages
   ptrdiff_t to_next_keys[kSegmentBlocks];
   alignas(64) uint32_t last_values[kMaxHeadSteps * kSquareWords];
+  const float *widened_keys = nullptr, *widened_values = nullptr;
   int start, blocks;
 
   INLINE Segment(PagesView pages, Run run, int head, int index, uint32_t* expanded)
@@ -72,6 +85,26 @@ struct Segment {
     }
   }
 
+  // Widens the keys and values to floats once, where each tile of queries would do it in registers.
+  INLINE void widen(int steps, float* out) {
+    const auto widen_square = [](const uint32_t* square, float* to) {
+      UNROLL for (int pair = 0; pair < 8; ++pair) {
+        store(to + 2 * pair * kLanes, weights_of<true>(square, pair));
+        store(to + (2 * pair + 1) * kLanes, weights_of<false>(square, pair));
+      }
+    };
+    float* const out_values = out + blocks * steps * 2 * kSquareWords;
+    for (int b = 0; b < blocks; ++b) {
+      const uint32_t* next = keys[smaller(b + 1, blocks - 1)];
+      for (int s = 0; s < steps; ++s) {
+        UNROLL for (int line = 0; line < 16; ++line) __builtin_prefetch(next + (16 * s + line) * kLanes, 0, 2);
+        widen_square(keys[b] + s * kSquareWords, out + (b * steps + s) * 2 * kSquareWords);
+        widen_square(values[b] + s * kSquareWords, out_values + (s * blocks + b) * 2 * kSquareWords);
+      }
+    }
+    widened_keys = out, widened_values = out_values;
+  }
+
   // Zeroes the unused slots in a copy of the last block's values. Those slots may hold anything,
   // and a zero weight times NaN is NaN.
   INLINE void mask_unused_values(int steps, int used) {
@@ -96,6 +129,10 @@ struct Queries {
   INLINE int count() const { return run.tokens * group; }
   INLINE int position(int query) const { return run.position + query / group; }
   INLINE int keys_for(int query) const { return run.keys_for(query / group); }
+  // The first query after `query` that is in a later block, or the number of queries.
+  INLINE int end_of_block(int query) const {
+    return smaller(run.tokens, (position(query) | (kBlockTokens - 1)) + 1 - run.position) * group;
+  }
 
   // Calls `visit(query, row, column)` for each query, with the query's place in `qkv`.
   template <class Visit>
@@ -118,12 +155,12 @@ struct Queries {
 };
 
 // Turns one query's scores into bf16 weights. The query sees the segment's keys from index `hidden`
-// up to `seen`, and `seen` always reaches into the last block. With int8 pages, the keys' scales
-// and the values' scales are both applied here.
+// up to `seen`, and `seen` always reaches into the last of `blocks`. With int8 pages, the keys'
+// scales and the values' scales are both applied here.
 template <bool Int8>
-INLINE void softmax(float* scores, const Segment& segment, int hidden, int seen, float scale,
-                    Element* weights, Partial& out) {
-  const int last = segment.blocks - 1, seen_in_last = seen - last * kBlockTokens;
+INLINE void softmax(float* scores, const Segment& segment, int hidden, int seen, int blocks,
+                    float scale, Element* weights, Partial& out) {
+  const int last = blocks - 1, seen_in_last = seen - last * kBlockTokens;
   const Vec minus_inf = broadcast(-__builtin_inff());
   for (int b = 0; Int8 && b <= last; ++b) {
     store(scores + b * kTileStep, load(scores + b * kTileStep) * load(segment.scales[b]));
@@ -185,20 +222,35 @@ void attend_with(const Queries& queries, OperandView tiles, const Segment& segme
   bool fresh[kTileRows];
   const bool is_past = queries.run.keys_for(0) >= segment.start + kSegmentTokens;
 
-  for (int first = 0; first < queries.count(); first += kTileRows) {
-    const int rows = smaller(kTileRows, queries.count() - first);
-    multiply(operand_at(tiles, first, 0), rows, steps, KeySquares{segment.keys, steps},
-             segment.blocks, first == 0, scores);
+  for (int first = 0, rows; first < queries.count(); first += rows) {
+    // A tile reads no block after its queries' own, since a zero weight would not hide a NaN there.
+    const int end = is_past ? queries.count() : queries.end_of_block(first);
+    rows = smaller(kTileRows - first % kTileRows, end - first);
+    const auto seen_by = [&](int r) {
+      return is_past ? kSegmentTokens : queries.keys_for(first + r) - segment.start;
+    };
+    const int blocks = (seen_by(0) + kBlockTokens - 1) / kBlockTokens;
+    const auto product = [&](const Element* x, int depth, auto squares, WidenedSquares widened,
+                             int columns, float* out) {
+      if constexpr (!kPairedOperand) {
+        if (widened.first && rows == kTileRows) {
+          return multiply_columns<kTileRows, tile_width(kTileRows), false>(x, depth, widened, 0, columns, out);
+        }
+      }
+      multiply(x, rows, depth, squares, columns, first == 0, out);
+    };
+    product(operand_at(tiles, first, 0), steps, KeySquares{segment.keys, steps},
+            {segment.widened_keys, steps}, blocks, scores);
     for (int r = 0; r < rows; ++r) {
-      const int seen = is_past ? kSegmentTokens : queries.keys_for(first + r) - segment.start;
       const int hidden = (args.window ? args.first_key(queries.position(first + r)) : 0) - segment.start;
       // A query whose window begins in the next segment starts afresh again there.
       fresh[r] = separate || hidden >= 0;
-      softmax<Int8>(scores + r * kLanes, segment, smaller(hidden, kSegmentTokens - 1), seen,
-                    args.scale * kLog2E, weights + r * kLanes, fresh[r] ? partials[first + r] : next[r]);
+      softmax<Int8>(scores + r * kLanes, segment, smaller(hidden, kSegmentTokens - 1),
+                    seen_by(r), blocks, args.scale * kLog2E, weights + r * kLanes,
+                    fresh[r] ? partials[first + r] : next[r]);
     }
-    multiply(weights, rows, segment.blocks, ValueSquares{segment.values, segment.to_next_keys},
-             steps, first == 0, weighted);
+    product(weights, blocks, ValueSquares{segment.values, segment.to_next_keys},
+            {segment.widened_values, segment.blocks}, steps, weighted);
     for (int r = 0; r < rows; ++r) {
       const float* weighted_row = weighted + r * kLanes;
       if (!fresh[r]) merge(partials[first + r], next[r], weighted_row, kTileStep, steps);
@@ -215,7 +267,10 @@ INLINE OperandView tiles_in(const AttentionArgs& args, void* scratch) {
 
 void attend_to(const Queries& queries, int index, bool separate, void* scratch, Partial* partials) {
   const PagesView pages = queries.args.pages;
-  const Segment segment(pages, queries.run, queries.kv_head, index, static_cast<uint32_t*>(scratch));
+  Segment segment(pages, queries.run, queries.kv_head, index, static_cast<uint32_t*>(scratch));
+  if (!kPairedOperand && queries.count() >= kLeastQueriesToWiden && queries.args.widened_words()) {
+    segment.widen(pages.steps, static_cast<float*>(scratch) + queries.args.int8_words());
+  }
   const auto attend = pages.kind == KvKind::kInt8 ? attend_with<true> : attend_with<false>;
   attend(queries, tiles_in(queries.args, scratch), segment, separate, partials);
 }

@@ -17,7 +17,7 @@ INLINE Vec load_floats(FloatType type, const uint8_t* from, int index) {
 struct alignas(64) Factors {
   float scale[kStrip / 16][kLanes], offset[kStrip / 16][kLanes];
 
-  INLINE void read(const Format& stored, const uint8_t* header) {
+  __attribute__((noinline)) void read(const Format& stored, const uint8_t* header) {
     const Format format = stored;  // a copy, which the stores below cannot alias
     const bool has_offset = format.offset != Offset::kNone;
     const int block_spans = format.block >> (format.span == 16 ? 4 : 5);
@@ -65,7 +65,7 @@ struct IntegerCodes {
     return moved & broadcast_word((((1u << Width) - 1) << kBelow) * 0x01010101);
   }
 
-  static INLINE Vec read(const Format& format, const uint8_t* group, int quad, int) {
+  static STEP Vec read(const Format& format, const uint8_t* group, int quad, int) {
     if constexpr (Bits == 8) return load(group + quad * 64);
     const Vec codes = plane<4>(group, quad) | plane<2>(group, quad) | plane<1>(group, quad);
     return Table ? look_up(format.table, codes) : codes;
@@ -75,7 +75,7 @@ struct IntegerCodes {
 template <FloatType Type, int Bits>
 struct FloatCodes {
   static constexpr int kBytes = Bits * 64;
-  static INLINE Vec read(const Format&, const uint8_t* group, int quad, int word) {
+  static STEP Vec read(const Format&, const uint8_t* group, int quad, int word) {
     if constexpr (Type == FloatType::kFloat8) return load_float8_over_256(group + (4 * quad + word) * kLanes);
     return load_floats(Type, group, 4 * quad + word);
   }

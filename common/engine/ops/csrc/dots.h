@@ -21,11 +21,18 @@ using Register = __m512i;
 using Register = __m256i;
 #endif
 
+// Without vector instructions these steps are long, and inlining them takes minutes to compile.
+#if defined(X86) || defined(KVRELAY_NEON)
+#define STEP INLINE
+#else
+#define STEP __attribute__((noinline))
+#endif
+
 // How many panels a tile of kTileRows rows has the registers for.
 constexpr int kQuantizedWidth = kRegisters == 1 ? 2 : 1;
 
 // Loads sixteen int8 values, each into a lane.
-INLINE Vec load_bytes(const uint8_t* from) {
+STEP Vec load_bytes(const uint8_t* from) {
 #if defined(KVRELAY_AVX512)
   return {{X86(cvtepi8_epi32, _mm_loadu_si128((const __m128i*)from))}};
 #elif defined(KVRELAY_AVX2)
@@ -61,7 +68,7 @@ INLINE void store_inputs(void* to, Vec v) {
 #endif
 }
 
-INLINE Vec load_float16(const void* from) {
+STEP Vec load_float16(const void* from) {
 #if defined(KVRELAY_AVX512)
   return {{_mm512_cvtph_ps((__m256i)load_half_part(from, 0))}};
 #elif defined(KVRELAY_AVX2)
@@ -77,7 +84,7 @@ INLINE Vec load_float16(const void* from) {
 }
 
 // An E4M3 value's bits, moved into place as a float16's, make a 256th of the value.
-INLINE Vec load_float8_over_256(const uint8_t* from) {
+STEP Vec load_float8_over_256(const uint8_t* from) {
   typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
 #if defined(X86)
   Shorts halves = (Shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)from));
@@ -90,7 +97,7 @@ INLINE Vec load_float8_over_256(const uint8_t* from) {
 }
 
 // Replaces each byte, which must be under 16, by that entry of `table`.
-INLINE Vec look_up(const uint8_t* table, Vec codes) {
+STEP Vec look_up(const uint8_t* table, Vec codes) {
 #if defined(KVRELAY_AVX512)
   const Register entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i*)table));
   EACH_PART(X86(shuffle_epi8, entries, (Register)codes.part[i]));
@@ -174,7 +181,7 @@ struct ByteDot {
   static INLINE uint32_t start(int zero, const int32_t* by_byte) {
     return int32_start(zero - static_cast<int>(kMoved), by_byte);
   }
-  static INLINE void add(Vec weights, Vec inputs, Vec& sum) {
+  static STEP void add(const Vec& weights, const Vec& inputs, Vec& sum) {
     UNROLL for (int i = 0; i < kRegisters; ++i) {
       Ints part = (Ints)sum.part[i];
 #if defined(X86)
@@ -207,7 +214,7 @@ struct FloatDot {
   static constexpr int kSpanQuads = 8, kChainQuads = 8, kWords = 4;
   static constexpr bool kStartsAtZero = false;
   static INLINE Vec widen(Vec codes, int) { return codes; }
-  static INLINE void add(Vec weights, Vec inputs, Vec& sum) { accumulate(inputs, weights, sum); }
+  static STEP void add(const Vec& weights, const Vec& inputs, Vec& sum) { accumulate(inputs, weights, sum); }
 };
 
 }  // namespace

@@ -126,7 +126,8 @@ struct LinearArgs {
   void* inputs[2] = {};  // for a quantised weight, `x` as each of its sides takes it
 };
 
-// Consecutive tokens of one sequence, all inside one block.
+// Consecutive tokens of one sequence, all inside one block. Only attention takes longer ones, which
+// are inside one segment.
 struct Run {
   int row, position, tokens;
   const int* pages;
@@ -144,10 +145,12 @@ struct AttentionArgs {
   OperandView out;
   int first_key(int position) const { return window && position >= window ? position + 1 - window : 0; }
   int first_segment(int position) const { return first_key(position) / kSegmentTokens; }
-  // The words at the start of a thread's scratch into which a segment of int8 pages is expanded.
-  int expanded_words() const {
-    return pages.kind == KvKind::kInt8 ? kSegmentBlocks * 2 * pages.steps * kSquareWords : 0;
-  }
+  // A thread's scratch begins with room for a segment: as bf16 if the pages are int8, and then as
+  // floats if those would stay in L2.
+  int segment_words() const { return kSegmentBlocks * 2 * pages.steps * kSquareWords; }
+  int int8_words() const { return pages.kind == KvKind::kInt8 ? segment_words() : 0; }
+  int widened_words() const { return pages.head_dim <= 128 ? 2 * segment_words() : 0; }
+  int expanded_words() const { return int8_words() + widened_words(); }
 };
 
 // One query's softmax over some of its keys: `max` in base-2 units, and a sum kept by lane.

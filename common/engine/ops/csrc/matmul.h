@@ -14,12 +14,23 @@ INLINE Element* operand_at(OperandView operand, int row, int step) {
   return static_cast<Element*>(operand.data) + (tile + step) * kTileStep + row % kTileRows * kLanes;
 }
 
-template <int Rows, int Width, bool High>
-INLINE void add_products(const float* x, const uint32_t* const* squares, int pair,
+// The weights of one of a pair's two inputs.
+template <bool High>
+INLINE Vec weights_of(const uint32_t* square, int pair) {
+  return High ? high_half(load(square + pair * kLanes)) : low_half(load(square + pair * kLanes));
+}
+
+// A square that has been widened to floats has its vectors in the order of their use.
+template <bool High>
+INLINE Vec weights_of(const float* square, int pair) {
+  return load(square + (2 * pair + !High) * kLanes);
+}
+
+template <int Rows, int Width, bool High, class Word>
+INLINE void add_products(const float* x, const Word* const* squares, int pair,
                          Vec (&sum)[Rows][Width]) {
   const auto weights = [&](int column) __attribute__((always_inline)) {
-    const Vec pairs = load(squares[column] + pair * kLanes);
-    return High ? high_half(pairs) : low_half(pairs);
+    return weights_of<High>(squares[column], pair);
   };
   // The smaller side of the tile, inputs or weights, stays in registers.
   if constexpr (Width > Rows) {
@@ -39,9 +50,8 @@ INLINE void add_products(const float* x, const uint32_t* const* squares, int pai
   }
 }
 
-template <int Rows, int Width>
-INLINE void add_pair(const float* x, const uint32_t* const* squares, int pair,
-                     Vec (&sum)[Rows][Width]) {
+template <int Rows, int Width, class Word>
+INLINE void add_pair(const float* x, const Word* const* squares, int pair, Vec (&sum)[Rows][Width]) {
   add_products<Rows, Width, true>(x, squares, pair, sum);
   // This barrier makes the compiler load the weights again. Keeping them would spill a sum.
   asm volatile("" ::: "memory");
@@ -74,7 +84,7 @@ __attribute__((noinline)) void multiply_tile(const Element* x, int steps, const 
     UNROLL for (int c = 0; c < Width; ++c) sum[r][c] = broadcast(0);
   }
   for (int step = 0; step < steps; ++step, x += kTileStep) {
-    const uint32_t* squares[Width];
+    decltype(source.square(0, 0)) squares[Width];
     UNROLL for (int c = 0; c < Width; ++c) squares[c] = source.square(column + c, step);
     ptrdiff_t ahead = source.ahead(step);
     UNROLL for (int pair = 0; pair < 8; ++pair, ahead += source.pace()) {

@@ -11,6 +11,7 @@ namespace {
 constexpr int kRowsPerTask = 16;
 // With this many tasks each, the threads that finish first do not wait long for the last one.
 constexpr int kTasksPerThread = 8;
+constexpr int kQueriesPerTask = 256;  // of attention, unless one block has more
 
 }  // namespace
 
@@ -114,15 +115,18 @@ void Stream::attend(const Rows& qkv, const Pages& pages, int layer, const Batch&
 void Stream::run_attention(const AttentionArgs& args, const Batch& batch) {
   const int kv_heads = args.pages.kv_heads, group = args.heads / kv_heads;
   // Each thread's scratch, measured in Partials, has one for each of a run's queries. After those
-  // comes room for an expanded int8 segment, and for the queries as an operand.
+  // comes room for an expanded segment, and for the queries as an operand.
   const int expanded = divide_up(args.expanded_words(), sizeof(Partial) / sizeof(uint32_t));
-  const int queries = kBlockTokens * group;
+  const int queries = std::max(kBlockTokens * group, kQueriesPerTask);
   const int scratch_per_thread = 2 * queries + kernels.tile_rows + expanded;
   // If there are too few runs to keep every thread busy, cut them finer: a run of many tokens by
   // token, and a run of one token by segment.
   const bool few_runs =
       threads_ > 1 && static_cast<int>(batch.runs.size()) * kv_heads < kTasksPerThread * threads_;
-  const int most_tokens = few_runs ? kBlockTokens / 2 : kBlockTokens;
+  // Otherwise a sequence's runs are joined, so that many queries share each segment's keys.
+  const int spare = threads_ > 1 ? batch.rows * kv_heads / (kTasksPerThread * threads_) : batch.rows;
+  int most_tokens = few_runs ? kBlockTokens / 2 : kBlockTokens;
+  while (!few_runs && 2 * most_tokens <= std::min(spare, queries / group)) most_tokens *= 2;
   int partials = pool_.size() * scratch_per_thread;
   attention_tasks_.clear();
   merge_tasks_.clear();
@@ -135,6 +139,12 @@ void Stream::run_attention(const AttentionArgs& args, const Batch& batch) {
           attention_tasks_.push_back({run, head, segment, partials});
           partials += group;
         }
+        continue;
+      }
+      // A sequence's runs after its first begin at a block, so a joined run stays in one segment.
+      if (run.position % most_tokens && run.row > 0 && (&run)[-1].pages == run.pages &&
+          attention_tasks_.back().segment < 0) {
+        attention_tasks_.back().run.tokens += run.tokens;
         continue;
       }
       for (int t = 0; t < run.tokens; t += most_tokens) {
