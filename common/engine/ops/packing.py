@@ -17,7 +17,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from common.engine.ops.quantized_packing import Bytes, QuantizedLayout, links_of
 from common.machine.folders import replacing
-from common.model.quantization.parts import FormatOf
+from common.model.quantized_parts import FormatOf
 from common.model.tensors import Matrix
 from common.model.weight_cache import WeightCache
 from common.model.weights import Weights

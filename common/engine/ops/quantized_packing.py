@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.model.quantization.formats import GROUP, Format, Quantized, plain_format
-from common.model.quantization.parts import FormatOf, RowReader, part_format
+from common.model.quantized_parts import FormatOf, RowReader, part_format
 from common.model.tensors import ByHead, Matrix, Part
 from common.model.weights import Weights
 

@@ -1,11 +1,16 @@
-"""Which tensors a model has, and how many weights a shard, worked out from the spec alone."""
+"""Which tensors a model has, and how large a shard is, worked out without reading a weight."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from common.engine.layers.parameters import matrices_of
 from common.engine.layers.site import Tensors
+from common.engine.ops.packing import layouts_of
+from common.engine.ops.quantized_packing import QuantizedLayout
 from common.engine.runner.decoder import Decoder
 from common.engine.runner.vision_encoder import VisionEncoder
+from common.model.quantization.formats import Format
+from common.model.quantized_parts import FormatOf, part_format
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
 from common.model.tensors import Vectors
@@ -33,6 +38,25 @@ def weight_values(spec: ModelSpec, shard: Shard) -> int:
     biases = (len(own.kept[0]) for matrix in matrices_of(parts) for own in matrix.parts if own.bias)
     vectors = (len(vectors.names) * vectors.width for vectors in _vectors_of(parts))
     return matrix_values(parts) + sum(biases) + sum(vectors)
+
+
+def native_weight_bytes(spec: ModelSpec, shard: Shard, format_of: FormatOf) -> int:
+    """The shard's size on the native ops, which keep what is not quantised as bfloat16."""
+    matrices = matrices_of(_shard_tensors(spec, shard))
+    layouts = (layout for matrix in matrices for layout in layouts_of(matrix, format_of))
+    quantized = [layout for layout in layouts if isinstance(layout, QuantizedLayout)]
+    replaced = sum(layout.matrix.outputs * layout.matrix.inputs for layout in quantized)
+    return 2 * (weight_values(spec, shard) - replaced) + sum(layout.bytes for layout in quantized)
+
+
+def formats_used(spec: ModelSpec, format_of: FormatOf) -> list[Format]:
+    """The formats of the whole model's matrices, from the one that has the most weights."""
+    counts = Counter[Format]()
+    for matrix in matrices_of(_shard_tensors(spec, Shard.whole(spec))):
+        for part in matrix.parts:
+            if own := part_format(part, format_of):
+                counts[own] += len(part.kept[0]) * len(part.kept[1])
+    return [own for own, _ in counts.most_common()]
 
 
 def tensor_names(spec: ModelSpec) -> set[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,9 +11,11 @@ from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Decoder
+from common.engine.selftest.formats import format_digest
 from common.engine.selftest.probes import probes_for
 from common.engine.selftest.tiny_model import CAPACITY, PAGES, SPEC, TOKENS, NoiseWeights
 from common.model.edits import with_experts, with_layers, with_mixers, with_windows
+from common.model.quantization.formats import Format
 from common.model.spec import ExpertsSpec, MlpSpec, ModelSpec, NormSpec, Routing
 
 log = logging.getLogger(__name__)
@@ -24,13 +27,14 @@ def numerics_digest(ops: Ops) -> str:
     return hashlib.sha256(both.encode()).hexdigest()[:16]
 
 
-def model_numerics(shared: str, ops: Ops, spec: ModelSpec) -> str:
+def model_numerics(shared: str, ops: Ops, spec: ModelSpec, formats: Sequence[Format] = ()) -> str:
     """Adds to a back end's `shared` digest a probe of each further kind that the model uses.
 
     A probe that gives its known result adds nothing. So a new probe changes no fingerprint, except
-    on a machine that really computes that kind differently.
+    on a machine that really computes that kind differently. Formats are too many to have known
+    results, so those that the model uses are always added.
     """
-    surprises = []
+    added = [format_digest(ops, own) for own in formats if ops.backend == "native"]
     for probe in probes_for(spec, ops):
         if (digest := probe.digest(ops)) not in probe.known_digests:
             log.warning(
@@ -38,10 +42,10 @@ def model_numerics(shared: str, ops: Ops, spec: ModelSpec) -> str:
                 "fingerprint of its own",
                 probe.name,
             )
-            surprises.append(digest)
-    if not surprises:
+            added.append(digest)
+    if not added:
         return shared
-    return hashlib.sha256("".join([shared, *surprises]).encode()).hexdigest()[:16]
+    return hashlib.sha256("".join([shared, *added]).encode()).hexdigest()[:16]
 
 
 def _unlike_llama() -> ModelSpec:
