@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from common.cluster.addresses import bind, join_address
 from common.cluster.settings import (
@@ -31,13 +31,16 @@ from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
-from common.model.families import read_spec
-from common.model.lookup import find_model
+from common.model.lookup import check_model, find_model
 from common.model.plans import choose_grid
+from common.model.shards import Shard
 from common.model.spec import ModelSpec
 from kvrelay_cli.devices import assign_devices
 from kvrelay_cli.flags import to_environment
 from kvrelay_cli.supervisor import Child
+
+if TYPE_CHECKING:  # it brings in numpy
+    from common.engine.runner.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +76,9 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, spec, weight_bytes, weights = _fetch_model(settings.model, settings.engine)
+    model, stored = _fetch_model(settings.model, settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
-    ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, spec)]
+    ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, stored.spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
     devices = assign_devices(settings.engine, backends, [(role, s.rank) for role, s in ranks])
     on_cpu = [
@@ -83,10 +86,10 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
         for device, (_, shards) in zip(devices, ranks, strict=True)
         if device.engine.backend != "cuda"
     ]
-    kv_memory, store = _share_memory(settings, weight_bytes, on_cpu)
+    kv_memory, store = _share_memory(settings, stored, on_cpu)
     if topology.store_nodes:  # a store does not know the model, so it cannot say this itself
         dtype = settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
-        layout = block_layout(spec, dtype)
+        layout = block_layout(stored.spec, dtype)
         tokens = int(store.store_memory) // layout.block_bytes * BLOCK_TOKENS
         log.info("each store's memory holds %s tokens", f"{tokens:,}")
     # With keys set, the machine's other users must not get in through the inner ports either.
@@ -104,7 +107,7 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
         if shards.rank == 0:
             addresses.append(join_address(service.host, service.grpc_port))
         engine, environment = devices[slot]
-        engine = replace(engine, cluster_weights=weights)
+        engine = replace(engine, cluster_weights=stored.digest)
         if engine.backend != "cuda":
             core_share = f"{slot}:/dev/fd/{cores}"
             engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
@@ -138,43 +141,46 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
 
 def _fetch_model(
     model: ModelSettings, engine: EngineSettings
-) -> tuple[ModelSettings, ModelSpec, int, str]:
-    """Downloads the model. Returns its local settings, its spec, and its weights' size and digest.
+) -> tuple[ModelSettings, "StoredModel"]:
+    """Downloads and opens the model. Also returns the settings that name its local copy.
 
     Children are given the folder and the digest, so a restarted one serves the same weights.
     """
     from common.engine.runner.stored_model import open_model  # which brings in numpy
 
-    files = find_model(model.model, model.revision, weights=False, tokenizer=model.tokenizer)
-    spec, tokenizer = read_spec(files.json("config.json")), files.tokenizer
+    files, spec = check_model(model.model, model.revision, model.tokenizer, model.quantization)
+    tokenizer = files.tokenizer
     spec.context_within(model.max_model_len)
     if not files.has_weights():
         # A GGUF file's tokenizer may be refused, which is better known before the download.
         files.text_files.read("tokenizer.json")
         files = find_model(model.model, model.revision, weights=True)
-    size = sum(path.stat().st_size for path in files.weight_files())
     local = replace(
         model,
         model=str(files.fixed_location),
         tokenizer=str(tokenizer.fixed_location) if tokenizer else None,
         served_model_name=",".join(model.names),
     )
-    stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
-    return local, spec, size, stored.digest
+    stored = open_model(
+        files, cache_folder(engine.cache_dir), engine.cache_bytes, model.quantization
+    )
+    return local, stored
 
 
 def _share_memory(
-    settings: ClusterSettings, weight_bytes: int, on_cpu: list[tuple[EngineSettings, int]]
+    settings: ClusterSettings, model: "StoredModel", on_cpu: list[tuple[EngineSettings, int]]
 ) -> tuple[str, StoreSettings]:
     """Divides this machine's memory. Returns each worker's share for KV, and the stores' settings.
 
     `on_cpu` has the settings and the rank of each worker process that has no GPU.
     """
     processes, stores = len(on_cpu), settings.topology.store_nodes
+    weight_bytes = model.weight_bytes(whole := Shard.whole(model.spec), "native")
     if not on_cpu:  # the weights are on GPUs, but a larger model still wants a larger store
         weight_bytes = min(weight_bytes, available_memory() // 4)
     elif any(engine.backend == "torch" for engine, _ in on_cpu) or not has_native_ops():
-        weight_bytes *= 2 * sum(rank == 0 for _, rank in on_cpu)  # a float32 copy for each worker
+        copies = sum(rank == 0 for _, rank in on_cpu)  # one for each worker
+        weight_bytes = copies * model.weight_bytes(whole, "torch")
     sizes = (settings.engine.kv_cache_memory if on_cpu else "0", settings.store.store_memory)
     kv, stored = (
         memory_budget(size, flag, reserved=weight_bytes, sharers=max(processes + stores, 1))

@@ -1,14 +1,12 @@
 """`kvrelay download`."""
 
 from common.cluster.settings import ModelSettings
-from common.model.families import read_spec
-from common.model.lookup import find_model
+from common.model.lookup import check_model, find_model
 
 
 def download(model: ModelSettings) -> None:
     """Fetch a model into the hub's cache, and print its folder or its GGUF file."""
-    files = find_model(model.model, model.revision, weights=False, tokenizer=model.tokenizer)
-    read_spec(files.json("config.json"))
+    check_model(model.model, model.revision, model.tokenizer, model.quantization)
     files = find_model(model.model, model.revision, weights=True)
     files.weight_files()
     print(files.location)

@@ -2,10 +2,9 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -14,15 +13,14 @@ from common.cluster.settings import Flag, ModelSettings
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
-from common.model.families import read_spec
-from common.model.files import ModelFiles, remote_tensor_shapes
-from common.model.lookup import find_model
+from common.model.lookup import check_model
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec
 from common.model.weight_names import STORED_CONSTANTS
 
-_BYTES_PER_WEIGHT = 2  # whatever the checkpoint's type, the native ops keep bfloat16
+if TYPE_CHECKING:  # it brings in numpy
+    from common.model.weight_files import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -50,13 +48,19 @@ def _read_memory(settings: PlanSettings) -> list[int]:
     return sizes
 
 
-def make_plan(spec: ModelSpec, context: int, settings: PlanSettings) -> dict[str, Any]:
+def make_plan(
+    spec: ModelSpec, context: int, settings: PlanSettings, tensors: Mapping[str, "TensorInfo"] = {}
+) -> dict[str, Any]:
+    """A matrix that `tensors` gives no format is sized as bfloat16."""
     from common.engine.core.cache_groups import block_layout
-    from common.engine.runner.footprint import weight_values
+    from common.engine.runner.footprint import native_weight_bytes
     from common.engine.runner.memory import page_bytes
+    from common.model.weights import plain_name
+
+    formats = {plain_name(name): info.format for name, info in tensors.items()}
 
     def weight_bytes(layers: range, model: ModelSpec = spec) -> int:
-        return _BYTES_PER_WEIGHT * weight_values(model, Shard(layers))
+        return native_weight_bytes(model, Shard(layers), lambda name: formats.get(plain_name(name)))
 
     layout = block_layout(spec, settings.kv_cache_dtype.replace("auto", "bfloat16"))
     layer_count, mixer = len(spec.layers), spec.layers[0].mixer
@@ -135,24 +139,16 @@ def _print(plan: dict[str, Any]) -> None:
     console.print(table)
 
 
-def _tensor_shapes(model: str, files: ModelFiles) -> Mapping[str, Sequence[int]]:
-    from common.model.weight_files import open_weight_file
-
-    if not files.has_weights() and not Path(model).expanduser().is_dir():
-        return remote_tensor_shapes(model, files.revision)
-    stored = map(open_weight_file, files.weight_files())
-    return {name: info.shape for file in stored for name, info in file.tensors.items()}
-
-
 def plan(model: ModelSettings, settings: PlanSettings) -> None:
     """Divide a model's layers among workers, without downloading its weights."""
-    files = find_model(model.model, model.revision, weights=False)
-    spec = read_spec(files.json("config.json"))
-    made = make_plan(spec, spec.context_within(model.max_model_len), settings)
+    from common.model.opening import describe_weights
+
+    files, _ = check_model(model.model, model.revision, model.tokenizer, model.quantization)
+    spec, tensors = describe_weights(model.model, files, model.quantization)
+    made = make_plan(spec, spec.context_within(model.max_model_len), settings, tensors)
     if settings.memory:
         _refuse_overfull(made, settings)
-    shapes = _tensor_shapes(model.model, files).items()
-    learned = (shape for name, shape in shapes if not name.endswith(STORED_CONSTANTS))
+    learned = (info.shape for name, info in tensors.items() if not name.endswith(STORED_CONSTANTS))
     parameters = sum(map(math.prod, learned))
     made = {"model": model.model, "parameters": parameters} | made
     print(json.dumps(made, indent=2)) if settings.json else _print(made)

@@ -138,15 +138,3 @@ class ModelFiles:
             if not path.is_file():
                 raise StartupError(f"{path} is missing; fetch the model again")
         return paths
-
-
-def remote_tensor_shapes(model: str, revision: str) -> dict[str, list[int]]:
-    """The shape of each tensor of a model on the hub, read from the safetensors headers alone."""
-    from huggingface_hub import get_safetensors_metadata
-
-    try:
-        remote = get_safetensors_metadata(model, revision=revision).files_metadata.values()
-    except Exception as error:  # the network's errors come from several libraries
-        reason = str(error).strip().partition("\n")[0]
-        raise StartupError(f"cannot read the safetensors headers of {model}: {reason}") from None
-    return {name: info.shape for file in remote for name, info in file.tensors.items()}

@@ -115,6 +115,18 @@ def file_sizes(model: str, snapshot: Path) -> dict[str, int]:
         return {str(path.relative_to(snapshot)): path.stat().st_size for path in paths}
 
 
+def safetensors_headers(model: str, revision: str) -> dict[str, tuple[str, list[int]]]:
+    """The type and shape of each tensor of a model, read without its weights."""
+    from huggingface_hub import get_safetensors_metadata
+
+    try:
+        remote = get_safetensors_metadata(model, revision=revision).files_metadata.values()
+    except Exception as error:  # the network's errors come from several libraries
+        reason = str(error).strip().partition("\n")[0]
+        raise StartupError(f"cannot read the safetensors headers of {model}: {reason}") from None
+    return {name: (own.dtype, own.shape) for file in remote for name, own in file.tensors.items()}
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     """Reads small parts of a file. They are cached, so a second start needs no network."""

@@ -8,9 +8,11 @@ from pathlib import Path
 
 from common.machine.errors import StartupError
 from common.model import hub
+from common.model.families import read_spec
 from common.model.files import CHECKPOINTS, ModelFiles
 from common.model.gguf.file_names import choose_model, model_names
 from common.model.gguf.files import GgufFiles
+from common.model.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _USUAL_WEIGHTS = ["model*.safetensors"]
@@ -95,6 +97,18 @@ def _find_tokenizer(name: str) -> ModelFiles:
     if (files := _local_folder(folder)).tokenizer_json is None:
         raise StartupError(f"--tokenizer {name} has no tokenizer files")
     return files
+
+
+def check_model(
+    model: str, revision: str | None, tokenizer: str | None, quantization: str | None
+) -> tuple[ModelFiles, ModelSpec]:
+    """Finds a model without its weights, and refuses whatever its small files rule out."""
+    from common.model.safetensors.configs import check_quantization  # which brings in numpy
+
+    files = find_model(model, revision, weights=False, tokenizer=tokenizer)
+    spec = read_spec(files.json("config.json"))
+    check_quantization(files, quantization)
+    return files, spec
 
 
 def find_model(

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import kvrelay
-from common.cluster.settings import EngineSettings, ServiceSettings, WorkerSettings
+from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
 from common.engine.backends import choose_ops, cuda_ops
 from common.engine.core.cache_groups import block_layout
 from common.engine.core.page_pool import PagePool
@@ -32,8 +32,9 @@ from common.machine.limits import available_memory, usable_cores
 from common.machine.sizes import format_size
 from common.model.families import read_spec
 from common.model.files import ModelFiles
-from common.model.lookup import find_model
+from common.model.lookup import check_model, find_model
 from common.model.plans import choose_grid
+from common.model.quantization.formats import Format
 from common.model.shards import Grid, Shard
 from common.model.spec import LatentAttentionSpec, ModelSpec
 from common.model.text import text_digests
@@ -69,11 +70,16 @@ def new_runner(decoder: Decoder, pages: int, limits: Limits, *, speculates: bool
     return ModelRunner(decoder, scheduler)
 
 
-def _open_model(files: ModelFiles, engine: EngineSettings) -> StoredModel:
-    stored = open_model(files, cache_folder(engine.cache_dir), engine.cache_bytes)
+def _open_model(model: ModelSettings, engine: EngineSettings) -> tuple[ModelFiles, StoredModel]:
+    files, _ = check_model(model.model, model.revision, model.tokenizer, model.quantization)
+    if not files.has_weights():
+        files = find_model(model.model, model.revision, weights=True, tokenizer=model.tokenizer)
+    stored = open_model(
+        files, cache_folder(engine.cache_dir), engine.cache_bytes, model.quantization
+    )
     if engine.cluster_weights not in (None, stored.digest):
         raise StartupError(
-            f"the model in {files.folder} has changed since the cluster started; put its files "
+            f"the model in {files.location} has changed since the cluster started; put its files "
             "back, or restart `kvrelay serve` to use the new ones"
         )
     if read_spec(files.json("config.json")).tied_embeddings != stored.spec.tied_embeddings:
@@ -83,7 +89,7 @@ def _open_model(files: ModelFiles, engine: EngineSettings) -> StoredModel:
             stored.spec.names.head,
         )
     stored.report_unused_tensors()
-    return stored
+    return files, stored
 
 
 def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress: bool) -> Ops:
@@ -134,10 +140,14 @@ def _make_decoder(
     return ShardDecoder(spec, *parts, links)
 
 
-def _wants_compression(settings: WorkerSettings, grid: Grid, weight_count: int) -> bool:
-    """Only steps of a few rows gain from the compressed copy, so a prefill worker makes none."""
+def _wants_compression(settings: WorkerSettings, grid: Grid, stored: StoredModel) -> bool:
+    """Only steps of a few rows gain from the compressed copy, so a prefill worker makes none.
+
+    A quantised model was chosen for its size, so it gets no second copy unless asked.
+    """
     if (setting := settings.engine.compress_weights) == "auto":
-        return settings.samples and grid.size == 1 and 16 * weight_count < available_memory()
+        has_room = 16 * weight_values(stored.spec, Shard.whole(stored.spec)) < available_memory()
+        return settings.samples and grid.size == 1 and has_room and not stored.quantization
     return settings.samples and setting == "on"
 
 
@@ -168,7 +178,9 @@ def _make_drafter(
     return NgramDrafter() if engine.speculate == "ngram" else None
 
 
-def _prepare_backend(decoder: Decoder, engine: EngineSettings) -> tuple[int, str]:
+def _prepare_backend(
+    decoder: Decoder, engine: EngineSettings, formats: list[Format]
+) -> tuple[int, str]:
     """Returns how many pages the decoder has, and the digest of its arithmetic."""
     if decoder.ops.backend == "cuda":
         from common.worker.gpu_start import prepare_card  # which brings in torch
@@ -177,24 +189,29 @@ def _prepare_backend(decoder: Decoder, engine: EngineSettings) -> tuple[int, str
     else:
         commit_pages(decoder, pages := decoder.capacity.pages)
         shared = numerics_digest(decoder.ops)
-    return pages, model_numerics(shared, decoder.ops, decoder.spec)
+    return pages, model_numerics(shared, decoder.ops, decoder.spec, formats)
 
 
 def _identity(
-    settings: WorkerSettings, files: ModelFiles, weights: str, decoder: Decoder, numerics: str
+    settings: WorkerSettings,
+    files: ModelFiles,
+    stored: StoredModel,
+    decoder: Decoder,
+    numerics: str,
 ) -> WorkerStatus:
     engine, ops, layout = settings.engine, decoder.ops, decoder.layout
     is_sharded = decoder.shard != Shard.whole(decoder.spec)
     return WorkerStatus(
         model=settings.model.name,
         revision=files.revision,
-        weights=weights,
+        weights=stored.digest,
+        quantization=stored.quantization,
         backend=ops.backend,
         isa=ops.isa,
         numerics=numerics,
         kv_dtype=layout.kv.dtype,
         system_fingerprint=short_digest(
-            weights,
+            stored.digest,
             "mixed" if engine.mixed_numerics else numerics,
             layout.kv.dtype,
             layout.parts,
@@ -221,8 +238,7 @@ def _shared_settings(decoder: Decoder, grid: Grid, fingerprint: str) -> dict[str
 def load_model(settings: WorkerSettings, service: ServiceSettings | None = None) -> LoadedModel:
     """`service` is how the process listens, if it does."""
     model, engine, shards = settings.model, settings.engine, settings.shards
-    files = find_model(model.model, model.revision, weights=True, tokenizer=model.tokenizer)
-    stored = _open_model(files, engine)
+    files, stored = _open_model(model, engine)
     spec, checkpoint, text = stored.spec, stored.checkpoint, text_digests(files, stored.spec)
     context = spec.context_within(model.max_model_len)
     grid = choose_grid(
@@ -232,13 +248,14 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     shard = grid.shard(shards.rank)
     head = HeadFile.read(engine.head, spec) if engine.head else None
 
-    weight_count = weight_values(spec, shard)
-    compress = _wants_compression(settings, grid, weight_count)
+    compress = _wants_compression(settings, grid, stored)
     ops = _choose_ops(settings, spec, checkpoint.dtype(f"{spec.names.embedding}.weight"), compress)
     on_gpu = ops.backend == "cuda"
     if service and on_gpu and grid.size > 1:
         service.require_loopback_for_nccl()  # checked now, since the weights may take minutes
-    weight_bytes = weight_count * (4 if ops.backend == "torch" else 2)
+    if stored.quantization and ops.backend != "native":
+        log.warning("the %s ops expand quantised weights, which then save no memory", ops.backend)
+    weight_bytes = stored.weight_bytes(shard, ops.backend)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
     own_layout = block_layout(spec, ops.kv_dtype, shard, hidden_states=bool(head))
     # A GPU starts with one wide page, and gets the rest once it knows what a step needs.
@@ -251,10 +268,10 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
         if vision := spec.vision if shard.has_head(spec) else None:
             encoder = VisionEncoder(vision, spec.hidden_size, checkpoint, ops, stored.pixel_levels)
         drafter = _make_drafter(settings, decoder, head)
-        pages, numerics = _prepare_backend(decoder, engine)
+        pages, numerics = _prepare_backend(decoder, engine, stored.formats)
     ops.rest()
 
-    identity = _identity(settings, files, stored.digest, decoder, numerics)
+    identity = _identity(settings, files, stored, decoder, numerics)
     identity.text.CopyFrom(TextDigests(**text))
     log.info(
         "%s ops (%s, %d threads); %s of KV holds %s tokens",

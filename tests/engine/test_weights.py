@@ -148,7 +148,7 @@ def test_cache_keeps_to_its_budget_but_never_drops_what_is_in_use(llama, tmp_pat
         (path := tmp_path / f"{number}.safetensors").write_bytes(flip(data, -1 - number))
         weights = Checkpoint([path], tmp_path, budget)
         names[weights.identity[:32]] = number
-        return packed_matrices(weights, matrices)
+        return packed_matrices(weights, list(map(SquaresLayout, matrices)))
 
     def kept():
         return sorted(names[path.name[:32]] for path in folder.glob("*.packed"))

@@ -222,12 +222,10 @@ def test_a_clusters_children_find_the_same_model_without_the_hub(
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["m-F32.gguf"])
     engine = EngineSettings(cache_dir=str(tmp_path / "cache"))
     with hub(tmp_path):
-        local, spec, _, digest = _fetch_model(
-            ModelSettings("test/open:Q8_0", tokenizer="test/open"), engine
-        )
+        local, stored = _fetch_model(ModelSettings("test/open:Q8_0", tokenizer="test/open"), engine)
     files = find_model(local.model, None, weights=True, tokenizer=local.tokenizer)
     assert (local.name, files.revision) == ("test/open:Q8_0", COMMIT)
-    assert spec.vision
-    assert open_model(files, tmp_path / "cache").digest == digest
+    assert (spec := stored.spec).vision
+    assert open_model(files, tmp_path / "cache").digest == stored.digest
     own = find_model(local.model, None, weights=True)
     assert text_digests(files, spec)["chat_template"] != text_digests(own, spec)["chat_template"]

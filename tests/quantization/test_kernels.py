@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from common.engine.selftest.formats import GivenWeights, noise_matrix
+from common.machine.errors import StartupError
 from common.model.quantization.formats import Format, Quantized, plain_format
 from common.model.quantization.ggml import FORMATS as GGML_FORMATS
 from common.model.tensors import ByHead, Matrix, Part
@@ -184,5 +185,5 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(kernels, poison):
 
 def test_formats_that_change_inside_a_pair_of_panels_are_refused_by_name():
     parts = [noise_matrix(name, FORMATS[name], 16, 32) for name in ("Q4_0", "Q8_0")]
-    with pytest.raises(ValueError, match="1 is quantised differently from the 16 outputs"):
+    with pytest.raises(StartupError, match="1 is quantised differently from the 16 outputs"):
         load(native_ops(), *parts)

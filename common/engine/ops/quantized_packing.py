@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common.machine.errors import StartupError
 from common.model.quantization.formats import GROUP, Format, Quantized, plain_format
 from common.model.quantized_parts import FormatOf, RowReader, part_format
 from common.model.tensors import ByHead, Matrix, Part
@@ -36,7 +37,7 @@ def links_of(matrix: Matrix, format_of: FormatOf) -> list[Matrix]:
     links, first = [], 0
     for parts in runs:
         if first % (2 * _LANES):
-            raise ValueError(
+            raise StartupError(
                 f"{parts[0].name} is quantised differently from the {first} outputs before it, "
                 f"which works only after a multiple of {2 * _LANES}"
             )

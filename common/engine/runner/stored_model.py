@@ -4,26 +4,30 @@ import hashlib
 import logging
 import re
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from common.engine.ops.interface import Floats
-from common.engine.runner.footprint import tensor_names
-from common.model.families import read_spec
+from common.engine.runner.footprint import (
+    formats_used,
+    native_weight_bytes,
+    tensor_names,
+    weight_values,
+)
 from common.model.files import ModelFiles
-from common.model.gguf.files import GgufFiles
 from common.model.identity import spec_identity
+from common.model.on_load import Choice
+from common.model.opening import open_weights
+from common.model.quantization.formats import Format
+from common.model.shards import Shard
 from common.model.spec import ModelSpec
-from common.model.weight_names import LLAMA_NAMES, STORED_CONSTANTS
+from common.model.weight_names import STORED_CONSTANTS
 from common.model.weights import Checkpoint
 
 log = logging.getLogger(__name__)
-
-# Where transformers keeps all of a layer's experts in two tensors, and their router's name there.
-_STACKED_EXPERTS = {"model.layers.{0}.mlp": "gate", "model.layers.{0}.block_sparse_moe": "router"}
 
 
 def short_digest(*parts: object) -> str:
@@ -42,6 +46,21 @@ class StoredModel:
         levels = self.pixel_levels.tobytes()
         return short_digest(self.checkpoint.identity, spec_identity(self.spec), levels)
 
+    @cached_property
+    def formats(self) -> list[Format]:
+        return formats_used(self.spec, self.checkpoint.format)
+
+    @property
+    def quantization(self) -> str:
+        """The names of the formats that are smaller than bfloat16. Empty for a float model."""
+        return ", ".join(dict.fromkeys(own.name for own in self.formats if own.scale_type))
+
+    def weight_bytes(self, shard: Shard, backend: str) -> int:
+        """Only the native ops keep weights quantised."""
+        if backend == "native":
+            return native_weight_bytes(self.spec, shard, self.checkpoint.format)
+        return weight_values(self.spec, shard) * (4 if backend == "torch" else 2)
+
     def report_unused_tensors(self) -> None:
         alike = defaultdict(list)
         for name in self.checkpoint.other_than(tensor_names(self.spec)):
@@ -54,47 +73,15 @@ class StoredModel:
             )
 
 
-def open_model(files: ModelFiles, cache: Path, cache_bytes: int | None = None) -> StoredModel:
-    spec, checkpoint = _open_checkpoint(files, cache, cache_bytes)
+def open_model(
+    files: ModelFiles,
+    cache: Path,
+    cache_bytes: int | None = None,
+    quantization: Choice | None = None,
+) -> StoredModel:
+    spec, checkpoint = open_weights(files, cache, cache_bytes, quantization)
     levels = _pixel_levels(files) if spec.vision else np.empty(0, np.float32)
     return StoredModel(spec, checkpoint, levels)
-
-
-def _open_checkpoint(
-    files: ModelFiles, cache: Path, cache_bytes: int | None
-) -> tuple[ModelSpec, Checkpoint]:
-    """Also returns the spec, with the names that the checkpoint has."""
-    if isinstance(files, GgufFiles):
-        from common.model.gguf.weights import GgufFile  # which brings in the gguf package
-
-        open_file = partial(GgufFile, files.gguf)
-        return files.gguf.spec, Checkpoint(files.weight_files(), cache, cache_bytes, open_file)
-    spec = read_spec(files.json("config.json"))
-    checkpoint = Checkpoint(files.weight_files(), cache, cache_bytes)
-    return _fit_experts(_fit_head(spec, checkpoint), checkpoint), checkpoint
-
-
-def _fit_head(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
-    """Follows transformers: a tied model may store either table, and is untied if they differ."""
-    if f"{spec.names.head}.weight" not in checkpoint and f"{LLAMA_NAMES.head}.weight" in checkpoint:
-        # transformers 5 can save any family's head under this name.
-        spec = replace(spec, names=replace(spec.names, head=LLAMA_NAMES.head))
-    embedding, head = f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"
-    if not spec.tied_embeddings or head not in checkpoint:
-        return spec
-    if embedding not in checkpoint:
-        return replace(spec, names=replace(spec.names, embedding=spec.names.head))
-    return replace(spec, tied_embeddings=checkpoint.are_equal(embedding, head))
-
-
-def _fit_experts(spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
-    """Uses the names of stacked experts, if the checkpoint stacks them."""
-    for block, router in _STACKED_EXPERTS.items():
-        stacks = (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj")
-        if any(stacks[0].format(layer) in checkpoint for layer in range(len(spec.layers))):
-            names = replace(spec.names, expert=stacks, router=f"{block}.{router}")
-            return replace(spec, names=names)
-    return spec
 
 
 def _pixel_levels(files: ModelFiles) -> Floats:

@@ -24,10 +24,12 @@ def noise_matrix(name: str, format: Format, outputs: int, inputs: int) -> Quanti
     def integers(field: str, width: int, low: int, count: int) -> NDArray[Any]:
         shape = outputs, math.ceil(inputs / (width or inputs))
         noise = hashlib.shake_128(f"{name} {field}".encode()).digest(2 * math.prod(shape))
-        return (np.frombuffer(noise, "<u2") % count).astype(np.int32).reshape(shape) + low
+        return np.asarray(np.frombuffer(noise, "<u2") % count, np.int32).reshape(shape) + np.int32(
+            low
+        )
 
     def floats(field: str, width: int, dtype: str | None) -> NDArray[Any]:
-        return (integers(field, width, -2000, 4000) / 2**15).astype(str(dtype))
+        return np.asarray(integers(field, width, -2000, 4000) / 2**15, str(dtype))
 
     fields: dict[str, NDArray[Any]] = {}
     if format.float_codes:
