@@ -1,7 +1,8 @@
 """Each kernel as a share of what the machine can do: python -m benchmarks.kernels [MODEL] [KERNELS]
 
 Shared machines change speed from second to second, so the limit is measured beside every run of
-a kernel, and the median of the pairs' ratios is reported.
+a kernel, and the median of the pairs' ratios is reported. The limit of a
+product is always that of floats, which a quantised one may exceed.
 """
 
 import ctypes
@@ -24,21 +25,24 @@ from common.engine.core.sampling import SamplingParams
 from common.engine.layers.parameters import matrices_of
 from common.engine.ops._native import Pages, runnable_kernels
 from common.engine.ops.native import NativeOps
+from common.engine.ops.packing import layouts_of
 from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.runner.stored_model import open_model
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.folders import cache_folder
 from common.machine.limits import usable_cores
-from common.model.families import read_spec
 from common.model.lookup import find_model
-from common.model.weights import Checkpoint
+from common.model.tensors import Matrix
 
 _HERE = Path(__file__).parent
 _AVX512 = ["-DKVRELAY_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma"]
 _FLAGS = {
     "avx512": _AVX512,
+    "avx512_vnni": _AVX512,
     "avx512_bf16": [*_AVX512, "-DKVRELAY_BF16_DOT", "-mavx512bf16"],
     "avx2": ["-DKVRELAY_AVX2", "-mavx2", "-mfma"],
     "neon": ["-DKVRELAY_NEON"],
+    "neon_dot": ["-DKVRELAY_NEON"],
 }
 _CONTEXT, _STREAMS, _RUNS = 2048, 16, 9
 
@@ -101,10 +105,9 @@ def _report(name: str, run: Callable[[], object], work: float, limit: Callable[[
 
 
 def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> None:
-    files = find_model(model, None, weights=True)
-    spec = read_spec(files.json("config.json"))
-    checkpoint = Checkpoint(files.weight_files(), cache_folder(None))
-    ops = NativeOps(kernels, usable_cores(), compress=True)
+    stored = open_model(find_model(model, None, weights=True), cache_folder(None))
+    spec, checkpoint = stored.spec, stored.checkpoint
+    ops = NativeOps(kernels, usable_cores(), compress=not stored.formats)
     blocks = _CONTEXT // BLOCK_TOKENS
     decoder = Decoder(spec, checkpoint, ops, Capacity(512, _STREAMS, _CONTEXT, _STREAMS * blocks))
     tables = [list(range(stream * blocks, (stream + 1) * blocks)) for stream in range(_STREAMS)]
@@ -118,7 +121,6 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     layer_matrices = list(zip(shapes, ops.matrices(checkpoint, shapes), strict=True))
     del layer_matrices[4 * len(spec.layers) :]
     layer_weights = sum(shape.inputs * shape.outputs for shape, _ in layer_matrices)
-    all_weights = layer_weights + spec.vocab_size * spec.hidden_size
     inputs = {shape.inputs: ops.operand(512, shape.inputs) for shape in shapes}
     outputs = {shape.outputs: ops.rows(512, shape.outputs) for shape, _ in layer_matrices}
     gated = ops.operand(512, spec.feed_forwards[0].size)
@@ -161,12 +163,15 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     print(f"{model}, {kernels}, {usable_cores()} threads\n")
     print("| kernel | time | rate | limit | share |\n| --- | --- | --- | --- | --- |")
 
-    def weight_bytes(rows: int) -> float:
-        # A compressed square of 256 weights is 384 bytes of codes and a 4-byte header.
-        return 388 / 256 if rows <= ops.compressed_rows() else 2
+    def weight_bytes(rows: int, matrices: list[Matrix]) -> float:
+        layouts = (own for matrix in matrices for own in layouts_of(matrix, checkpoint.format))
+        # A compressed square has 384 bytes of codes and a 4-byte header, in place of 512 bytes.
+        is_compressed = rows <= ops.compressed_rows() and not stored.formats
+        return sum(own.bytes for own in layouts) * (388 / 512 if is_compressed else 1)
 
-    _report("matmuls, 1 row", lambda: matmuls(1), weight_bytes(1) * layer_weights, limits.bytes)
-    _report("matmuls, 4 rows", lambda: matmuls(4), weight_bytes(4) * layer_weights, limits.bytes)
+    in_layers = [shape for shape, _ in layer_matrices]
+    _report("matmuls, 1 row", lambda: matmuls(1), weight_bytes(1, in_layers), limits.bytes)
+    _report("matmuls, 4 rows", lambda: matmuls(4), weight_bytes(4, in_layers), limits.bytes)
     _report("matmuls, 16 rows", lambda: matmuls(16), 32 * layer_weights, limits.flops)
     _report("matmuls, 512 rows", lambda: matmuls(512), 1024 * layer_weights, limits.flops)
     work: float = _STREAMS * _CONTEXT * token_bytes
@@ -177,7 +182,7 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     )
     alone, work = (
         [ScheduledChunk([1], 191, tables[0], True)],
-        weight_bytes(1) * all_weights + 192 * token_bytes,
+        weight_bytes(1, [shape for shape in shapes if shape.multiplied]) + 192 * token_bytes,
     )
     _report("whole step, one user", lambda: steps(alone), work, limits.bytes)
     _report("whole prompt of 2,048", lambda: steps(*prompt_steps), prompt_flops, limits.flops)

@@ -17,33 +17,50 @@ INLINE Vec load_floats(FloatType type, const uint8_t* from, int index) {
 struct alignas(64) Factors {
   float scale[kStrip / 16][kLanes], offset[kStrip / 16][kLanes];
 
-  __attribute__((noinline)) void read(const Format& stored, const uint8_t* header) {
-    const Format format = stored;  // a copy, which the stores below cannot alias
+  INLINE void read(const Format& format, const uint8_t* header) {
     const bool has_offset = format.offset != Offset::kNone;
-    const int block_spans = format.block >> (format.span == 16 ? 4 : 5);
+    if (format.sub_bits) return has_offset ? read_sub_blocks<true>(format, header) : read_sub_blocks<false>(format, header);
+    if (has_offset || format.block != kGroup || format.scale_type != FloatType::kFloat16 || format.float_codes != FloatType::kNone) {
+      return read_blocks(format, header);
+    }
+    UNROLL for (int span = 0; span < kStripGroups; ++span) store(scale[span], load_float16(header + span * 2 * kLanes));
+  }
+
+ private:
+  __attribute__((noinline)) void read_blocks(const Format& format, const uint8_t* header) {
+    const int block_spans = format.block / kGroup;
     const Vec gain = broadcast(format.float_codes == FloatType::kFloat8 ? 256 : 1);
-    for (int block = 0, span = 0; span * format.span < kStrip; ++block) {
+    for (int block = 0, span = 0; span < kStripGroups; ++block) {
       const Vec block_scale = load_floats(format.scale_type, header, block) * gain;
       Vec block_offset = broadcast(0);
       if (format.offset == Offset::kMinimum) {
         block_offset = load_floats(format.scale_type, header + format.offsets_at, block);
-      } else if (has_offset) {
+      } else if (format.offset == Offset::kZeroPoint) {
         const Vec zero_points = to_floats(load_bytes(header + format.offsets_at + block * kLanes));
         block_offset = block_offset - block_scale * zero_points;
       }
       for (const int end = span + block_spans; span < end; ++span) {
-        if (!format.sub_bits) {
-          store(scale[span], block_scale);
-          if (has_offset) store(offset[span], block_offset);
-          continue;
-        }
-        const Vec mask = broadcast_word(format.sub_bits == 4 ? 15 : ~0u);
-        const Vec sub_scales = load_bytes(header + format.sub_scales_at + span * kLanes) & mask;
-        store(scale[span], block_scale * to_floats(sub_scales));
-        if (!has_offset) continue;
-        const Vec bytes = load_bytes(header + format.sub_offsets_at + span * kLanes);
-        store(offset[span], block_offset * to_floats(shift_right(bytes, 8 - format.sub_bits) & mask));
+        store(scale[span], block_scale), store(offset[span], block_offset);
       }
+    }
+  }
+
+  // A format with sub-blocks has one block in a strip, with a float16 scale.
+  template <bool HasOffset>
+  __attribute__((noinline)) void read_sub_blocks(const Format& format, const uint8_t* header) {
+    const Vec block_scale = load_float16(header);
+    const Vec block_offset = HasOffset ? load_float16(header + format.offsets_at) : block_scale;
+    const uint8_t *scales = header + format.sub_scales_at, *offsets = header + format.sub_offsets_at;
+    const bool share_bytes = format.sub_bits == 4;
+    for (int span = 0, spans = format.span == kGroup ? 8 : 16; span < spans; ++span) {
+      Vec sub_scale = load_bytes(scales + span * kLanes);
+      Vec sub_offset = HasOffset ? load_bytes(offsets + span * kLanes) : sub_scale;
+      if (share_bytes) {
+        sub_offset = shift_right(sub_scale, 4) & broadcast_word(15);
+        sub_scale = sub_scale & broadcast_word(15);
+      }
+      store(scale[span], block_scale * to_floats(sub_scale));
+      if (HasOffset) store(offset[span], block_offset * to_floats(sub_offset));
     }
   }
 };

@@ -135,7 +135,7 @@ INLINE uint32_t int32_start(int zero, const int32_t* by_byte) {
 template <int SpanQuads, int Reach>
 struct NarrowDot {
   static constexpr int kSpanQuads = SpanQuads, kChainQuads = Reach <= 16 ? SpanQuads : 4, kWords = 1;
-  static constexpr bool kStartsAtZero = true;  // if the format's zero is 0
+  static constexpr bool kCanSkipStart = true;  // a start of 0 would cost an addition
   static INLINE Vec widen(Vec codes, int) { return codes; }
   static INLINE uint32_t start(int zero, const int32_t* by_byte) {
     const uint32_t low = -zero * (by_byte[0] + by_byte[1]), high = -zero * (by_byte[2] + by_byte[3]);
@@ -154,7 +154,7 @@ struct NarrowDot {
 // as many instructions as moving the weights' signs to the inputs does, and fewer multiplier slots.
 struct WideDot {
   static constexpr int kSpanQuads = 8, kChainQuads = 8, kWords = 2;
-  static constexpr bool kStartsAtZero = false;
+  static constexpr bool kCanSkipStart = false;
   static INLINE Vec widen(Vec codes, int word) {
     if (word == 0) return codes & broadcast_word(0x00ff00ff);
     EACH_PART(X86(srli_epi16, (Register)codes.part[i], 8));
@@ -171,7 +171,7 @@ struct WideDot {
 template <int SpanQuads, bool Wide>
 struct ByteDot {
   static constexpr int kSpanQuads = SpanQuads, kChainQuads = SpanQuads, kWords = 1;
-  static constexpr bool kStartsAtZero = false;
+  static constexpr bool kCanSkipStart = false;
 #if defined(KVRELAY_NEON)
   static constexpr uint32_t kMoved = Wide ? 128 : 0;
 #else
@@ -212,9 +212,10 @@ using WideDot = ByteDot<8, true>;
 // Float codes take the inputs as they are, and add their products in order.
 struct FloatDot {
   static constexpr int kSpanQuads = 8, kChainQuads = 8, kWords = 4;
-  static constexpr bool kStartsAtZero = false;
+  static constexpr bool kCanSkipStart = false;
   static INLINE Vec widen(Vec codes, int) { return codes; }
   static STEP void add(const Vec& weights, const Vec& inputs, Vec& sum) { accumulate(inputs, weights, sum); }
+  static INLINE Vec total(Vec sum) { return sum; }
 };
 
 }  // namespace

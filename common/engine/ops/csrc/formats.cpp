@@ -13,8 +13,12 @@ int bytes_of(FloatType type) {
   return kBytes[static_cast<int>(type)];
 }
 
-// Whether `with_kernel` in codes.h has a case for the format.
+// Whether codes.h can read the format.
 bool has_kernel(const Format& format) {
+  if (format.sub_bits && (format.block != kStrip || format.scale_type != FloatType::kFloat16 ||
+                          format.offset == Offset::kZeroPoint)) {
+    return false;
+  }
   if (format.float_codes != FloatType::kNone) {
     return format.bits == 8 * bytes_of(format.float_codes) && format.span == kGroup &&
            format.offset == Offset::kNone;

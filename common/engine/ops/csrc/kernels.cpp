@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "compressed.h"
 #include "quantized_matmul.h"
+#include "quantized_row.h"
 
 #define JOIN(a, b) a##b
 #define TABLE(isa) JOIN(isa, _kernels)
@@ -14,8 +15,8 @@ extern const Kernels TABLE(KVRELAY_ISA);
 const Kernels TABLE(KVRELAY_ISA) = {
     NAME(KVRELAY_ISA), kTileRows, kCompressedRows, sizeof(Element), embed, norm, norm_head,
     copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>, embed_quantized,
-    input_bytes, prepare_inputs, linear_quantized, rope_and_store, attend, attend_segment,
-    merge_segments, max_logit, exp_logits,
+    input_bytes, prepare_inputs, linear_quantized, linear_quantized_row, rope_and_store, attend,
+    attend_segment, merge_segments, max_logit, exp_logits,
 };
 
 }  // namespace kvrelay

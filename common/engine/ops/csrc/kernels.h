@@ -181,8 +181,11 @@ struct Kernels {
   // The room that `prepare_inputs` needs to fill one side's `inputs`, for all of a product's rows.
   size_t (*input_bytes)(const Format&, int groups, int rows);
   void (*prepare_inputs)(const LinearArgs&, int side, int row, int end_row);
-  // `linear` on a quantised weight, once its inputs are prepared.
-  void (*linear_quantized)(const LinearArgs&, int row, int end_row, int panel, int end_panel);
+  // `linear` on a pair of quantised panels, for a product of several rows whose inputs are prepared.
+  void (*linear_quantized)(const LinearArgs&, int row, int end_row, int panel);
+  // The same for a product of one row, and the pairs of panels that begin at `first` and `second`.
+  // Those may be the same.
+  void (*linear_quantized_row)(const LinearArgs&, int first, int second);
   void (*rope_and_store)(RowsView qkv, RowsView rope, int heads, PagesView, Run);
   // Attends a run's queries on one kv head. `scratch` needs room for expanded_words() and then for
   // those queries as an operand. `partials` needs one entry for each query.

@@ -146,23 +146,28 @@ void Stream::run_products(std::vector<Product>& products) {
     product.band_rows = band_rows(kernels, product.args);
     all_panels += divide_up(product.args.rows, product.band_rows) * product.args.weight.panels;
   }
-  const auto task_panels = [&](const WeightView& weight) {
-    return !weight.is_quantized() && all_panels >= 6 * threads_ ? 6 : 2;
-  };
+  const int bf16_panels = all_panels >= 6 * threads_ ? 6 : 2;
   for (Product& product : products) {
-    product.columns = divide_up(product.args.weight.panels, task_panels(product.args.weight));
-    product.end_task = tasks += divide_up(product.args.rows, product.band_rows) * product.columns;
+    const LinearArgs& args = product.args;
+    const int task_panels = !args.weight.is_quantized() ? bf16_panels : args.rows == 1 ? 4 : 2;
+    product.columns = divide_up(args.weight.panels, task_panels);
+    product.end_task = tasks += divide_up(args.rows, product.band_rows) * product.columns;
   }
   run_tasks(products, [&](const Product& product, int task) {
     const LinearArgs& args = product.args;
-    const int row = task / product.columns * product.band_rows;
-    const int panel = task % product.columns * task_panels(args.weight);
-    const int end_panel = std::min(args.weight.panels, panel + task_panels(args.weight));
+    const int row = task / product.columns * product.band_rows, column = task % product.columns;
+    const int end_row = std::min(args.rows, row + product.band_rows);
+    if (args.weight.is_quantized()) {
+      if (args.rows > 1) return kernels.linear_quantized(args, row, end_row, 2 * column);
+      // A pair from each half of the weight, so that all four streams run on into the next task.
+      const int second = 2 * (column + product.columns);
+      return kernels.linear_quantized_row(args, 2 * column, second < args.weight.panels ? second : 2 * column);
+    }
+    const int panel = column * bf16_panels, end_panel = std::min(args.weight.panels, panel + bf16_panels);
     if (args.rows <= kernels.compressed_rows && args.weight.compressed.codes) {
       return kernels.linear_compressed(args, args.rows, panel, end_panel);
     }
-    const auto linear = args.weight.is_quantized() ? kernels.linear_quantized : kernels.linear;
-    linear(args, row, std::min(args.rows, row + product.band_rows), panel, end_panel);
+    kernels.linear(args, row, end_row, panel, end_panel);
   });
 }
 

@@ -15,11 +15,13 @@ struct InputGroup {
   float scale;
   uint32_t starts[8 / Dot::kChainQuads];
   float sums[8 / Dot::kSpanQuads];  // of each span's rounded inputs, for the weights' offsets
+  INLINE uint32_t start(int chain) const { return starts[chain]; }
 };
 
 template <>
 struct InputGroup<FloatDot> {
   uint32_t words[kGroup];
+  INLINE uint32_t start(int) const { return 0; }
 };
 
 INLINE int padded_rows(int rows) { return rows == 1 ? 1 : (rows + kTileRows - 1) / kTileRows * kTileRows; }
