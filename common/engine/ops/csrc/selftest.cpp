@@ -120,15 +120,75 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
   return digest.value;
 }
 
+// Looks rows up in a weight of random bytes, and multiplies by it.
+uint64_t digest_of(const Kernels& kernels, int threads, const Format& format) {
+  constexpr int kOutputs = 96, kInputs = 608, kGroups = kInputs / kGroup, kRows = 21;
+  Noise noise;
+  const size_t panel_bytes = format.panel_bytes(kGroups);
+  const size_t strip_bytes = format.panel_bytes(kStripGroups);
+  std::vector<uint8_t> bytes(kOutputs / kLanes * panel_bytes);
+  for (size_t at = 0; at < bytes.size(); ++at) {
+    const uint8_t byte = static_cast<int>(noise.next() * 0x1p20f);
+    const bool is_float = format.float_codes != FloatType::kNone ||
+                          at % panel_bytes % strip_bytes < static_cast<size_t>(format.sub_scales_at);
+    bytes[at] = is_float ? (byte & 0x8f) | 0x30 : byte;  // a finite size, in any float type
+  }
+  WeightView weight{nullptr, kOutputs / kLanes, kInputs / kLanes};
+  for (int side = 0; side < 2; ++side) {
+    weight.sides[side] = {&format, bytes.data() + side * bytes.size() / 2, panel_bytes};
+  }
+  Stream stream(kernels, threads, false);
+  Rows x(kRows, kInputs), out(kRows, kOutputs);
+  Operand operand = stream.operand(kRows, kInputs);
+  noise.fill(x);
+  stream.embed(weight, {5, 90}, 1, false, x);
+  stream.to_operand(x, operand, kRows);
+  Digest digest;
+  for (int rows : {1, 2, 3, 5, 7, kRows}) {
+    stream.linear(operand, weight, out, rows, Finish::kStore);
+    stream.run();
+    require(std::isfinite(out.view.data[0]) && out.view.data[0] != 0, "a product is not a number");
+    digest.add(out.view.data, sizeof(float) * rows * kOutputs);
+  }
+  return digest.value;
+}
+
+// One format for each kernel in codes.h, and for each kind of header.
+std::vector<Format> formats() {
+  constexpr FloatType kNone = FloatType::kNone, kHalf = FloatType::kFloat16;
+  constexpr int kWide[] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+  constexpr int kNarrow[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  return {
+      {2, kNone, 0, nullptr, 256, kHalf, Offset::kMinimum, 16, 4},
+      {2, kNone, 2, nullptr, 64, FloatType::kFloat32, Offset::kNone, 0, 8},
+      {3, kNone, 4, nullptr, 256, kHalf, Offset::kNone, 16, 8},
+      {3, kNone, 0, nullptr, 128, kHalf, Offset::kZeroPoint, 0, 8},
+      {4, kNone, 8, nullptr, 32, kHalf, Offset::kNone, 0, 8},
+      {4, kNone, 0, nullptr, 256, kHalf, Offset::kMinimum, 32, 8},
+      {4, kNone, 0, kWide, 256, kHalf, Offset::kNone, 32, 8},
+      {4, kNone, 0, kNarrow, 32, FloatType::kBfloat16, Offset::kNone, 0, 8},
+      {5, kNone, 16, nullptr, 32, kHalf, Offset::kNone, 0, 8},
+      {5, kNone, 0, nullptr, 32, kHalf, Offset::kMinimum, 0, 8},
+      {6, kNone, 32, nullptr, 256, kHalf, Offset::kNone, 16, 8},
+      {8, kNone, 128, nullptr, 32, kHalf, Offset::kNone, 0, 8},
+      {8, kNone, 128, nullptr, 128, kHalf, Offset::kZeroPoint, 0, 8},
+      {8, FloatType::kFloat8, 0, nullptr, 128, FloatType::kFloat32, Offset::kNone, 0, 8},
+      {16, kHalf, 0, nullptr, 256, kNone, Offset::kNone, 0, 8},
+      {16, FloatType::kBfloat16, 0, nullptr, 256, kNone, Offset::kNone, 0, 8},
+      {32, FloatType::kFloat32, 0, nullptr, 256, kNone, Offset::kNone, 0, 8},
+  };
+}
+
 }  // namespace
 
 int main() {
   for (const Kernels* kernels : runnable_kernels()) {
     for (int threads : {1, 3}) {
-      const unsigned long long digest = digest_of(*kernels, threads, false, false) ^
-                                        digest_of(*kernels, threads, true, false) ^
-                                        digest_of(*kernels, threads, true, true) ^
-                                        digest_of(*kernels, threads, true, true, true);
+      unsigned long long digest = digest_of(*kernels, threads, false, false) ^
+                                  digest_of(*kernels, threads, true, false) ^
+                                  digest_of(*kernels, threads, true, true) ^
+                                  digest_of(*kernels, threads, true, true, true);
+      for (const Format& format : formats()) digest ^= digest_of(*kernels, threads, format);
       std::printf("%s %d %016llx\n", kernels->name, threads, digest);
     }
   }
