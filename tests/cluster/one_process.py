@@ -31,9 +31,11 @@ def reported_bits(reply):
     ]
 
 
-def assert_replies_as_one_process_does(cluster, folder, *, int8=False, prompts=PROMPTS, **options):
+def assert_replies_as_one_process_does(
+    cluster, folder, *, int8=False, quantization=None, prompts=PROMPTS, **options
+):
     """Sends prompts alone and cold, then in a batch from the cache, then in a batch and cold."""
-    options, decoder = SAMPLED | options, load_decoder(folder, int8=int8)
+    options, decoder = SAMPLED | options, load_decoder(folder, int8=int8, quantization=quantization)
     expected = [expected_bits(decoder, prompt, options) for prompt in prompts]
     assert expected_bits(decoder, [*prompts[-1][:-1], 256], options) != expected[-1]
     block_tokens = [(len(prompt) - 1) // 16 * 16 for prompt in prompts]

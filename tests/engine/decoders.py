@@ -8,10 +8,9 @@ from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops._native import runnable_kernels
 from common.engine.ops.native import NativeOps
 from common.engine.runner.decoder import Capacity, Decoder
+from common.engine.runner.stored_model import open_model
 from common.kv.blocks import blocks_covering
-from common.model.families import read_spec
-from common.model.files import ModelFiles
-from common.model.weights import Checkpoint
+from common.model.lookup import find_model
 
 KERNELS = runnable_kernels()
 LLAMA3_ROPE = {
@@ -28,12 +27,14 @@ def native_ops(kernels=KERNELS[0], threads=1, **options):
     return NativeOps(kernels, threads, **options)
 
 
-def load_decoder(folder, ops=None, *, pages=128, context=1024, int8=False, kind=Decoder):
+def load_decoder(
+    folder, ops=None, *, pages=128, context=1024, int8=False, kind=Decoder, quantization=None
+):
     """Without `ops`, on those that a worker would choose."""
-    files = ModelFiles(folder, "")
-    spec = read_spec(files.json("config.json"))
+    cache = (folder.parent if folder.is_file() else folder) / "cache"
+    stored = open_model(find_model(str(folder), None, weights=True), cache, None, quantization)
+    spec, weights = stored.spec, stored.checkpoint
     ops = ops or native_ops(int8=int8, float32_inputs=spec.float32_inputs)
-    weights = Checkpoint(files.weight_files(), folder / "cache")
     capacity = Capacity(step_tokens=context, sequences=32, context=context, pages=pages)
     return kind(spec, weights, ops, capacity)
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from common.engine.selftest.formats import GivenWeights, noise_matrix
-from common.machine.errors import StartupError
 from common.model.quantization.formats import Format, Quantized, plain_format
 from common.model.quantization.ggml import FORMATS as GGML_FORMATS
 from common.model.tensors import ByHead, Matrix, Part
@@ -150,14 +149,19 @@ def test_more_rows_than_one_band_change_no_bit(kernels, rows):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("rows", [1, 9])
 class TestPartsOfSeveralFormats:
-    def parts(self, *names):
-        return [noise_matrix(str(at), FORMATS[name], 32, 256) for at, name in enumerate(names)]
+    def parts(self, *names, outputs=32):
+        return [noise_matrix(str(at), FORMATS[name], outputs, 256) for at, name in enumerate(names)]
 
     @pytest.mark.parametrize("names", [("Q4_K", "Q4_K", "Q6_K"), ("act-order",) * 2 + ("F16",)])
-    def test_each_part_gives_what_it_gives_alone(self, kernels, rows, names):
-        parts, x, ops = self.parts(*names), inputs_of(rows, 256), native_ops(kernels, 2)
+    @pytest.mark.parametrize("outputs", [32, 21])
+    def test_each_part_gives_what_it_gives_alone(self, kernels, rows, names, outputs):
+        parts, x, ops = (
+            self.parts(*names, outputs=outputs),
+            inputs_of(rows, 256),
+            native_ops(kernels, 2),
+        )
         expected = np.hstack([expected_product(x, part) for part in parts])
-        assert same_bits(product(ops, load(ops, *parts), x, 96), expected)
+        assert same_bits(product(ops, load(ops, *parts), x, 3 * outputs), expected)
 
     @pytest.mark.parametrize("names", [("Q4_0",) * 2, ("Q3_K", "IQ4_XS"), ("act-order",) * 2])
     def test_a_gate_and_its_up_matrix_may_differ(self, kernels, rows, names):
@@ -181,9 +185,3 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(kernels, poison):
     found = product(ops := native_ops(kernels), load(ops, matrix), x, 32)
     assert not np.isfinite(found[1]).any()
     assert same_bits(found[::2], expected[::2])
-
-
-def test_formats_that_change_inside_a_pair_of_panels_are_refused_by_name():
-    parts = [noise_matrix(name, FORMATS[name], 16, 32) for name in ("Q4_0", "Q8_0")]
-    with pytest.raises(StartupError, match="1 is quantised differently from the 16 outputs"):
-        load(native_ops(), *parts)

@@ -85,8 +85,8 @@ class NativeOps(_native.Stream):
             _native.compress_weights([link for link, layout in pairs if _is_compressible(layout)])
         bounds = list(pairwise(accumulate(map(len, chains), initial=0)))
         for first, end in bounds:
-            for link, rest in pairwise(links[first:end]):
-                link.chain(rest)
+            for at in range(first, end) if end - first > 1 else ():
+                links[at].link(layouts[at].matrix.outputs, links[at + 1] if at + 1 < end else None)
         return [links[first] for first, _ in bounds]
 
     def constant(self, values: NDArray[np.float32]) -> _native.Rows:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from common.machine.errors import StartupError
 from common.model.quantization.formats import GROUP, Format, Quantized, plain_format
 from common.model.quantized_parts import FormatOf, RowReader, part_format
 from common.model.tensors import ByHead, Matrix, Part
@@ -36,11 +35,6 @@ def links_of(matrix: Matrix, format_of: FormatOf) -> list[Matrix]:
         return [matrix]
     links, first = [], 0
     for parts in runs:
-        if first % (2 * _LANES):
-            raise StartupError(
-                f"{parts[0].name} is quantised differently from the {first} outputs before it, "
-                f"which works only after a multiple of {2 * _LANES}"
-            )
         links.append(replace(matrix, parts=parts, by_head=ByHead(1, output_first=first)))
         first += links[-1].outputs
     return links

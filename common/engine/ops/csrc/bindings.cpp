@@ -217,8 +217,13 @@ NB_MODULE(_native, module) {
       .def(nb::init<std::array<SideFields, 2>, int>(), nb::keep_alive<1, 2>())
       .def("finish_with", &Weight::finish_with)
       .def(
-          "chain", [](Weight& self, const Weight& rest) { self.view.rest = &rest.view; },
-          nb::keep_alive<1, 2>());
+          "link",
+          [](Weight& self, int outputs, const Weight* rest) {
+            require(0 < outputs && outputs <= self.view.panels * kLanes, "no such outputs");
+            self.view.link_outputs = outputs;
+            self.view.rest = rest ? &rest->view : nullptr;
+          },
+          nb::arg(), nb::arg().none(), nb::keep_alive<1, 3>());
   nb::class_<Experts>(module, "Experts")
       .def("__init__", make_experts, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("routed_tokens", [](const Experts& self) {

@@ -73,8 +73,9 @@ struct WeightView {
   ByHead by_head = {};
   Side sides[2] = {};
   // A weight whose outputs have several formats is a chain. Each link is one head, which puts its
-  // outputs in their place.
+  // outputs in their place, and leaves out its padding.
   const WeightView* rest = nullptr;
+  int link_outputs = 0;
   bool is_quantized() const { return sides[0].format; }
   bool sides_are_alike() const {
     return sides[0].format == sides[1].format && sides[0].order == sides[1].order;

@@ -163,7 +163,11 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
   if (weight.bias || weight.scale != 1) add_bias_and_scale(weight, tile, rows, panel, panels);
   for (int r = 0; r < rows; ++r) {
     const auto product = [&](int c) { return load(tile + c * kTileStep + r * kLanes); };
-    if (args.finish != Finish::kActivate) {
+    if (weight.link_outputs && (panel + panels) * kLanes > weight.link_outputs) {
+      for (int at = 0; at < weight.link_outputs - panel * kLanes; ++at) {
+        args.out.row(row + r)[panel * kLanes + at] = tile[at / kLanes * kTileStep + r * kLanes + at % kLanes];
+      }
+    } else if (args.finish != Finish::kActivate) {
       float* out = args.out.row(row + r) + panel * kLanes;
       for (int c = 0; c < panels; ++c, out += kLanes) {
         store(out, args.finish == Finish::kAdd ? load(out) + product(c) : product(c));

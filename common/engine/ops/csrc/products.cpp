@@ -61,9 +61,11 @@ LinearArgs Stream::head_of(const LinearArgs& all, int head, int input_steps, int
   weight.panels /= cut.heads;
   const int input = cut.input_first + head * cut.input_stride;
   const int output = cut.output_first + head * cut.output_stride;
-  require(weight.panels % 2 == 0 && (input | output) % kLanes == 0 && (input | output) >= 0 &&
-              (!weight.bias || cut.heads == 1) && input / kLanes + weight.steps <= input_steps &&
-              output + weight.panels * kLanes <= output_columns,
+  const int outputs = weight.link_outputs ? weight.link_outputs : weight.panels * kLanes;
+  require(weight.link_outputs ? args.finish == Finish::kStore : output % kLanes == 0 && !weight.bias,
+          "a weight cannot be cut in this way");
+  require(weight.panels % 2 == 0 && input % kLanes == 0 && (input | output) >= 0 &&
+              input / kLanes + weight.steps <= input_steps && output + outputs <= output_columns,
           "a head's columns do not fit");
   const size_t squares = static_cast<size_t>(head) * weight.panels * weight.steps;
   if (weight.is_quantized()) {
