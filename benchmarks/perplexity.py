@@ -1,6 +1,6 @@
 """A model's perplexity: python -m benchmarks.perplexity MODEL TEXT_FILE [CHUNKS]
 
-As in llama-perplexity, the text is cut into chunks of 512 tokens, and the second half of each is scored.
+As in llama-perplexity, the second half of each chunk of 512 tokens is scored.
 """
 
 import math
