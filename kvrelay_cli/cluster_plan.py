@@ -31,7 +31,7 @@ from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
-from common.model.lookup import check_model, find_model
+from common.model.lookup import find_model
 from common.model.plans import choose_grid
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
@@ -146,7 +146,8 @@ def _fetch_model(
 
     Children are given the folder and the digest, so a restarted one serves the same weights.
     """
-    from common.engine.runner.stored_model import open_model  # which brings in numpy
+    from common.engine.runner.stored_model import open_model  # these bring in numpy
+    from common.model.opening import check_model
 
     files, spec = check_model(model.model, model.revision, model.tokenizer, model.quantization)
     tokenizer = files.tokenizer

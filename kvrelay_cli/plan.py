@@ -13,7 +13,6 @@ from common.cluster.settings import Flag, ModelSettings
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
-from common.model.lookup import check_model
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec
@@ -141,7 +140,7 @@ def _print(plan: dict[str, Any]) -> None:
 
 def plan(model: ModelSettings, settings: PlanSettings) -> None:
     """Divide a model's layers among workers, without downloading its weights."""
-    from common.model.opening import describe_weights
+    from common.model.opening import check_model, describe_weights  # which bring in numpy
 
     files, _ = check_model(model.model, model.revision, model.tokenizer, model.quantization)
     spec, tensors = describe_weights(model.model, files, model.quantization)

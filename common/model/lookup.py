@@ -8,11 +8,9 @@ from pathlib import Path
 
 from common.machine.errors import StartupError
 from common.model import hub
-from common.model.families import read_spec
 from common.model.files import CHECKPOINTS, ModelFiles
 from common.model.gguf.file_names import choose_model, model_names
 from common.model.gguf.files import GgufFiles
-from common.model.spec import ModelSpec
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _USUAL_WEIGHTS = ["model*.safetensors"]
@@ -33,8 +31,8 @@ def _local_gguf(path: Path) -> GgufFiles:
     from common.model.gguf.model import read_model
 
     # Links are followed, as `latest.gguf` may move. But a hub snapshot's lead to nameless blobs.
-    while path.is_symlink() and (target := path.parent / path.readlink()).suffix == ".gguf":
-        path = target
+    while path.is_file() and path.is_symlink() and path.readlink().suffix == ".gguf":
+        path = path.parent / path.readlink()
     path = path.parent.resolve() / path.name
     commit = next((part for part in path.parts if _COMMIT.fullmatch(part)), "")
     return GgufFiles(path.parent, commit, gguf=read_model(Disk(), str(path)))
@@ -91,24 +89,12 @@ def _find_on_hub(place: str, tag: str, revision: str | None, *, weights: bool) -
 
 def _find_tokenizer(name: str) -> ModelFiles:
     if not (folder := Path(name).expanduser()).is_dir():
-        if _is_path(name):
+        if _is_path(name) or folder.exists():
             raise StartupError(f"there is no folder at --tokenizer {name}")
         folder = hub.download(name, None, _SMALL_FILES)
     if (files := _local_folder(folder)).tokenizer_json is None:
         raise StartupError(f"--tokenizer {name} has no tokenizer files")
     return files
-
-
-def check_model(
-    model: str, revision: str | None, tokenizer: str | None, quantization: str | None
-) -> tuple[ModelFiles, ModelSpec]:
-    """Finds a model without its weights, and refuses whatever its small files rule out."""
-    from common.model.safetensors.configs import check_quantization  # which brings in numpy
-
-    files = find_model(model, revision, weights=False, tokenizer=tokenizer)
-    spec = read_spec(files.json("config.json"))
-    check_quantization(files, quantization)
-    return files, spec
 
 
 def find_model(

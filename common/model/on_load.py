@@ -49,8 +49,10 @@ class _Changes:
         self, spec: ModelSpec, tensors: Mapping[str, TensorInfo], choice: Choice | None
     ) -> None:
         stored = {key: info.format for key, info in tensors.items() if _is_quantized(info)}
-        if choice and (first := next(iter(stored.values()), None)):
-            raise already_quantized(choice, first.name)
+        if choice and stored:
+            raise already_quantized(
+                choice, ", ".join(sorted({own.name for own in stored.values() if own}))
+            )
         floats = {key for key, info in tensors.items() if info.dtype in FLOAT_TYPES.values()}
         floats |= {key for key, info in tensors.items() if info.format}
         floats = {key for key in floats - stored.keys() if len(tensors[key].shape) > 1}
@@ -89,8 +91,7 @@ def _quantize(key: str, values: NDArray[Any], own: Format) -> Quantized:
             for first in range(0, len(values), step)
         ]
     quantized = unpack(own.name, np.concatenate(blocks))
-    assert quantized.scales is not None
-    if not np.isfinite(quantized.scales).all():
+    if not quantized.is_finite():
         raise StartupError(
             f"{key} has values that are not finite, or too large for {own.name}; "
             "leave --quantization out"

@@ -9,8 +9,10 @@ from common.model import hub
 from common.model.families import read_spec
 from common.model.files import ModelFiles
 from common.model.gguf.files import GgufFiles
+from common.model.lookup import find_model
 from common.model.on_load import Choice, quantize_on_load, tensors_on_load
 from common.model.safetensors.checkpoint import logical_tensors, open_checkpoint
+from common.model.safetensors.configs import check_quantization
 from common.model.spec import ModelSpec
 from common.model.weight_files import TensorInfo, header_info, open_weight_file
 from common.model.weight_names import LLAMA_NAMES
@@ -18,6 +20,18 @@ from common.model.weights import Checkpoint, plain_name
 
 # Where transformers keeps all of a layer's experts in two tensors, and their router's name there.
 _STACKED_EXPERTS = {"model.layers.{0}.mlp": "gate", "model.layers.{0}.block_sparse_moe": "router"}
+
+
+def check_model(
+    model: str, revision: str | None, tokenizer: str | None, quantization: Choice | None
+) -> tuple[ModelFiles, ModelSpec]:
+    """Finds a model without its weights, and refuses whatever its small files rule out."""
+    files = find_model(model, revision, weights=False, tokenizer=tokenizer)
+    spec = read_spec(files.json("config.json"))
+    check_quantization(files, quantization)
+    if quantization and isinstance(files, GgufFiles):
+        describe_weights(model, files, quantization)  # its header says what it is already
+    return files, spec
 
 
 def open_weights(

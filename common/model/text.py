@@ -47,10 +47,15 @@ def text_digests(files: ModelFiles, spec: ModelSpec) -> dict[str, str]:
     if files.tokenizer_json is None:
         return {}
     try:
-        vocabulary = _vocabulary(json.loads(files.tokenizer_json), spec.vocab_size)
+        vocabulary = _vocabulary(tokenizer := json.loads(files.tokenizer_json), spec.vocab_size)
     except (LookupError, TypeError, ValueError) as error:
         path = files.text_files.location / "tokenizer.json"
         raise StartupError(f"cannot read {path}: {error}; fetch it again") from None
+    if files.tokenizer and (size := len(tokenizer["model"]["vocab"])) > spec.vocab_size:
+        raise StartupError(
+            f"--tokenizer has {size:,} tokens, and this model only {spec.vocab_size:,}; name the "
+            "model that it was made from"
+        )
     return {
         "vocabulary": _digest(vocabulary),
         "chat_template": _digest(_chat_template(files.text_files)),

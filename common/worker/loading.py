@@ -32,7 +32,8 @@ from common.machine.limits import available_memory, usable_cores
 from common.machine.sizes import format_size
 from common.model.families import read_spec
 from common.model.files import ModelFiles
-from common.model.lookup import check_model, find_model
+from common.model.lookup import find_model
+from common.model.opening import check_model
 from common.model.plans import choose_grid
 from common.model.quantization.formats import Format
 from common.model.shards import Grid, Shard

@@ -18,6 +18,7 @@ from common.model.gguf.directories import LocalFile
 from common.model.gguf.header import read_header
 from common.model.gguf.weights import GgufFile
 from common.model.lookup import find_model
+from tests.engine.decoders import load_decoder
 from tests.quantization.gguf_models import Tensor, tiny_gguf
 
 HUGE = struct.pack("<Q", 2**62)
@@ -148,6 +149,15 @@ def test_what_would_be_served_wrongly_is_refused_by_name(tmp_path, family, chang
         changed.pop(key) if value is None else changed.update({key: value})
     with pytest.raises(StartupError, match=f"model.gguf.*{cause}"):
         found(file.write(tmp_path / "model.gguf"))
+
+
+@pytest.mark.parametrize(("kind", "at"), [("Q8_0", 0), ("Q4_1", 1), ("F16", 5)])
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_scale_or_weight_that_is_not_finite_is_refused_at_start(tmp_path, kind, at, value):
+    file = tiny_gguf("llama", (kind,), num_hidden_layers=1).text
+    file.tensors["blk.0.ffn_up.weight"].data.view(np.float16)[7, at] = value
+    with pytest.raises(StartupError, match=r"model\.gguf is damaged: .*up_proj.* not finite"):
+        load_decoder(file.write(tmp_path / "model.gguf"))
 
 
 def test_an_unknown_option_that_is_off_is_accepted(tmp_path):

@@ -139,6 +139,23 @@ def test_the_tokenizer_flag_replaces_one_that_cannot_be_rebuilt(tmp_path, tokeni
         served(path, tokenizer=str(tmp_path))
 
 
+def test_a_tokenizer_with_more_tokens_than_the_model_is_refused(tmp_path, tokenizer):
+    folder = save_tiny_llama(tmp_path / "model", vocab_size=200, bos_token_id=1, eos_token_id=2)
+    with pytest.raises(StartupError, match="--tokenizer has 256 tokens, and this model only 200"):
+        served(folder, tokenizer=tokenizer)
+
+
+def test_a_link_to_itself_is_refused(tmp_path):
+    (tmp_path / "loop.gguf").symlink_to("loop.gguf")
+    with pytest.raises(StartupError, match=r"loop\.gguf"):
+        find_model(f"{tmp_path}:loop.gguf", None, weights=False)
+
+
+def test_a_quantised_file_is_refused_for_quantising_before_its_download(hub, repository):
+    with hub(repository), pytest.raises(StartupError, match=r"quantised already \(Q8_0\)"):
+        download(ModelSettings("test/open:Q8_0", quantization="q4_0"))
+
+
 def test_the_tokenizer_flag_applies_to_a_folder_too(tmp_path, tokenizer):
     folder = save_tiny_llama(tmp_path / "model")
     plain, replaced = served(folder), served(folder, tokenizer=tokenizer)

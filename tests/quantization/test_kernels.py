@@ -90,7 +90,7 @@ def product(ops, weight, x, outputs, *, activate=False):
 
 def width_for(own):
     """Whole strips and then a short one, which ends inside a group if the format allows that."""
-    return 2 * own.block if own.block >= 256 else 384 if own.block else 341
+    return 2 * own.block if own.block >= 256 else 384 if own.block == 32 else 341
 
 
 @pytest.mark.parametrize("name", FORMATS)

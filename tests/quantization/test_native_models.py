@@ -12,8 +12,8 @@ from common.engine.runner.stored_model import open_model
 from common.engine.selftest.formats import format_digest
 from common.engine.selftest.numerics import model_numerics
 from common.model.families import FAMILIES
-from common.model.lookup import check_model, find_model
-from common.model.opening import describe_weights
+from common.model.lookup import find_model
+from common.model.opening import check_model, describe_weights
 from common.model.quantization.ggml import FORMATS as GGML_FORMATS
 from common.model.shards import Shard
 from common.model.weights import Checkpoint

@@ -252,3 +252,9 @@ print(weights.tensor({NAME!r}, *{SHAPE}).shape, "torch" in sys.modules)
 """
     printed = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
     assert printed == f"{SHAPE} False\n"
+
+
+@pytest.mark.parametrize("file", ["quant_config.json", "hf_quant_config.json"])
+def test_a_file_that_declares_no_quantised_weights_is_ignored(file, tmp_path):
+    (write_checkpoint(tmp_path, {NAME: noise(*SHAPE)}, {}) / file).write_text('{"precision": 16}')
+    assert opened(tmp_path).format(NAME) is None

@@ -162,7 +162,7 @@ class QuantizedLayout:
             for (panels, order), rows in zip(sides, self._read(reader.read, pairs), strict=True):
                 _write_panels(rows, panels[pairs.start : pairs.stop])
                 if rows.order is not None:
-                    order[: len(rows.order)] = rows.order
+                    order[: len(rows.order)], order[len(rows.order) :] = rows.order, -1
         return packed
 
     def _read(self, read: Callable[[int, int], Quantized], pairs: range) -> Sequence[Quantized]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from common.machine.errors import StartupError
 from common.model.gguf.layout import View
 from common.model.gguf.model import GgufModel
 from common.model.quantization.formats import Quantized
@@ -50,6 +51,11 @@ class GgufFile:
         view, info = self._views[key], self.tensors[key]
         start, stop, _ = (rows or slice(None)).indices(info.shape[0])
         data = _stored_rows(view, start, stop)
-        if info.format:
-            return unpack(view.tensor.type_name, data)
-        return data.view(info.dtype).reshape(-1, *info.shape[1:])
+        if not info.format:
+            return data.view(info.dtype).reshape(-1, *info.shape[1:])
+        if not (matrix := unpack(view.tensor.type_name, data)).is_finite():
+            raise StartupError(
+                f"{view.tensor.source.name} is damaged: {key} has values that are not finite; "
+                "fetch it again"
+            )
+        return matrix

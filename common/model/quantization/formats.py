@@ -75,6 +75,10 @@ class Quantized:
         }
         return replace(parts[0], **joined)
 
+    def is_finite(self) -> bool:
+        floats = self.scales, self.offsets, self.codes if self.format.float_codes else None
+        return all(np.isfinite(own).all() for own in floats if own is not None)
+
     def values(self) -> NDArray[np.float32]:
         """The weights, with their columns in the inputs' order."""
         own, inputs = self.format, self.codes.shape[1]

@@ -13,9 +13,10 @@ def _find_options(files: ModelFiles) -> object:
                 return holder[key]
     # Before transformers knew these methods, their tools wrote files of their own.
     for name in ("quantize_config.json", "quant_config.json"):
-        if options := files.json(name, required=False):
+        if {"bits", "w_bit"} & (options := files.json(name, required=False)).keys():
             return {"quant_method": "awq" if "w_bit" in options else "gptq"} | options
-    if files.json("hf_quant_config.json", required=False):
+    modelopt = files.json("hf_quant_config.json", required=False).get("quantization")
+    if isinstance(modelopt, dict) and modelopt.get("quant_algo"):
         return {"quant_method": "modelopt"}
     return None
 

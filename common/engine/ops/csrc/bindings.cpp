@@ -58,7 +58,7 @@ struct Weight {
       require(2 * static_cast<int>(panels.shape(0)) == view.panels &&
                   panels.shape(1) == format->panel_bytes(view.groups()),
               "panels do not fit their format");
-      const auto is_input = [&](int32_t input) { return 0 <= input && input < steps * kLanes; };
+      const auto is_input = [&](int32_t input) { return -1 <= input && input < steps * kLanes; };
       require(!order || (static_cast<int>(order->size()) == inputs &&
                          std::all_of(order->data(), order->data() + inputs, is_input)),
               "an order must have an input for each column");

@@ -144,8 +144,8 @@ void embed_quantized(const WeightView& table, int token, float scale, bool add, 
         const int column = group * kGroup + i, span = column % kStrip / (4 * dot.kSpanQuads);
         float value = factors.scale[span][lane] * level;
         if (format.offset != Offset::kNone) value += factors.offset[span][lane];
-        float& to = out[side.order ? side.order[column] : column];
-        to = add ? to + value * scale : value * scale;
+        const int input = side.order ? side.order[column] : column;
+        if (input >= 0) out[input] = add ? out[input] + value * scale : value * scale;
       }
     }
   });

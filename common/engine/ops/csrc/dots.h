@@ -76,7 +76,7 @@ STEP Vec load_float16(const void* from) {
 #elif defined(KVRELAY_NEON)
   EACH_PART(vcvt_f32_f16((float16x4_t)load_half_part(from, i)));
 #else
-  // Multiplying corrects the exponent's bias, and normalises a subnormal. Weights are finite.
+  // Multiplying corrects the exponent's bias, and normalises a subnormal. Files are checked to be finite.
   const Vec halves = load_halves(from);
   const Vec size = shift_left(halves & broadcast_word(0x7fff), 13) * broadcast(0x1p112f);
   return size | shift_left(halves & broadcast_word(0x8000), 16);

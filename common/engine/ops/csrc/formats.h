@@ -50,7 +50,8 @@ struct Side {
   const Format* format = nullptr;
   const uint8_t* data = nullptr;
   size_t panel_bytes = 0;
-  const int32_t* order = nullptr;  // the input that each column of codes takes; null for its own
+  // The input that each column of codes takes, or -1 for padding. Null if each takes its own.
+  const int32_t* order = nullptr;
   const uint8_t* panel(int index) const { return data + index / 2 * panel_bytes; }
 };
 

@@ -99,7 +99,9 @@ void prepare_for(Dot, const LinearArgs& args, int side_index, int first_row, int
         }
         Element gathered[kLanes];
         const int32_t* order = side.order + step * kLanes;
-        for (int i = 0; i < kLanes; ++i) gathered[i] = x[order[i] / kLanes * kTileStep + order[i] % kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+          gathered[i] = order[i] < 0 ? 0 : x[order[i] / kLanes * kTileStep + order[i] % kLanes];
+        }
         halves[half] = load_elements(gathered);
       }
       const int within = group % kStripGroups;
