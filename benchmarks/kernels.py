@@ -39,6 +39,7 @@ _AVX512 = ["-DKVRELAY_AVX512", "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx51
 _FLAGS = {
     "avx512": _AVX512,
     "avx512_vnni": _AVX512,
+    "avx512_amx": _AVX512,
     "avx512_bf16": [*_AVX512, "-DKVRELAY_BF16_DOT", "-mavx512bf16"],
     "avx2": ["-DKVRELAY_AVX2", "-mavx2", "-mfma"],
     "neon": ["-DKVRELAY_NEON"],

@@ -54,7 +54,7 @@ def expected_product(x, matrix):
         size = np.abs(x[:, at // 32 * 32 :][:, :32]).max(1, keepdims=True).clip(2.0**-56)
         rounded, step = np.rint(part.astype("d") * (127 / size)), size / 127
         levels = np.array(own.table)[codes] if own.table else codes.astype(int) - own.zero
-        total = fma(rounded @ levels.T, scale * step, total)
+        total = fma((rounded @ levels.T).astype("f") * scale, step, total)
         if own.offset:
             offset = factor(matrix.offsets, own.block, at)
             offset = offset * factor(matrix.sub_offsets, own.sub_block, at)
@@ -96,12 +96,12 @@ def width_for(own):
 @pytest.mark.parametrize("name", FORMATS)
 def test_any_rows_on_any_kernels_give_the_documented_bits(name):
     matrix = noise_matrix(name, FORMATS[name], 70, width := width_for(FORMATS[name]))
-    expected = expected_product(x := inputs_of(19, width), matrix)
+    expected = expected_product(x := inputs_of(43, width), matrix)
     exact = x.astype("d") @ matrix.values().T
     assert np.linalg.norm(expected - exact) < 0.01 * np.linalg.norm(exact)
     for kernels in KERNELS:
         weight = load(ops := native_ops(kernels, 2), matrix)
-        for rows in (1, 2, 3, 5, 6, 7, 8, 9, 19):
+        for rows in (1, 2, 3, 5, 6, 7, 8, 9, 16, 19, 43):
             assert same_bits(product(ops, weight, x[:rows], 70), expected[:rows]), (kernels, rows)
 
 
@@ -110,10 +110,11 @@ def test_the_largest_codes_and_inputs_overflow_nothing(name):
     matrix = noise_matrix(name, own := FORMATS[name], 32, 512 if own.block != 96 else 384)
     ends = [0, (1 << own.bits) - 1, *([7] if own.table else [])]
     codes = np.resize(np.array(ends, np.uint8), 32)[:, None].repeat(matrix.codes.shape[1], 1)
-    matrix, x = replace(matrix, codes=codes), np.ones_like(codes[:2], "f") * np.float32([[1], [-1]])
+    matrix, x = replace(matrix, codes=codes), np.ones_like(codes[:10], "f")
+    x[1::2] = -1
     for kernels in KERNELS:
         weight = load(ops := native_ops(kernels), matrix)
-        for rows in (x[:1], x[1:], x):
+        for rows in (x[:1], x[1:2], x[:2], x):
             assert same_bits(product(ops, weight, rows, 32), expected_product(rows, matrix))
 
 
@@ -179,8 +180,9 @@ class TestPartsOfSeveralFormats:
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(kernels, poison):
-    matrix, x = noise_matrix("w", FORMATS["Q4_0"], 32, 64), inputs_of(3, 64)
+@pytest.mark.parametrize("rows", [3, 19])
+def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(kernels, poison, rows):
+    matrix, x = noise_matrix("w", FORMATS["Q4_0"], 32, 64), inputs_of(rows, 64)
     expected, x[1, 40] = expected_product(x, matrix), poison
     found = product(ops := native_ops(kernels), load(ops, matrix), x, 32)
     assert not np.isfinite(found[1]).any()

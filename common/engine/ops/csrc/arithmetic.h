@@ -8,6 +8,7 @@ namespace {
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23: adding it rounds to an integer
+constexpr uint32_t kRoundingShiftBits = 0x4b400000;
 // A bf16 value below 2^kMinExponent becomes zero. No product or sum of larger values can be
 // subnormal, and subnormals are where processors disagree. Weights are packed with the same rule.
 constexpr int kMinExponent = -56;

@@ -4,12 +4,15 @@
 
 #if defined(__linux__)
 #include <sys/auxv.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace kvrelay {
 
 extern const Kernels portable_kernels, portable_float32_kernels, avx2_kernels, avx512_kernels,
     avx512_vnni_kernels, avx512_bf16_kernels, neon_kernels, neon_dot_kernels;
+const Kernels& avx512_amx_kernels();
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
@@ -19,6 +22,13 @@ std::vector<const Kernels*> runnable_kernels() {
     found.push_back(&avx512_kernels);
 #if defined(KVRELAY_HAS_AVX512_VNNI)
     if (__builtin_cpu_supports("avx512vnni")) found.insert(found.begin(), &avx512_vnni_kernels);
+#endif
+#if defined(KVRELAY_HAS_AVX512_AMX)
+    // A process must ask Linux for the tile registers. It refuses if the processor has none.
+    constexpr int kRequestPermission = 0x1023, kTileData = 18;
+    if (__builtin_cpu_supports("avx512vnni") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) {
+      found.insert(found.begin(), &avx512_amx_kernels());
+    }
 #endif
 #if defined(KVRELAY_HAS_AVX512_BF16)
     // vdpbf16ps is meant to double the rate on AMD; on Intel two FMAs are no slower.

@@ -13,10 +13,10 @@ namespace kvrelay {
 
 extern const Kernels TABLE(KVRELAY_ISA);
 const Kernels TABLE(KVRELAY_ISA) = {
-    NAME(KVRELAY_ISA), kTileRows, kCompressedRows, sizeof(Element), embed, norm, norm_head,
+    NAME(KVRELAY_ISA), kTileRows, kTileRows, kCompressedRows, sizeof(Element), embed, norm, norm_head,
     copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>, embed_quantized,
-    input_bytes, prepare_inputs, linear_quantized, linear_quantized_row, rope_and_store, attend,
-    attend_segment, merge_segments, max_logit, exp_logits,
+    input_bytes, prepare_inputs, linear_quantized<multiply_panels>, linear_quantized_row,
+    rope_and_store, attend, attend_segment, merge_segments, max_logit, exp_logits,
 };
 
 }  // namespace kvrelay

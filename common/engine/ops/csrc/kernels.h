@@ -113,7 +113,7 @@ constexpr int value_index(int slot, int d) {
   return d / kLanes * 2 * kSquareWords + (slot / 2 * kLanes + d % kLanes) * 2 + slot % 2;
 }
 
-constexpr int kMostBandRows = 264;  // in one call of `linear_quantized`; whole tiles on every ISA
+constexpr int kMostBandRows = 264;  // in one call of `linear_quantized`, with its padding
 
 enum class Finish { kStore, kAdd, kActivate };
 
@@ -163,7 +163,7 @@ struct alignas(64) Partial {
 
 struct Kernels {
   const char* name;
-  int tile_rows, compressed_rows, operand_bytes;
+  int tile_rows, quantized_tile_rows, compressed_rows, operand_bytes;
   // Writes the token's row times `scale` to `out`, or adds it.
   void (*embed)(const WeightView& table, int token, float scale, bool add, float* out);
   // Computes a layer norm if there is a `bias`, and otherwise an RMS norm.
@@ -181,8 +181,10 @@ struct Kernels {
   void (*embed_quantized)(const WeightView& table, int token, float scale, bool add, float* out);
   // The room that `prepare_inputs` needs to fill one side's `inputs`, for all of a product's rows.
   size_t (*input_bytes)(const Format&, int groups, int rows);
+  // The rows are those of one of the operand's tiles.
   void (*prepare_inputs)(const LinearArgs&, int side, int row, int end_row);
   // `linear` on a pair of quantised panels, for a product of several rows whose inputs are prepared.
+  // `row` is a multiple of quantized_tile_rows.
   void (*linear_quantized)(const LinearArgs&, int row, int end_row, int panel);
   // The same for a product of one row, and the pairs of panels that begin at `first` and `second`.
   // Those may be the same.

@@ -19,7 +19,8 @@ int distinct_sides(const WeightView& weight) {
 // The rows are cut into equal bands, each of which is multiplied by all the panels in turn.
 int band_rows(const Kernels& kernels, const LinearArgs& args) {
   const WeightView& weight = args.weight;
-  const int tile = kernels.tile_rows, tiles = divide_up(args.rows, tile);
+  const int tile = weight.is_quantized() ? kernels.quantized_tile_rows : kernels.tile_rows;
+  const int tiles = divide_up(args.rows, tile);
   if (tiles <= kLeastTiles) return tiles * tile;
   int most = kInputBytesPerTask / (tile * weight.steps * kLanes * kernels.operand_bytes);
   if (weight.is_quantized()) {

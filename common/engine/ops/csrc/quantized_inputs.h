@@ -25,10 +25,11 @@ struct InputGroup<FloatDot> {
 };
 
 INLINE int padded_rows(int rows) { return rows == 1 ? 1 : (rows + kTileRows - 1) / kTileRows * kTileRows; }
+INLINE int padded_groups(int groups) { return (groups + kStripGroups - 1) / kStripGroups * kStripGroups; }
 
 size_t input_bytes(const Format& format, int groups, int rows) {
   const size_t bytes = with_kernel(format, [](auto, auto dot) { return sizeof(InputGroup<decltype(dot)>); });
-  return bytes * padded_rows(rows) * ((groups + kStripGroups - 1) / kStripGroups * kStripGroups);
+  return bytes * padded_rows(rows) * padded_groups(groups);
 }
 
 typedef int32_t IntQuad __attribute__((vector_size(16)));
@@ -39,6 +40,8 @@ INLINE IntQuad sum_quads(Vec v) {
   return (quads[0] + quads[2]) + (quads[1] + quads[3]);
 }
 
+constexpr int kLeastSizeBits = (127 + kMinExponent) << 23;  // so that a group of zeros has a scale
+
 // The largest magnitude. It is found among the bits, so that a NaN wins and reaches the product.
 INLINE float largest_size(const Vec (&halves)[2]) {
   const Vec mask = broadcast_word(0x7fffffff), first = halves[0] & mask, second = halves[1] & mask;
@@ -48,10 +51,14 @@ INLINE float largest_size(const Vec (&halves)[2]) {
   IntQuad best = larger(larger(quads[0], quads[2]), larger(quads[1], quads[3]));
   best = larger(best, IntQuad{best[2], best[3], best[0], best[1]});
   best = larger(best, IntQuad{best[1], best[0], best[3], best[2]});
-  best = larger(best, ((127 + kMinExponent) << 23) + IntQuad{});
+  best = larger(best, kLeastSizeBits + IntQuad{});
   float size;
   std::memcpy(&size, &best, sizeof size);
   return size;
+}
+
+INLINE Vec round_to_ints(Vec x, float gain) {
+  return add_words(fma(x, broadcast(gain), broadcast(kRoundingShift)), broadcast_word(-kRoundingShiftBits));
 }
 
 template <class Dot>
@@ -60,8 +67,7 @@ INLINE void round_group(const Vec (&halves)[2], int zero, InputGroup<Dot>& out) 
   out.scale = size / 127;
   IntQuad by_byte[2];
   UNROLL for (int half = 0; half < 2; ++half) {
-    const Vec shifted = fma(halves[half], broadcast(127 / size), broadcast(kRoundingShift));
-    const Vec codes = add_words(shifted, broadcast_word(-0x4b400000));  // kRoundingShift's bits
+    const Vec codes = round_to_ints(halves[half], 127 / size);
     by_byte[half] = sum_quads(codes);
     store_inputs<Dot::kWords>(out.words + half * 4 * Dot::kWords, codes);
   }
@@ -81,6 +87,26 @@ INLINE void round_group(const Vec (&halves)[2], int, InputGroup<FloatDot>& out) 
   store(out.words, halves[0]), store(out.words + kLanes, halves[1]);
 }
 
+__attribute__((noinline)) Vec gather(const Element* x, const int32_t* order) {
+  Element gathered[kLanes];
+  for (int i = 0; i < kLanes; ++i) {
+    gathered[i] = order[i] < 0 ? 0 : x[order[i] / kLanes * kTileStep + order[i] % kLanes];
+  }
+  return load_elements(gathered);
+}
+
+// Loads a group of an operand's row, in the order of the weights' columns.
+INLINE void load_group(const Element* x, int steps, const int32_t* order, int group, Vec (&halves)[2]) {
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int step = 2 * group + half;
+    if (order) {
+      halves[half] = gather(x, order + step * kLanes);
+    } else {
+      halves[half] = step < steps ? load_elements(x + step * kTileStep) : broadcast(0);
+    }
+  }
+}
+
 template <class Dot>
 void prepare_for(Dot, const LinearArgs& args, int side_index, int first_row, int end_row) {
   const Side& side = args.weight.sides[side_index];
@@ -91,19 +117,7 @@ void prepare_for(Dot, const LinearArgs& args, int side_index, int first_row, int
     out += (row - row % kTileRows) * kStripGroups + row % kTileRows;
     for (int group = 0; 2 * group < steps; ++group) {
       Vec halves[2];
-      UNROLL for (int half = 0; half < 2; ++half) {
-        const int step = 2 * group + half;
-        if (!side.order) {
-          halves[half] = step < steps ? load_elements(x + step * kTileStep) : broadcast(0);
-          continue;
-        }
-        Element gathered[kLanes];
-        const int32_t* order = side.order + step * kLanes;
-        for (int i = 0; i < kLanes; ++i) {
-          gathered[i] = order[i] < 0 ? 0 : x[order[i] / kLanes * kTileStep + order[i] % kLanes];
-        }
-        halves[half] = load_elements(gathered);
-      }
+      load_group(x, steps, side.order, group, halves);
       const int within = group % kStripGroups;
       round_group(halves, side.format->zero, out[(group - within) * rows + within * tile]);
     }

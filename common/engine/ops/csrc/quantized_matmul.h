@@ -107,12 +107,13 @@ void multiply_panels(const LinearArgs& args, int row, int rows, int panel, int p
   });
 }
 
+template <auto MultiplyPanels>
 void linear_quantized(const LinearArgs& args, int row, int end_row, int panel) {
   alignas(64) float tiles[kMostBandRows * 2 * kLanes], odd_tiles[kMostBandRows * 2 * kLanes];
   const int rows = end_row - row;
   const bool alike = args.weight.sides_are_alike();
-  multiply_panels(args, row, rows, panel, alike ? 2 : 1, tiles);
-  if (!alike) multiply_panels(args, row, rows, panel + 1, 1, odd_tiles);
+  MultiplyPanels(args, row, rows, panel, alike ? 2 : 1, tiles);
+  if (!alike) MultiplyPanels(args, row, rows, panel + 1, 1, odd_tiles);
   for (int done = 0; done < rows; done += kTileRows) {
     float* tile = tiles + 2 * done * kLanes;
     if (!alike) std::memcpy(tile + kTileStep, odd_tiles + 2 * done * kLanes, sizeof(float) * kTileStep);

@@ -1,8 +1,8 @@
 // The arithmetic of a quantised product, which every kernel shares.
 //
-// An output is a sum over spans, in rising order. A span's dot product is an exact integer, and it
-// is added by one FMA, with the product of the weights' scale and the inputs'. A format with offsets
-// adds a second. So the bits do not depend on the rows, the tiles or the instruction set.
+// An output is a sum over spans, in rising order. A span's dot product is an exact integer. It is
+// multiplied by the weights' scale, and then added by one FMA with the inputs' scale. A format with
+// offsets adds a second. So the bits do not depend on the rows, the tiles or the instruction set.
 #pragma once
 
 #include "quantized_inputs.h"
@@ -58,7 +58,7 @@ INLINE void add_span(const InputGroup<Dot>* x, Weights weights, int span, const 
       if constexpr (kFloats) {
         total = fma(dots[r][c], scale, total);
       } else {
-        total = fma(to_floats(dots[r][c]), scale * broadcast(x[r].scale), total);
+        total = fma(to_floats(dots[r][c]) * scale, broadcast(x[r].scale), total);
         if (has_offset) total = fma(load(factors[c].offset[factor]), broadcast(x[r].sums[span]), total);
       }
       store(totals(c, r), total);
