@@ -86,11 +86,10 @@ def download(
     model: str, revision: str | None, patterns: list[str], *, nested: bool = False
 ) -> Path:
     """Returns the snapshot's folder. Unless `nested`, patterns match nothing in subfolders."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
 
-    logging.getLogger(snapshot_download.__module__).addFilter(_matched_something)
-    with _explaining_errors(model, revision):
-        snapshot = Path(
+    def fetch(revision: str | None) -> Path:
+        return Path(
             snapshot_download(
                 model,
                 revision=revision,
@@ -99,6 +98,20 @@ def download(
                 tqdm_class=_bars_only_for_downloads(),
             )
         )
+
+    logging.getLogger(snapshot_download.__module__).addFilter(_matched_something)
+    with _explaining_errors(model, revision):
+        try:
+            snapshot = fetch(revision)
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
+                raise
+            # A mirror's model info can name a commit that it no longer has. A file's is current.
+            config = hf_hub_download(
+                model, "config.json", revision=revision, tqdm_class=_bars_only_for_downloads()
+            )
+            snapshot = fetch(Path(config).parent.name)
     with suppress(OSError):  # offline, the client finds a snapshot only if its folder exists
         snapshot.mkdir(parents=True, exist_ok=True)
     return snapshot

@@ -16,10 +16,11 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 @contextmanager
-def mock_hub(folder, host=HOST, *, sent=None, ranges=True):
+def mock_hub(folder, host=HOST, *, sent=None, ranges=True, reported=COMMIT):
     """Serves `folder` as test/open, and as test/gated without access. Yields its URL.
 
     Of the files in subfolders, it serves only GGUF. `sent` is a Counter of each file's bytes sent.
+    `reported` is the commit that the model info names.
     """
     paths = (path for path in (*folder.iterdir(), *folder.glob("*/*.gguf")) if path.is_file())
     files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
@@ -33,8 +34,10 @@ def mock_hub(folder, host=HOST, *, sent=None, ranges=True):
             case ["api", "models", "test", "open" | "gated" as name, "revision", revision]:
                 if revision not in ("main", COMMIT):
                     return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-                return as_json({"id": f"test/{name}", "sha": COMMIT})
-            case ["api", "models", "test", "open" | "gated", "tree", _]:
+                return as_json({"id": f"test/{name}", "sha": reported})
+            case ["api", "models", "test", "open" | "gated", "tree", commit]:
+                if commit != COMMIT:
+                    return 404, {}, b""
                 return as_json(
                     [
                         {"type": "file", "path": name, "size": len(data), "oid": etags[name]}

@@ -220,6 +220,15 @@ def test_headers_on_the_hub_describe_the_same_model_as_the_file(hub, repository,
     assert np.max(remote[0].mixers[0].rope.scaling.divisors) == pytest.approx(8)
 
 
+def test_a_mirror_whose_model_info_is_stale_serves_its_current_commit(hub, tiny_model, monkeypatch):
+    with hub(tiny_model, reported="0" * 40):
+        files = find_model("test/open", None, weights=True)
+    assert files.revision == COMMIT
+    assert files.has_weights()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_model("test/open", None, weights=True).folder == files.folder
+
+
 def test_download_fetches_one_models_parts_and_its_projector(hub, repository, capsys, monkeypatch):
     with hub(repository) as sent:
         download(ModelSettings("test/open"))
