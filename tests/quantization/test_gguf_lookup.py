@@ -220,8 +220,9 @@ def test_headers_on_the_hub_describe_the_same_model_as_the_file(hub, repository,
     assert np.max(remote[0].mixers[0].rope.scaling.divisors) == pytest.approx(8)
 
 
-def test_a_mirror_whose_model_info_is_stale_serves_its_current_commit(hub, tiny_model, monkeypatch):
-    with hub(tiny_model, reported="0" * 40):
+def test_a_mirror_whose_model_info_is_stale_serves_its_current_commit(hub, tmp_path, monkeypatch):
+    save_tiny_llama(tmp_path / "model")
+    with hub(tmp_path / "model", reported="0" * 40):
         files = find_model("test/open", None, weights=True)
     assert files.revision == COMMIT
     assert files.has_weights()

@@ -101,7 +101,7 @@ def test_any_rows_on_any_kernels_give_the_documented_bits(name):
     assert np.linalg.norm(expected - exact) < 0.01 * np.linalg.norm(exact)
     for kernels in KERNELS:
         weight = load(ops := native_ops(kernels, 2), matrix)
-        for rows in (1, 2, 3, 5, 6, 7, 8, 9, 16, 19, 43):
+        for rows in (1, 2, 3, 5, 6, 7, 8, 9, 16, 19, 32, 35, 43):
             assert same_bits(product(ops, weight, x[:rows], 70), expected[:rows]), (kernels, rows)
 
 
@@ -110,7 +110,7 @@ def test_the_largest_codes_and_inputs_overflow_nothing(name):
     matrix = noise_matrix(name, own := FORMATS[name], 32, 512 if own.block != 96 else 384)
     ends = [0, (1 << own.bits) - 1, *([7] if own.table else [])]
     codes = np.resize(np.array(ends, np.uint8), 32)[:, None].repeat(matrix.codes.shape[1], 1)
-    matrix, x = replace(matrix, codes=codes), np.ones_like(codes[:10], "f")
+    matrix, x = replace(matrix, codes=codes), np.ones_like(codes, "f")
     x[1::2] = -1
     for kernels in KERNELS:
         weight = load(ops := native_ops(kernels), matrix)
@@ -148,7 +148,7 @@ def test_more_rows_than_one_band_change_no_bit(kernels, rows):
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 9, 41])
 class TestPartsOfSeveralFormats:
     def parts(self, *names, outputs=32):
         return [noise_matrix(str(at), FORMATS[name], outputs, 256) for at, name in enumerate(names)]
@@ -180,7 +180,7 @@ class TestPartsOfSeveralFormats:
 
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-@pytest.mark.parametrize("rows", [3, 19])
+@pytest.mark.parametrize("rows", [3, 19, 35])
 def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(kernels, poison, rows):
     matrix, x = noise_matrix("w", FORMATS["Q4_0"], 32, 64), inputs_of(rows, 64)
     expected, x[1, 40] = expected_product(x, matrix), poison

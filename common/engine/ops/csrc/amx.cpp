@@ -25,29 +25,24 @@ void configure_tiles(int span) {
   if (std::memcmp(&wanted, &found, sizeof found)) asm volatile("ldtilecfg %0" : : "m"(wanted));
 }
 
-// GCC's intrinsics for these do not tell it that they touch memory.
-template <int Tile>
-INLINE void start_dots(const int8_t* inputs, const uint32_t* weights) {
-  asm volatile(
-      "tileloadd (%0,%1), %%tmm%c5\n\t"
-      "tileloadd (%2,%3), %%tmm%c6\n\t"
-      "tilezero %%tmm%c4\n\t"
-      "tdpbssd %%tmm%c6, %%tmm%c5, %%tmm%c4"
-      :
-      : "r"(inputs), "r"(long{kGroup}), "r"(weights), "r"(64L), "i"(Tile),
-        "i"(kInputTile + Tile % 2), "i"(kWeightTile + Tile % 2)
-      : "memory");
+// GCC's intrinsics for tiles do not tell it that they touch memory. `tile` must become a constant.
+INLINE void start_dots(int tile, const int8_t* inputs, const uint32_t* weights) {
+#define START(dots, x, w)                                                            \
+  asm volatile("tileloadd (%0,%1), %%tmm" #x "\n\ttileloadd (%2,%3), %%tmm" #w "\n\t" \
+               "tilezero %%tmm" #dots "\n\ttdpbssd %%tmm" #w ", %%tmm" #x ", %%tmm" #dots \
+               : : "r"(inputs), "r"(long{kGroup}), "r"(weights), "r"(64L) : "memory")
+  if (tile == 0) START(0, 4, 6);
+  if (tile == 1) START(1, 5, 7);
+  if (tile == 2) START(2, 4, 6);
+  if (tile == 3) START(3, 5, 7);
 }
 
-template <int Tile>
-INLINE void store_dots(int32_t (&dots)[kAmxRows][kLanes]) {
-  asm volatile("tilestored %%tmm%c2, (%0,%1)" : : "r"(dots), "r"(64L), "i"(Tile) : "memory");
-}
-
-template <class Visit>
-INLINE void for_each_in_flight(Visit visit) {
-  visit(std::integral_constant<int, 0>{}), visit(std::integral_constant<int, 1>{});
-  visit(std::integral_constant<int, 2>{}), visit(std::integral_constant<int, 3>{});
+INLINE void store_dots(int tile, void* to) {
+#define STORE(dots) asm volatile("tilestored %%tmm" #dots ", (%0,%1)" : : "r"(to), "r"(64L) : "memory")
+  if (tile == 0) STORE(0);
+  if (tile == 1) STORE(1);
+  if (tile == 2) STORE(2);
+  if (tile == 3) STORE(3);
 }
 
 // A strip of one panel: its signed levels, as quads, and their factors.
@@ -88,40 +83,52 @@ struct StripWork {
   float* totals;
 };
 
-// AMX runs two turns of kInFlight spans ahead of the floats, since its results are slow to come.
+// Where AMX has got to. It runs two turns of kInFlight spans ahead of the floats, since its results
+// are slow to come.
+template <int Span>
+struct Lead {
+  const InputTile* x;
+  const Levels* levels;
+  int tiles, panels, spans;
+  int panel = 0, first = 0;
+
+  INLINE void start(int at) const {
+    constexpr unsigned kSpans = kGroup / Span;
+    if (tiles <= 0) return;
+    const int8_t* inputs = x[first / kSpans + at / kSpans].codes[0] + at % kSpans * Span;
+    start_dots(at, inputs, levels[panel].quads[first * (Span / 4)] + at * (Span / 4) * kLanes);
+  }
+  INLINE void next_turn() {
+    if ((first += kInFlight) < spans) return;
+    first = 0;
+    if (++panel == panels) panel = 0, x += kStripGroups, --tiles;
+  }
+};
+
 template <int Span, bool HasOffset, bool ShortScale>
-__attribute__((noinline)) void multiply_tiles(const StripWork work) {
-  constexpr int kSpans = kGroup / Span;
+__attribute__((noinline)) void multiply_tiles(const StripWork& work) {
+  constexpr unsigned kSpans = kGroup / Span;
+  const int spans = work.spans, lines = work.lines;
   alignas(64) int32_t dots[kInFlight][kAmxRows][kLanes];
-  const InputTile* const end = work.x + work.tiles * kStripGroups;
-  const InputTile* lead_x = work.x;
-  int lead_panel = 0, lead_span = 0;
-  const auto start = [&](auto at) __attribute__((always_inline)) {
-    if (lead_x == end) return;
-    start_dots<at>(lead_x[lead_span / kSpans + at / kSpans].codes[0] + at % kSpans * Span,
-                   work.levels[lead_panel].quads[(lead_span + at) * (Span / 4)]);
-    if (at + 1 < kInFlight || (lead_span += kInFlight) < work.spans) return;
-    lead_span = 0;
-    if (++lead_panel == work.panels) lead_panel = 0, lead_x += kStripGroups;
-  };
-  const auto advance = [&](auto at) __attribute__((always_inline)) { store_dots<at>(dots[at]), start(at); };
-  for_each_in_flight(start);
-  for_each_in_flight(advance);
+  Lead<Span> lead{work.x, work.levels, work.tiles, work.panels, spans};
+  UNROLL for (int at = 0; at < kInFlight; ++at) lead.start(at);
+  lead.next_turn();
+  UNROLL for (int at = 0; at < kInFlight; ++at) store_dots(at, dots[at]), lead.start(at);
 
   for (int tile = 0; tile < work.tiles; ++tile) {
     const InputTile* x = work.x + tile * kStripGroups;
     for (int panel = 0; panel < work.panels; ++panel) {
       const Factors& factors = work.levels[panel].factors;
-      const uint8_t* fetched = work.next[panel] + tile * work.spans * work.lines * 64;
-      const auto total_at = [&](int r) {
-        return work.totals + (4 * tile + r / kTileRows * 2 + panel) * kTileStep + r % kTileRows * kLanes;
-      };
+      const uint8_t* fetched = work.next[panel] + tile * spans * lines * 64;
+      float* const kept = work.totals + (4 * tile + panel) * kTileStep;
+      const auto place = [](int r) { return r / kTileRows * 2 * kTileStep + r % kTileRows * kLanes; };
       Vec totals[kAmxRows];
-      UNROLL for (int r = 0; r < kAmxRows; ++r) totals[r] = load(total_at(r));
-      for (int first = 0; first < work.spans; first += kInFlight) {
-        for_each_in_flight([&](auto at) __attribute__((always_inline)) {
-          if (first + at < work.spans) {
-            for (int line = 0; line < work.lines; ++line, fetched += 64) __builtin_prefetch(fetched, 0, 2);
+      UNROLL for (int r = 0; r < kAmxRows; ++r) totals[r] = load(kept + place(r));
+      for (int first = 0; first < spans; first += kInFlight) {
+        lead.next_turn();
+        UNROLL for (int at = 0; at < kInFlight; ++at) {
+          if (first + at < spans) {
+            for (int line = 0; line < lines; ++line, fetched += 64) __builtin_prefetch(fetched, 0, 2);
             const InputTile& inputs = x[first / kSpans + at / kSpans];
             const Vec scale = load(factors.scale[first + at]), offset = load(factors.offset[first + at]);
             UNROLL for (int r = 0; r < kAmxRows; ++r) {
@@ -129,10 +136,10 @@ __attribute__((noinline)) void multiply_tiles(const StripWork work) {
               if (HasOffset) totals[r] = fma(offset, broadcast(inputs.sums[at % kSpans][r]), totals[r]);
             }
           }
-          advance(at);
-        });
+          store_dots(at, dots[at]), lead.start(at);
+        }
       }
-      UNROLL for (int r = 0; r < kAmxRows; ++r) store(total_at(r), totals[r]);
+      UNROLL for (int r = 0; r < kAmxRows; ++r) store(kept + place(r), totals[r]);
     }
   }
 }
@@ -168,10 +175,10 @@ void multiply_panels_with_amx(const LinearArgs& args, int row, int rows, int pan
   }
 }
 
-// Sixteen rows cost AMX what about seven cost VNNI.
+// With fewer rows, filling AMX's pipeline for each strip costs more than it saves.
 bool suits_amx(const LinearArgs& args) {
   const auto has_integers = [&](int side) { return args.weight.sides[side].format->float_codes == FloatType::kNone; };
-  return args.rows > kTileRows && has_integers(0) && has_integers(1);
+  return args.rows >= 2 * kAmxRows && has_integers(0) && has_integers(1);
 }
 
 }  // namespace

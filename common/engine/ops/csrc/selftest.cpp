@@ -122,7 +122,7 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
 
 // Looks rows up in a weight of random bytes, and multiplies by it.
 uint64_t digest_of(const Kernels& kernels, int threads, const Format& format) {
-  constexpr int kOutputs = 96, kInputs = 608, kGroups = kInputs / kGroup, kRows = 21;
+  constexpr int kOutputs = 96, kInputs = 608, kGroups = kInputs / kGroup, kRows = 37;
   Noise noise;
   const size_t panel_bytes = format.panel_bytes(kGroups);
   const size_t strip_bytes = format.panel_bytes(kStripGroups);
@@ -144,7 +144,7 @@ uint64_t digest_of(const Kernels& kernels, int threads, const Format& format) {
   stream.embed(weight, {5, 90}, 1, false, x);
   stream.to_operand(x, operand, kRows);
   Digest digest;
-  for (int rows : {1, 2, 3, 5, 7, kRows}) {
+  for (int rows : {1, 2, 3, 5, 7, 21, kRows}) {
     stream.linear(operand, weight, out, rows, Finish::kStore);
     stream.run();
     require(std::isfinite(out.view.data[0]) && out.view.data[0] != 0, "a product is not a number");
