@@ -78,7 +78,7 @@ struct StripWork {
   const InputTile* x;
   const Levels* levels;
   int tiles, panels, spans;
-  const uint8_t* next[2];  // the panels' next strips, of which each span prefetches `lines`
+  const uint8_t* next[2];  // each span prefetches `lines` of each panel from here
   int lines;
   float* totals;
 };
@@ -166,7 +166,7 @@ void multiply_panels_with_amx(const LinearArgs& args, int row, int rows, int pan
     for (int c = 0; c < panels; ++c) {
       const uint8_t* strip = sides[c].panel(panel) + first / kStripGroups * strip_bytes;
       unpack(format, strip, groups, levels[c]);
-      work.next[c] = strip + format.header_bytes + groups * format.bits * 64;
+      work.next[c] = strip + format.header_bytes + groups * format.bits * 64 + kPrefetchLead;
     }
     work.spans = groups * kGroup / format.span;
     work.lines = (strip_bytes / 64 + work.spans * work.tiles - 1) / (work.spans * work.tiles);

@@ -27,8 +27,7 @@ __attribute__((noinline)) void unpack(const Format& format, const uint8_t* strip
   }
 }
 
-// With each group, it also prefetches `lines` of the strips that come `next`, so that memory is
-// never idle.
+// With each group, it also prefetches `lines` of each panel from `next`, so that memory is never idle.
 template <class Dot, bool HasOffset, int Rows, int Width = kQuantizedWidth>
 __attribute__((noinline)) void multiply_strip(const InputGroup<Dot>* x, int groups,
                                               const Unpacked<Dot>* unpacked, const Factors* factors,
@@ -86,7 +85,7 @@ void multiply_band(const LinearArgs& args, int row, int rows, int panel, int pan
         const Side& side = sides[smaller(column + c, panels - 1)];
         const uint8_t* strip = side.panel(panel) + first / kStripGroups * strip_bytes;
         unpack(format, strip, groups, factors[c], unpacked[c]);
-        next[c] = strip + format.header_bytes + groups * format.bits * 64;
+        next[c] = strip + format.header_bytes + groups * format.bits * 64 + kPrefetchLead;
       }
       const uint8_t* const end = next[0] + strip_bytes;
       for (int tile = 0; tile < count; ++tile) {

@@ -10,8 +10,7 @@ namespace {
 constexpr int kStreams = 4;  // panels read at once, since fewer keep too few requests in flight
 
 INLINE void prefetch_ahead(const uint8_t* at, int bytes) {
-  constexpr int kLeadBytes = 1024;
-  for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + kLeadBytes + line, 0, 2);
+  for (int line = 0; line < bytes; line += 64) __builtin_prefetch(at + kPrefetchLead + line, 0, 2);
 }
 
 // The `panels` must be of one format.

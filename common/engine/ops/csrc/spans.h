@@ -10,6 +10,9 @@
 namespace kvrelay {
 namespace {
 
+// Prefetches run this many bytes ahead of the weights that are needed next, to hide memory's latency.
+constexpr int kPrefetchLead = 3072;
+
 // Adds the products of one chain of a group's words to `sums`, which it also starts.
 // `weights(column, word)` gives the group's weights as Dot takes them.
 template <class Dot, bool FromZero, int Rows, int Width, class Weights>
