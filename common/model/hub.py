@@ -6,6 +6,7 @@ need it.
 
 import hashlib
 import logging
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -82,36 +83,41 @@ def _matched_something(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("No files matched")
 
 
+def _current_commit(model: str, revision: str | None) -> str | None:
+    """The commit that files come from. A mirror's model info can name one that it no longer lists.
+
+    If there is no answer, this returns `revision`, and the download uses the cache or says why not.
+    """
+    from huggingface_hub import file_exists, hf_hub_download
+
+    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+        return revision
+    with suppress(Exception):  # the network's errors come from several libraries
+        # Asking first avoids the download's slow retries when the hub cannot be reached.
+        if file_exists(model, "config.json", revision=revision):
+            bars = _bars_only_for_downloads()
+            config = hf_hub_download(model, "config.json", revision=revision, tqdm_class=bars)
+            return Path(config).parent.name
+    return revision
+
+
 def download(
     model: str, revision: str | None, patterns: list[str], *, nested: bool = False
 ) -> Path:
     """Returns the snapshot's folder. Unless `nested`, patterns match nothing in subfolders."""
-    from huggingface_hub import errors, hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
-    def fetch(revision: str | None) -> Path:
-        return Path(
+    logging.getLogger(snapshot_download.__module__).addFilter(_matched_something)
+    with _explaining_errors(model, revision):
+        snapshot = Path(
             snapshot_download(
                 model,
-                revision=revision,
+                revision=_current_commit(model, revision),
                 allow_patterns=patterns,
                 ignore_patterns=None if nested else ["*/*"],
                 tqdm_class=_bars_only_for_downloads(),
             )
         )
-
-    logging.getLogger(snapshot_download.__module__).addFilter(_matched_something)
-    with _explaining_errors(model, revision):
-        try:
-            snapshot = fetch(revision)
-        except errors.LocalEntryNotFoundError as error:
-            cause = error.__cause__
-            if not isinstance(cause, errors.HfHubHTTPError) or cause.response.status_code != 404:
-                raise
-            # A mirror's model info can name a commit that it no longer has. A file's is current.
-            config = hf_hub_download(
-                model, "config.json", revision=revision, tqdm_class=_bars_only_for_downloads()
-            )
-            snapshot = fetch(Path(config).parent.name)
     with suppress(OSError):  # offline, the client finds a snapshot only if its folder exists
         snapshot.mkdir(parents=True, exist_ok=True)
     return snapshot

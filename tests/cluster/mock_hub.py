@@ -44,8 +44,11 @@ def mock_hub(folder, host=HOST, *, sent=None, ranges=True, reported=COMMIT):
                         for name, data in files.items()
                     ]
                 )
-            case ["test", "open", "resolve", _, *parts]:
-                name = unquote("/".join(parts))
+            case ["test", "open", "resolve", revision, *parts]:
+                if revision not in ("main", COMMIT):
+                    return 404, {"X-Error-Code": "RevisionNotFound"}, b""
+                if (name := unquote("/".join(parts))) not in files:
+                    return 404, {"X-Error-Code": "EntryNotFound"}, b""
                 return 200, {"X-Repo-Commit": COMMIT, "ETag": f'"{etags[name]}"'}, files[name]
             case ["test", "gated", "resolve", *_]:
                 return 401, {"X-Error-Code": "GatedRepo"}, b""

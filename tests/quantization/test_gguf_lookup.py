@@ -220,8 +220,14 @@ def test_headers_on_the_hub_describe_the_same_model_as_the_file(hub, repository,
     assert np.max(remote[0].mixers[0].rope.scaling.divisors) == pytest.approx(8)
 
 
-def test_a_mirror_whose_model_info_is_stale_serves_its_current_commit(hub, tmp_path, monkeypatch):
+@pytest.mark.parametrize("partly_cached", [False, True])
+def test_a_mirror_whose_model_info_is_stale_serves_its_current_commit(
+    hub, tmp_path, monkeypatch, partly_cached
+):
     save_tiny_llama(tmp_path / "model")
+    if partly_cached:  # as transformers leaves it
+        (stale := tmp_path / "hub/models--test--open/snapshots" / ("0" * 40)).mkdir(parents=True)
+        shutil.copy(tmp_path / "model/config.json", stale)
     with hub(tmp_path / "model", reported="0" * 40):
         files = find_model("test/open", None, weights=True)
     assert files.revision == COMMIT
