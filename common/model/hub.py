@@ -18,6 +18,7 @@ from filelock import FileLock
 from common.machine.errors import StartupError
 from common.machine.folders import replacing
 
+COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHUNK_BYTES = 1 << 20
 _CHUNK_VERSION = 1
 
@@ -90,7 +91,7 @@ def _current_commit(model: str, revision: str | None) -> str | None:
     """
     from huggingface_hub import file_exists, hf_hub_download
 
-    if re.fullmatch("[0-9a-f]{40}", revision or ""):
+    if COMMIT.fullmatch(revision or ""):
         return revision
     with suppress(Exception):  # the network's errors come from several libraries
         # Asking first avoids the download's slow retries when the hub cannot be reached.

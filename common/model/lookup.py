@@ -1,7 +1,6 @@
 """Finds the model that a name stands for: a folder, a GGUF file, or a repository on the hub."""
 
 import glob
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,6 @@ from common.model.gguf.files import GgufFiles
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 _USUAL_WEIGHTS = ["model*.safetensors"]
-_COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def _is_path(name: str) -> bool:
@@ -23,7 +21,7 @@ def _is_path(name: str) -> bool:
 
 def _local_folder(folder: Path) -> ModelFiles:
     # A hub snapshot is named for its commit.
-    return ModelFiles(folder, folder.name if _COMMIT.fullmatch(folder.name) else "")
+    return ModelFiles(folder, folder.name if hub.COMMIT.fullmatch(folder.name) else "")
 
 
 def _local_gguf(path: Path) -> GgufFiles:
@@ -34,7 +32,7 @@ def _local_gguf(path: Path) -> GgufFiles:
     while path.is_file() and path.is_symlink() and path.readlink().suffix == ".gguf":
         path = path.parent / path.readlink()
     path = path.parent.resolve() / path.name
-    commit = next((part for part in path.parts if _COMMIT.fullmatch(part)), "")
+    commit = next((part for part in path.parts if hub.COMMIT.fullmatch(part)), "")
     return GgufFiles(path.parent, commit, gguf=read_model(Disk(), str(path)))
 
 
