@@ -44,6 +44,11 @@ COUNTERS = {
     ),
     "resumes": _plain(ROUTER, "Times that a reply moved to another worker."),
     "pauses": _plain(ROUTER, "Times that a client which did not read lost its worker."),
+    "helped": CounterSpec(
+        "Times that a worker did the other role's work.",
+        {"router": ("prompt", "takeover", "stream")},
+    ),
+    "shared_prefixes": _plain(ROUTER, "Requests that waited for another to compute their prefix."),
     "prompt_tokens": _plain(ROUTER, "Prompt tokens of finished requests."),
     "cached_tokens": _plain(ROUTER, "Prompt tokens of finished requests that nobody computed."),
     "generated_tokens": _plain(ROUTER, "Tokens generated."),
