@@ -101,9 +101,14 @@ async def _send_tokens(
             return
 
 
+def serve_streams(worker: Worker) -> None:
+    worker.service.add(add_DecodeServicer_to_server, Decode(worker), pb.DESCRIPTOR, "Decode")
+    worker.takes_streams = True
+
+
 async def run(service: ServiceSettings, settings: WorkerSettings) -> None:
     worker = Worker(Service("decode", service), settings)
-    worker.service.add(add_DecodeServicer_to_server, Decode(worker), pb.DESCRIPTOR, "Decode")
+    serve_streams(worker)
     Scorer(worker).register()
     serve_corpora(worker)
     await worker.run()

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Coroutine
 from contextlib import closing
-from importlib import import_module
 from typing import Any
 
 import uvloop
@@ -64,7 +63,12 @@ def _run_worker(role: str, service: ServiceSettings, settings: WorkerSettings) -
         from common.worker.group.follower import follow
 
         return _run(role, service, follow(role, service, settings))
-    _run(role, service, import_module(f"{role}_svc.service").run(service, settings))
+    from decode_svc import service as decoding
+    from prefill_svc import service as prefilling
+
+    if role == "decode":
+        return _run(role, service, decoding.run(service, settings))
+    _run(role, service, prefilling.run(service, settings, decoding.serve_streams))
 
 
 def prefill(

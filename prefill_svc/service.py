@@ -1,5 +1,7 @@
 """Computes a prompt's KV into its home store."""
 
+from collections.abc import Callable
+
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.settings import ServiceSettings, WorkerSettings
@@ -40,9 +42,13 @@ class Prefill:
             )
 
 
-async def run(service: ServiceSettings, settings: WorkerSettings) -> None:
+async def run(
+    service: ServiceSettings, settings: WorkerSettings, serve_streams: Callable[[Worker], None]
+) -> None:
+    """`serve_streams` adds the Decode service, so that this worker can help while it is idle."""
     worker = Worker(Service("prefill", service), settings)
     worker.service.add(add_PrefillServicer_to_server, Prefill(worker), pb.DESCRIPTOR, "Prefill")
+    serve_streams(worker)
     Scorer(worker).register()
     serve_corpora(worker)
     await worker.run()

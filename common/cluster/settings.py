@@ -1,5 +1,6 @@
 """Every setting, declared once. The command line makes a flag and a variable of each field."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -13,6 +14,7 @@ DEFAULT_REDIS_PREFIX = "kvrelay"
 LATE_REQUEST_SECONDS = 0.25  # how long a draining process accepts requests that were on their way
 
 Backend = Literal["auto", "native", "torch", "cuda"]
+Roles = Literal["adaptive", "fixed"]
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,10 @@ class EngineSettings:
         int | None,
         Flag("The most tokens in one step. Default: 256; GPU or prefill pipeline, 2048.", min=1),
     ] = None
+    itl_target_ms: Annotated[
+        float | None,
+        Flag("The longest gap that prompts may cause in a stream. Default: by speed.", min=1),
+    ] = None
     max_num_seqs: Annotated[int, Flag("The most requests that a worker runs at once.", min=1)] = 256
     threads: Annotated[
         int | None, Flag("Each worker's threads. Default: the cores that it may use.", min=1)
@@ -168,6 +174,13 @@ class EngineSettings:
     @property
     def cache_bytes(self) -> int | None:
         return size_or_auto(self.cache_size, "--cache-size")
+
+    @property
+    def gap_target(self) -> float | None:
+        """In seconds, or None to go by speed. A step size that is given alone is kept to."""
+        if self.itl_target_ms:
+            return self.itl_target_ms / 1000
+        return math.inf if self.max_num_batched_tokens else None
 
     @property
     def head(self) -> str | None:
@@ -240,6 +253,13 @@ class RouterSettings:
     min_prefill_tokens: Annotated[
         int | None, Flag("Skip prefill below this many uncached tokens. Default: by load.", min=1)
     ] = None
+    ttft_target_ms: Annotated[
+        float | None,
+        Flag("Decode helps with prompts that risk a later first token. Default: by speed.", min=1),
+    ] = None
+    roles: Annotated[Roles, Flag("Whether prefill and decode workers help each other.")] = (
+        "adaptive"
+    )
     routing: Annotated[
         Literal["cache-aware", "round-robin"], Flag("How workers and stores are chosen.")
     ] = "cache-aware"

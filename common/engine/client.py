@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from common.engine.core.events import EngineError, Event, Progress, Reservation, Sampled, Scored
 from common.engine.core.loop import StepLoop
 from common.engine.core.mailbox import Call, Mailbox
+from common.engine.core.pacing import Pacing
 from common.engine.core.seams import StepPlugin
 from common.engine.core.sequence import Sequence, State
 from common.engine.runner.model_runner import ModelRunner
@@ -68,8 +69,7 @@ class EngineClient:
         runner: ModelRunner,
         on_cache_change: Callable[[dict[bytes, bool]], None],
         plugins: Iterable[StepPlugin] = (),
-        *,
-        shares_cores: bool = False,
+        pacing: Pacing | None = None,
     ) -> None:
         self.decoder, self.scheduler = runner.decoder, runner.scheduler
         self.jobs: set[Job] = set()
@@ -80,8 +80,7 @@ class EngineClient:
         self._answers: set[asyncio.Future[Any]] = set()
         self._mailbox = Mailbox(self._deliver)
         self._core = StepLoop(
-            *(self.scheduler, runner, plugins, self._mailbox, self._cache_changed),
-            shares_cores=shares_cores,
+            self.scheduler, runner, plugins, self._mailbox, self._cache_changed, pacing or Pacing()
         )
         self.counters, self.pacing = self._core.counters, self._core.pacing
         self._thread = threading.Thread(target=self._run_core, name="engine", daemon=True)

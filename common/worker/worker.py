@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 import kvrelay
+from common.cluster.pace import Pace
 from common.cluster.service import Service
 from common.cluster.settings import WorkerSettings
 from common.engine.client import EngineClient, Job
@@ -17,6 +18,7 @@ from common.engine.core.events import (
     Sampled,
     Scored,
 )
+from common.engine.core.pacing import Pacing
 from common.engine.core.scheduler import Limits
 from common.engine.core.seams import StepPlugin
 from common.engine.core.sequence import Goal
@@ -26,6 +28,7 @@ from common.kv.blocks import BLOCK_TOKENS
 from common.kv.client import Pulled
 from common.kv.handoff import root_of
 from common.machine.allocator import keep_freed_memory
+from common.machine.core_share import CoreShare
 from common.machine.errors import StartupError, exit_now
 from common.model.shards import Shard
 from common.telemetry import tracing
@@ -34,7 +37,7 @@ from common.worker.loaders import InputLoader
 from common.worker.loading import LoadedModel, load_model, new_runner
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, stores_by_address
-from common.worker.warming import measure_row_cost, warm_up
+from common.worker.warming import measure_row_cost, time_first_steps
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 from kvrelay.v1.store_pb2 import Handoff
@@ -50,6 +53,8 @@ class Worker:
         self.stores = stores_by_address(service.credentials)
         self.loaders: list[InputLoader] = []
         self._leader: Leader | None = None
+        self._cores = CoreShare(share) if (share := settings.engine.core_share) else None
+        self.takes_streams = False  # whether it serves Decode
         if settings.shards.are_asked_for:
             from common.worker.group import leader  # which brings in torch
 
@@ -83,7 +88,7 @@ class Worker:
         decoder, leader, settings = loaded.decoder, self._leader, self._settings.engine
         pages = await leader.assemble(loaded) if leader else loaded.pages
         aside = leader.unless_broken if leader else asyncio.to_thread
-        await aside(warm_up, decoder)
+        trials = await aside(time_first_steps, decoder, pages)
         images = ImageFeatures(loaded.vision_encoder) if loaded.vision_encoder else None
         plugins: list[StepPlugin] = [images] if images else []
         if loaded.drafter:
@@ -94,7 +99,7 @@ class Worker:
             new_runner(decoder, pages, limits, speculates=bool(loaded.drafter)),
             self.service.note_blocks,
             plugins,
-            shares_cores=bool(settings.core_share),
+            Pacing(trials, settings.gap_target, self._cores),
         )
         if images:
             self.loaders.insert(0, ImageLoader(engine, images, self.stores))
@@ -223,7 +228,7 @@ class Worker:
         # A prompt that is still loading may yet be computed by a prefill worker, so it is left out.
         own = (job.remaining for job in jobs if job.loaded or not job.goal.generates)
         status.queued_tokens = sum(tokens for tokens in own if tokens > 1)
-        status.prompt_tokens_per_second = self.engine.pacing.prompt_tokens_per_second
+        self._describe_pace(status)
         status.pinned_blocks = scheduler.pool.pinned
         status.pages.CopyFrom(count_pages(scheduler.pool, jobs))
         status.cached_blocks = len(scheduler.pool.cached)
@@ -234,6 +239,14 @@ class Worker:
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
         if (encoder := self._model.vision_encoder) and encoder.encoded:
             status.counters["encoded_tiles"] = encoder.encoded
+
+    def _describe_pace(self, status: WorkerStatus) -> None:
+        pacing, machine = self.engine.pacing, self._cores.machine if self._cores else ""
+        step_tokens = self.engine.scheduler.limits.step_tokens
+        status.pace.CopyFrom(Pace(pacing.speed, step_tokens, pacing.gap_target, machine).to_proto())
+        status.pace.last_gap_ms = pacing.last_gap * 1000
+        status.prompt_tokens_per_second = pacing.prompt_tokens_per_second
+        status.takes_streams = self.takes_streams
 
     def cached_blocks(self) -> Collection[bytes]:
         return self.engine.cached_blocks

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import math
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, asynccontextmanager
@@ -10,9 +11,12 @@ import pytest
 
 from common.engine.client import EngineClient, Job
 from common.engine.core.events import EngineError, NotFiniteError, Progress, Reservation
+from common.engine.core.pacing import Pacing
 from common.engine.core.scheduler import Limits
+from common.engine.core.seams import StepPlugin
 from common.engine.goals import Fill, Generation, Scoring
 from common.engine.speculation.speculator import Speculator
+from common.machine.step_time import Work
 from common.worker.loading import new_runner
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
@@ -447,10 +451,19 @@ async def test_engine_whose_thread_dies_fails_every_job(llama):
 
 
 @on_a_loop
-async def test_reply_is_unchanged_while_decode_gives_way_to_prefill(llama, replies):
-    async with running(llama, shares_cores=True) as engine:
-        with engine.admit(new_job([1] * 40)) as first, engine.admit(new_job([2] * 40)) as second:
-            await first.next_event()
-            await second.next_event()
-            assert engine.pacing.should_give_way()
-            assert await generate(engine, new_job(PROMPTS[3])) == replies[3]
+async def test_replies_are_unchanged_when_steps_are_cut_to_a_time_limit(llama, replies):
+    async def single_tokens(gap_target):
+        chunks = []
+
+        class Watcher(StepPlugin):
+            def before_step(self, step, scheduler):
+                chunks.extend(scheduled.count for scheduled in step)
+
+        pacing = Pacing([(Work.of([(0, 1)], 1), 0.01)], gap_target)
+        async with running(llama, plugins=[Watcher()], pacing=pacing) as engine:
+            jobs = [new_job(PROMPTS[0]), new_job(PROMPTS[-1])]
+            assert await generate_together(engine, jobs) == [replies[0], replies[-1]]
+        return chunks.count(1)
+
+    # The prompt advances a token at a time for as long as the stream lasts.
+    assert await single_tokens(1e-6) > await single_tokens(math.inf) + NEW_TOKENS / 2

@@ -36,14 +36,13 @@ class StepLoop:
         plugins: Iterable[StepPlugin],
         mailbox: Mailbox,
         on_cache_change: Callable[[dict[bytes, bool]], None],
-        *,
-        shares_cores: bool,
+        pacing: Pacing,
     ) -> None:
         self._scheduler, self._runner, self._plugins = scheduler, runner, list(plugins)
         self._mailbox, self._on_cache_change = mailbox, on_cache_change
         self._pressure = MemoryPressure(scheduler)
         self._side_work: deque[Iterator[None]] = deque()
-        self.pacing = Pacing(scheduler, shares_cores=shares_cores)
+        self.pacing, scheduler.time_limit = pacing, pacing.time_limit
         self.pauses = Pauses(mailbox, self.fail)
         self.counters: Counter[str] = Counter()
         self.stopping = False
@@ -55,26 +54,25 @@ class StepLoop:
             self.progress += 1
             self._admit()
             self._advance_side_work()
-            if seconds := self.pacing.pause_seconds():
-                self._rest(seconds)
-            elif plan := self._runner.schedule():
+            if plan := self._runner.schedule():
                 self._step(plan)
             elif not self._side_work:
-                self._rest(None)
+                self._rest()
 
     def _step(self, plan: Plan) -> None:
-        began, step = time.perf_counter(), [ScheduledSequence(*entry) for entry in plan]
+        step = [ScheduledSequence(*entry) for entry in plan]
         if self._runner.is_eager:
             self._flush()
         # A fill whose blocks were all cached is in the step only so as to be finished.
         working = [scheduled for scheduled in step if scheduled.count]
+        self.pacing.begin_step(working)
         for plugin in self._plugins:
             plugin.before_step(working, self._scheduler)
         if (samples := self._run(working)) is not None:
             self._update(step, samples)
             for plugin in self._plugins:
                 plugin.after_step(self.counters)
-        self.pacing.note_step(step, began)
+        self.pacing.end_step(working, is_whole=samples is not None)
 
     def _admit(self) -> None:
         """Takes in what has happened since the last step, and gives pages to those that wait."""
@@ -182,12 +180,12 @@ class StepLoop:
             except StopIteration:
                 self._side_work.popleft()
 
-    def _rest(self, seconds: float | None) -> None:
-        """Lends the cores out until a command comes, or for at most `seconds`."""
+    def _rest(self) -> None:
+        """Lends the cores out until a command comes."""
         self._flush()
         self._runner.rest()
         self.resting = True
-        command = self._mailbox.wait_for_command(seconds)
+        command = self._mailbox.wait_for_command(None)
         self.resting = False
         if command:
             command()

@@ -1,51 +1,95 @@
-"""How long steps take, and when a decode worker should leave its cores to a prefill worker."""
+"""Times a worker's steps, and tells its scheduler how long one may take."""
 
 import math
 import time
+from collections.abc import Iterable
+from typing import Protocol
 
-from common.engine.core.scheduler import Scheduler
+from common.engine.core.scheduler import TimeLimit
 from common.engine.core.sequence import Step
+from common.engine.core.step_fit import StepFit
+from common.machine.step_time import Speed, Work
 
 # A step this long is run a layer at a time, so that it shows progress and can be abandoned.
 _LONG_STEP_TOKENS = 64
 _LONG_STEP_SECONDS = 0.2
-_LONGEST_PAUSE_SECONDS = 0.1
+_REFIT_SECONDS = 1.0
+
+
+class Cores(Protocol):
+    workers: int  # that share them
+
+    def busy_workers(self) -> int: ...
+
+
+class OwnCores:
+    workers = 1
+
+    def busy_workers(self) -> int:
+        return 1
+
+
+def time_limit(speed: Speed, cores: Cores, gap_target: float) -> TimeLimit:
+    # Another worker may wake during the step, and take its share of the cores.
+    return TimeLimit(speed.among(min(cores.busy_workers() + 1, cores.workers)), gap_target)
 
 
 class Pacing:
-    def __init__(self, scheduler: Scheduler, *, shares_cores: bool) -> None:
-        self._scheduler, self._shares_cores = scheduler, shares_cores
+    """It belongs to the engine's thread. Others may read its figures."""
+
+    def __init__(
+        self,
+        trials: Iterable[tuple[Work, float]] = (),
+        gap_target: float | None = math.inf,
+        cores: Cores | None = None,
+    ) -> None:
+        """`trials` are steps that were timed at start. A `gap_target` of None is the default."""
+        self._gap_target, self._cores = gap_target, cores or OwnCores()
+        self._alone, self._shared = StepFit(), StepFit()
+        for work, seconds in trials:
+            self._alone.add(work, seconds)
+            self._shared.add(work, seconds)
+        self._refit()
         self.step_seconds = math.inf  # of the last step
-        self.prompt_tokens_per_second = 0.0  # a moving average, which routers place prompts by
-        self._paused_until = 0.0
+        self.last_gap = 0.0  # the time of the last step that had a stream
+        self.prompt_tokens_per_second = 0.0  # a moving average
+        self._began, self._busy_at_start = 0.0, 1
+        self._chunks: list[tuple[int, int]] = []
+
+    @property
+    def gap_target(self) -> float:
+        return self._gap_target or self.speed.default_gap_target
+
+    def time_limit(self) -> TimeLimit:
+        return time_limit(self.speed, self._cores, self.gap_target)
 
     def is_long(self, step: Step) -> bool:
         tokens = sum(scheduled.count for scheduled in step)
         return tokens >= _LONG_STEP_TOKENS or self.step_seconds > _LONG_STEP_SECONDS
 
-    def note_step(self, step: Step, began: float) -> None:
+    def begin_step(self, step: Step) -> None:
+        self._began, self._busy_at_start = time.perf_counter(), self._cores.busy_workers()
+        self._chunks = [(own.sequence.computed, own.count) for own in step]
+
+    def end_step(self, step: Step, *, is_whole: bool) -> None:
+        """A step that was given up is not whole, and says nothing about the worker's speed."""
         ended = time.perf_counter()
-        self.step_seconds = ended - began
-        self._paused_until = ended + min(2 * self.step_seconds, _LONGEST_PAUSE_SECONDS)
-        tokens = sum(own.count for own in step if not own.sequence.preloaded)
-        if tokens >= _LONG_STEP_TOKENS and not all(own.sequence.abandoned for own in step):
-            rate = tokens / self.step_seconds
+        self.step_seconds = seconds = ended - self._began
+        if not (is_whole and step) or any(own.sequence.preloaded for own in step):
+            return
+        work = Work.of(self._chunks, sum(own.logits for own in step))
+        work = work._replace(tokens=work.tokens + sum(len(own.drafts) for own in step))
+        if any(count == 1 for _, count in self._chunks):
+            self.last_gap = seconds
+        if work.tokens >= _LONG_STEP_TOKENS:
+            rate = work.tokens / seconds
             self.prompt_tokens_per_second = 0.8 * (self.prompt_tokens_per_second or rate) + rate / 5
+        if (busy := self._cores.busy_workers()) == self._busy_at_start:
+            (self._shared if busy > 1 else self._alone).add(work, seconds / busy)
+        if ended - self._fitted > _REFIT_SECONDS:
+            self._refit()
 
-    def pause_seconds(self) -> float:
-        """How long to wait before the next step."""
-        seconds = self._paused_until - time.perf_counter()
-        return seconds if seconds > 0 and self.should_give_way() else 0.0
-
-    def should_give_way(self) -> bool:
-        """Whether prompts are queueing for a prefill worker that could use these cores.
-
-        A step costs nearly as much for one stream as for ten, so fewer steps now, and fuller
-        ones later, finish everyone sooner. A first token never waits.
-        """
-        scheduler = self._scheduler
-        return (
-            self._shares_cores
-            and len(scheduler.loading) > 1
-            and all(own.goal.generates and own.computed_here for own in scheduler.running)
-        )
+    def _refit(self) -> None:
+        alone = self._alone.solve()
+        self.speed = Speed(alone, self._shared.solve() if self._cores.workers > 1 else alone)
+        self._fitted = time.perf_counter()

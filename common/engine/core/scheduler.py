@@ -3,15 +3,16 @@
 import itertools
 import math
 from bisect import insort
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
 from common.engine.core.page_pool import Pool
 from common.engine.core.sequence import Sequence, State
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+from common.machine.step_time import PROMPT_SHARE, StepTime, seconds_for_prompts
 
-# However many streams there are, prompts get at least one in this many of a step's tokens.
-_PROMPTS_GET_ONE_IN = 4
+_PROMPTS_GET_ONE_IN = round(1 / PROMPT_SHARE)
 
 _by_arrival = attrgetter("arrival")
 
@@ -27,11 +28,21 @@ class Limits:
     loading: int = 64
 
 
+@dataclass(frozen=True)
+class TimeLimit:
+    step_time: StepTime
+    gap_target: float  # seconds between a stream's tokens
+
+
+_NO_TIME_LIMIT = TimeLimit(StepTime(0, 0, 0, 0, 0), math.inf)
+
+
 class Scheduler:
     """It belongs to the engine's thread."""
 
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self.pool, self.limits = pool, limits
+        self.time_limit: Callable[[], TimeLimit] = lambda: _NO_TIME_LIMIT
         # Each of these is in order of arrival.
         self.waiting: list[Sequence] = []
         self.loading: list[Sequence] = []
@@ -112,7 +123,7 @@ class Scheduler:
         return True
 
     def plan(self) -> Plan:
-        """Chooses the next step, within one budget of tokens.
+        """Chooses the next step, within one budget of tokens and the streams' time limit.
 
         Streams come before prompts, and take turns if the step cannot hold them all. A short
         prompt overtakes a long one, but only until the long one is due, so none starves.
@@ -129,17 +140,28 @@ class Scheduler:
             budget -= work
             self._clock += work
             stream.due = self._clock + 1
+        return step + self._plan_prompts(prompts, budget, step) if prompts else step
+
+    def _plan_prompts(self, prompts: list[Sequence], budget: int, streams: Plan) -> Plan:
+        contexts = [len(stream.tokens) for stream, _ in streams if stream.goal.generates]
+        limit = self.time_limit() if contexts else _NO_TIME_LIMIT
+        costs, chunks = limit.step_time, Plan()
+        streams_seconds = costs.of_streams(len(contexts), sum(contexts))
+        seconds = seconds_for_prompts(streams_seconds, limit.gap_target)
         for sequence in prompts:
-            if budget == 0:
-                break
             self._adopt_cached(sequence)
-            tokens = work = min(sequence.remaining, budget)
-            if sequence.preloaded and (runs := sequence.runs(budget)):
+            # The first prompt advances however slow the worker is.
+            in_time = max(costs.longest_chunk(sequence.computed, seconds), not chunks)
+            if not (most := int(min(budget, in_time))):
+                break
+            tokens = work = min(sequence.remaining, most)
+            if sequence.preloaded and (runs := sequence.runs(most)):
                 tokens, work = runs[-1].stop - sequence.computed, sum(map(len, runs))
-            step.append((sequence, tokens))
+            chunks.append((sequence, tokens))
+            seconds -= costs.of_chunk(sequence.computed, work)
             budget -= work
             self._clock += work
-        return step
+        return chunks
 
     def _kept_for(self, prompts: list[Sequence], budget: int) -> int:
         # The clock carries the remainder, so prompts get their share even of one-token steps.

@@ -431,6 +431,8 @@ class WorkerStatus(_message.Message):
     CANNOT_ENCODE_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    PACE_FIELD_NUMBER: _builtins.int
+    TAKES_STREAMS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -491,6 +493,8 @@ class WorkerStatus(_message.Message):
     """The most requests that it runs at once."""
     cannot_encode: _builtins.str
     """Why it can neither encode a corpus's passages nor reuse their KV; empty if it can."""
+    takes_streams: _builtins.bool
+    """It serves Decode. A prefill worker that does may be given streams while it is idle."""
     @_builtins.property
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Events since it started, such as "computed_tokens" and "fallbacks.checksum"."""
@@ -506,6 +510,10 @@ class WorkerStatus(_message.Message):
     @_builtins.property
     def text(self) -> Global___TextDigests:
         """Digests of its tokenizer, template and defaults. Unset if a worker's folder has no tokenizer."""
+
+    @_builtins.property
+    def pace(self) -> Global___Pace:
+        """A worker's speed, as it has measured it."""
 
     def __init__(
         self,
@@ -544,14 +552,100 @@ class WorkerStatus(_message.Message):
         cannot_encode: _builtins.str = ...,
         pages: Global___PageCounts | None = ...,
         text: Global___TextDigests | None = ...,
+        pace: Global___Pace | None = ...,
+        takes_streams: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pages", b"pages", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "pages", b"pages", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class Pace(_message.Message):
+    """How long a worker's steps take, and what limits them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ALONE_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    ITL_TARGET_MS_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    LAST_GAP_MS_FIELD_NUMBER: _builtins.int
+    step_tokens: _builtins.int
+    """The most tokens in a step."""
+    itl_target_ms: _builtins.float
+    """A step with a stream takes only as much of prompts as keeps it within this. 0 is no limit."""
+    machine: _builtins.str
+    """Equal for workers that share cores; empty if it has its own."""
+    last_gap_ms: _builtins.float
+    """The time of its last step that had a stream."""
+    @_builtins.property
+    def alone(self) -> Global___StepTime:
+        """While no other worker uses its cores."""
+
+    @_builtins.property
+    def shared(self) -> Global___StepTime:
+        """While several do, divided by their number."""
+
+    def __init__(
+        self,
+        *,
+        alone: Global___StepTime | None = ...,
+        shared: Global___StepTime | None = ...,
+        step_tokens: _builtins.int = ...,
+        itl_target_ms: _builtins.float = ...,
+        machine: _builtins.str = ...,
+        last_gap_ms: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "shared", b"shared"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "itl_target_ms", b"itl_target_ms", "last_gap_ms", b"last_gap_ms", "machine", b"machine", "shared", b"shared", "step_tokens", b"step_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
+
+@_typing.final
+class StepTime(_message.Message):
+    """A step takes the sum of these, in seconds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    PAIR_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    step: _builtins.float
+    """Once."""
+    token: _builtins.float
+    """For each token."""
+    sample: _builtins.float
+    """For each token whose logits are sampled."""
+    pair: _builtins.float
+    """For each pair of a query and a key."""
+    read: _builtins.float
+    """For each token whose KV is read."""
+    def __init__(
+        self,
+        *,
+        step: _builtins.float = ...,
+        token: _builtins.float = ...,
+        sample: _builtins.float = ...,
+        pair: _builtins.float = ...,
+        read: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pair", b"pair", "read", b"read", "sample", b"sample", "step", b"step", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepTime: _TypeAlias = StepTime  # noqa: Y015
 
 @_typing.final
 class TextDigests(_message.Message):
