@@ -17,8 +17,8 @@ import psutil
 import kvrelay
 from benchmarks.serving import KVRELAY, free_port, random_prompt, running
 from common.cluster import index
-from router_svc.cluster.load import WorkerLoad
-from router_svc.dispatch.placement import choose_decode, choose_prefill
+from common.cluster.load import WorkerLoad
+from common.cluster.placement import Prompt, choose_decode, choose_prefill
 
 _BLOCKS_OF_A_PROMPT = 128
 
@@ -94,8 +94,8 @@ async def _index(folder: str, workers: int, blocks: int) -> None:
             lengths = await reader.prefix_lengths(ids, prompt)
             found = time.perf_counter()
             seen = [WorkerLoad(16 * length, random.randrange(9)) for length in lengths]
-            choose_prefill(seen, 2048, 0)
-            choose_decode(seen, 2048, 2047)
+            choose_prefill(seen, Prompt(2048))
+            choose_decode(seen, Prompt(2048, 2047))
             lookups.append(found - began)
             choices.append(time.perf_counter() - found)
         used = (await redis.info("memory"))["used_memory"]

@@ -7,7 +7,7 @@ from common.machine.step_time import Speed, StepTime
 from kvrelay.v1 import cluster_pb2 as pb
 
 # For a worker of a release that measures only its rate on prompts, and has yet to do so.
-_UNMEASURED_TOKENS_PER_SECOND = 1000.0
+UNMEASURED_TOKENS_PER_SECOND = 1000.0
 _USUAL_STEP_TOKENS = 256
 
 
@@ -30,11 +30,17 @@ class Pace:
     @classmethod
     def of(cls, status: pb.WorkerStatus) -> "Pace":
         if not (pace := status.pace).step_tokens:
-            rate = status.prompt_tokens_per_second or _UNMEASURED_TOKENS_PER_SECOND
-            by_rate = StepTime(0, 1 / rate, 0, 0, 0)
-            return cls(Speed(by_rate, by_rate))
+            return _by_rate(status.prompt_tokens_per_second or UNMEASURED_TOKENS_PER_SECOND)
         speed = Speed(_costs(pace.alone), _costs(pace.shared))
         return cls(speed, pace.step_tokens, pace.itl_target_ms / 1000 or math.inf, pace.machine)
+
+
+def _by_rate(tokens_per_second: float) -> Pace:
+    costs = StepTime(0, 1 / tokens_per_second, 0, 0, 0)
+    return Pace(Speed(costs, costs))
+
+
+UNMEASURED = _by_rate(UNMEASURED_TOKENS_PER_SECOND)
 
 
 def _costs_message(costs: StepTime) -> pb.StepTime:

@@ -53,7 +53,7 @@ class StepTime(NamedTuple):
     def times(self, factor: float) -> "StepTime":
         return StepTime(*(factor * seconds for seconds in self))
 
-    def of_streams(self, streams: int, context: float) -> float:
+    def of_streams(self, streams: float, context: float) -> float:
         """A step of streams alone, whose contexts add up to `context` tokens."""
         return self.step + streams * (self.token + self.sample) + context * (self.pair + self.read)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
@@ -9,6 +10,8 @@ from contextvars import Context
 import grpc
 
 import kvrelay
+from common.cluster.load import Ledger, WorkerLoad
+from common.cluster.pace import Pace
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from kvrelay.protocol.rpc_errors import from_rpc_error
 from kvrelay.v1 import cluster_pb2 as pb
@@ -19,7 +22,6 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from kvrelay.v1.scorer_pb2_grpc import ScorerStub
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from kvrelay.v1.store_pb2_grpc import StoreStub
-from router_svc.cluster.load import WorkerLoad
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +41,10 @@ class Member:
         self.prefill, self.decode = PrefillStub(channel), DecodeStub(channel)
         self.scorer, self._history = ScorerStub(channel), HistoryStub(channel)
         self.encoder, self.corpus_store = EncoderStub(channel), ShelfStub(channel)
-        self._channel, self._on_change = channel, on_change
-        # This router's own load on it is known at once. A status comes late, so it is used only
-        # for the load from other routers.
-        self._own_requests = self._own_tokens = 0
-        self._other_requests = self._other_tokens = 0
+        self.channel, self._on_change = channel, on_change
+        self.ledger = Ledger()
+        # Whoever finds its streams stalled sets this. Until its next status, others are preferred.
+        self.is_silent = False
         self._quiet_seconds = 0
         self._silence_callbacks: list[Callable[[], object]] = []
         self._watch_task = asyncio.create_task(self._watch())
@@ -52,6 +53,27 @@ class Member:
     def max_request_tokens(self) -> int:
         """The most tokens that one request may have on it, prompt and reply together."""
         return min(self.status.max_model_len, self.status.kv_tokens_total)
+
+    @property
+    def is_prefill(self) -> bool:
+        return self.status.role == "prefill"
+
+    @property
+    def sheds_streams(self) -> bool:
+        """Whether its streams should move: it is draining, or is a prefill worker with fills."""
+        has_fills = self.ledger.requests + self.ledger.other_requests > self.ledger.streams
+        return self.status.state == "draining" or (has_fills and self.is_prefill)
+
+    @property
+    def step_seconds(self) -> float:
+        """How long a step with a stream is expected to take at most."""
+        load = self.load()
+        pace, costs = load.pace, load.step_time
+        streams = costs.of_streams(load.streams, load.streams * load.mean_context)
+        limit = pace.gap_target
+        if limit == math.inf:
+            limit = streams + costs.of_chunk(int(load.mean_context), pace.step_tokens)
+        return max(limit, streams, self.status.pace.last_gap_ms / 1000)
 
     @property
     def is_lost(self) -> bool:
@@ -64,7 +86,7 @@ class Member:
         The Watch stream keeps the connection up for as long as the process can be reached. gRPC
         sees it close before the event loop hears of that and marks the member lost.
         """
-        return self._channel.get_state() is grpc.ChannelConnectivity.READY
+        return self.channel.get_state() is grpc.ChannelConnectivity.READY
 
     async def _watch(self) -> None:
         while True:
@@ -83,14 +105,24 @@ class Member:
 
     def _update(self, status: pb.WorkerStatus) -> None:
         previous, self.status = self.status, status
-        status.address, self._quiet_seconds = self.address, 0
+        status.address, self._quiet_seconds, self.is_silent = self.address, 0, False
         if status.state == "lost":  # the status that a process sends as it exits
             status.active_requests = status.pinned_blocks = 0
-        self._other_requests = max(0, status.active_requests - self._own_requests)
-        self._other_tokens = max(0, status.queued_tokens - self._own_tokens)
+        self._update_ledger()
         if (status.id, status.state) != (previous.id, previous.state):
             log.info("%s at %s is %s", status.id, self.address, status.state)
             self._on_change()
+
+    def _update_ledger(self) -> None:
+        ledger, status = self.ledger, self.status
+        pinned_tokens = status.pinned_blocks * BLOCK_TOKENS
+        ledger.pace, ledger.most_requests = Pace.of(status), status.max_num_seqs or 1 << 30
+        ledger.other_requests = max(0, status.active_requests - ledger.requests)
+        ledger.other_streams = 0 if self.is_prefill else ledger.other_requests
+        ledger.other_tokens = max(0, status.queued_tokens - ledger.tokens)
+        ledger.free_tokens = status.kv_tokens_total - pinned_tokens
+        ledger.mean_context = pinned_tokens / (status.active_requests or 1)
+        ledger.fullness = status.kv_bytes_used / (status.kv_bytes_total or 1)
 
     def _mark_lost(self, reason: str) -> None:
         if self.is_lost:
@@ -132,14 +164,11 @@ class Member:
 
     def try_reserve(self, tokens: int) -> bool:
         """Sets room aside for a reply of this many tokens, if the worker could begin it at once."""
-        load, status = self.load(), self.status
-        if status.queued_requests or load.free_tokens <= tokens:
-            return False
-        if load.active_requests >= status.max_num_seqs:
+        if self.status.queued_requests or self.load().free_tokens <= tokens:
             return False
         # The reservation lasts until the next status, which will count the reply itself.
-        status.pinned_blocks += blocks_covering(tokens) + 1
-        self._other_requests += 1
+        self.ledger.free_tokens -= (blocks_covering(tokens) + 1) * BLOCK_TOKENS
+        self.ledger.other_requests += 1
         return True
 
     async def stop(self) -> None:
@@ -153,27 +182,8 @@ class Member:
     def close(self) -> None:
         self._watch_task.cancel()
 
-    @contextmanager
-    def claim(self, requests: int = 0, tokens: int = 0) -> Iterator[None]:
-        """Adds requests and queued tokens to the member's load, until the block ends."""
-        self._own_requests += requests
-        self._own_tokens += tokens
-        try:
-            yield
-        finally:
-            self._own_requests -= requests
-            self._own_tokens -= tokens
-
     def load(self, cached_blocks: int = 0) -> WorkerLoad:
-        status = self.status
-        return WorkerLoad(
-            cached_tokens=cached_blocks * BLOCK_TOKENS,
-            active_requests=self._own_requests + self._other_requests,
-            queued_tokens=self._own_tokens + self._other_tokens,
-            tokens_per_second=status.prompt_tokens_per_second,
-            free_tokens=status.kv_tokens_total - status.pinned_blocks * BLOCK_TOKENS,
-            fullness=status.kv_bytes_used / (status.kv_bytes_total or 1),
-        )
+        return self.ledger.load(cached_blocks)
 
     async def match(self, hashes: list[bytes]) -> int:
         """How many of these blocks, from the first, it has; 0 if it does not answer."""

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from google.protobuf.message import DecodeError
 
 import kvrelay
+from common.cluster.load import Ledger
 from common.cluster.service import Service
 from kvrelay.v1 import cluster_pb2 as pb
 from router_svc.cluster.member import Member
@@ -60,10 +62,20 @@ class Membership:
         for member in self._members.values():
             if member.status.state == "ready":
                 self._ever_ready.add((member.status.role, member.status.system_fingerprint))
+        self._group_by_machine()
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
         for listener in self.listeners:
             listener()
+
+    def _group_by_machine(self) -> None:
+        machines = defaultdict[str, list[Ledger]](list)
+        for member in self._distinct():
+            if member.ledger.pace.machine and not member.is_lost:
+                machines[member.ledger.pace.machine].append(member.ledger)
+        for ledgers in machines.values():
+            for ledger in ledgers:
+                ledger.neighbours = [other for other in ledgers if other is not ledger]
 
     async def follow(self) -> None:
         """Keeps the membership up to date until it is cancelled."""

@@ -3,17 +3,20 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from common.cluster.load import WorkerLoad
+from common.cluster.placement import (
+    Policy,
+    Prompt,
+    choose_decode,
+    choose_guest,
+    choose_prefill,
+    choose_return,
+    choose_store,
+)
 from common.cluster.settings import RouterSettings
 from common.kv.blocks import BLOCK_TOKENS
-from router_svc.cluster.load import WorkerLoad
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
-from router_svc.dispatch.placement import choose_decode, choose_prefill, choose_store
-
-# The defaults of --min-prefill-tokens, for a decode worker that has streams and for an idle one.
-# Below 192 tokens, the hand-off and a second pass over the weights add over a fifth to a prompt's
-# time, so such a prompt is split only to spare other streams.
-_MIN_PREFILL_WHEN_BUSY, _MIN_PREFILL_WHEN_IDLE = 64, 192
 
 # How many of a prompt's blocks, from the first, each member has.
 CachedBlocks = dict[Member, int]
@@ -21,15 +24,17 @@ CachedBlocks = dict[Member, int]
 
 @dataclass(frozen=True)
 class Placement:
-    decode: Member
+    decode: Member  # generates the reply; it may be a prefill worker that helps
     store: Member | None
-    local_tokens: int  # what the decode worker is expected to compute itself
+    local_tokens: int  # what that worker is expected to compute itself
     min_prefill_tokens: int  # fewer uncached tokens than this are not sent to prefill
 
 
 class Balancer:
     def __init__(self, members: Membership, settings: RouterSettings) -> None:
-        self._members, self._min_prefill_tokens = members, settings.min_prefill_tokens
+        self._members = members
+        ttft_target = settings.ttft_target_ms and settings.ttft_target_ms / 1000
+        self.policy = Policy(settings.roles == "adaptive", ttft_target, settings.min_prefill_tokens)
         self._is_round_robin = settings.routing == "round-robin"
         self._picks: Counter[str] = Counter()  # by role, for round-robin
 
@@ -42,38 +47,53 @@ class Balancer:
         return dict(zip(members, await self._members.cached_blocks(members, hashes), strict=True))
 
     def place(
-        self, decodes: list[Member], stores: list[Member], tokens: int, cached: CachedBlocks
+        self,
+        decodes: list[Member],
+        guests: list[Member],
+        stores: list[Member],
+        tokens: int,
+        cached: CachedBlocks,
     ) -> Placement:
-        """Picks a store and a decode worker for a prompt of this many tokens.
+        """Picks a store, and a worker to generate: one of `decodes`, or if it is full of `guests`.
 
         The caller must claim them before it awaits anything, or others would miss their load.
         """
-        store, stored = None, 0
+        store, stored, decodes = None, 0, _answering(decodes)
         if stores:
             store = self._in_turn(stores) or stores[choose_store(_loads(stores, cached), tokens)]
             stored = cached.get(store, 0) * BLOCK_TOKENS
         can_fill = store and self._members.ready("prefill", decodes[0].status.system_fingerprint)
 
-        def pullable(min_prefill: int) -> int:
+        def pullable(least_fill: int) -> int:
             """The tokens that the store will have, once prefill has done its part if it has one."""
-            return tokens - 1 if can_fill and tokens - stored >= min_prefill else stored
+            return tokens - 1 if can_fill and tokens - stored >= least_fill else stored
 
-        min_prefill = self._min_prefill_tokens or _MIN_PREFILL_WHEN_BUSY
-        decode = self._in_turn(decodes)
-        if decode is None:
-            decode = decodes[choose_decode(_loads(decodes, cached), tokens, pullable(min_prefill))]
-        load = decode.load(cached.get(decode, 0))
-        if load.active_requests == 0:
-            min_prefill = self._min_prefill_tokens or _MIN_PREFILL_WHEN_IDLE
-        local_tokens = tokens - max(pullable(min_prefill), load.cached_tokens)
-        return Placement(decode, store, local_tokens, min_prefill)
+        prompt = Prompt(tokens, pullable(self.policy.least_fill()))
+        worker = self._in_turn(decodes) or decodes[choose_decode(_loads(decodes, cached), prompt)]
+        if guests and (worker.is_silent or self.policy.wants_guest(worker.load(), tokens)):
+            index = choose_guest(_loads(guests, cached), tokens)
+            worker = worker if index is None else guests[index]
+        load = worker.load(cached.get(worker, 0))
+        least_fill = self.policy.least_fill(load)
+        available = stored if worker.is_prefill else pullable(least_fill)
+        return Placement(worker, store, tokens - max(available, load.cached_tokens), least_fill)
+
+    def guests(self, fingerprint: str, room: int) -> list[Member]:
+        """The prefill workers that may be given a stream."""
+        prefills = self._members.ready("prefill", fingerprint, room)
+        return [own for own in prefills if own.status.takes_streams and self.policy.is_adaptive]
+
+    def pick_return(self, decodes: list[Member], tokens: int) -> Member | None:
+        """A decode worker to take a stream back from a prefill worker, if one has room."""
+        index = choose_return(_loads(decodes, {}), tokens)
+        return None if index is None else decodes[index]
 
     def pick_for_prompt(
         self, workers: list[Member], tokens: int, stored: int, cached: CachedBlocks
     ) -> Member:
         """Picks a worker to compute a prompt, whose first `stored` tokens a store has."""
-        chosen = self._in_turn(workers)
-        return chosen or workers[choose_prefill(_loads(workers, cached), tokens, stored)]
+        chosen = self._in_turn(workers := _answering(workers))
+        return chosen or workers[choose_prefill(_loads(workers, cached), Prompt(tokens, stored))]
 
     def _in_turn(self, members: list[Member]) -> Member | None:
         """The next member under `--routing round-robin`, and otherwise None."""
@@ -87,6 +107,10 @@ class Balancer:
 def least_busy(decodes: list[Member]) -> Member:
     """While workers differ in their weights, a new request gets this one's."""
     return min(decodes, key=lambda worker: worker.load().active_requests)
+
+
+def _answering(workers: list[Member]) -> list[Member]:
+    return [worker for worker in workers if not worker.is_silent] or workers
 
 
 def _loads(members: list[Member], cached: CachedBlocks) -> list[WorkerLoad]:

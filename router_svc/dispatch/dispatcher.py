@@ -6,17 +6,18 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from common.cluster.pace import UNMEASURED_TOKENS_PER_SECOND
 from common.cluster.settings import RouterSettings
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.dispatch.admission import Admission, Capacity
 from router_svc.dispatch.balancer import Balancer
+from router_svc.dispatch.prefixes import Prefixes
 from router_svc.dispatch.retry import RetryBudget
+from router_svc.dispatch.takeovers import Takeovers
 from router_svc.preprocess.caller import Caller
 
 T = TypeVar("T")
-
-_UNMEASURED_TOKENS_PER_SECOND = 1000.0
 
 
 class Dispatcher:
@@ -26,16 +27,18 @@ class Dispatcher:
         self.members, self.counters = members, counters
         self.queue_timeout = settings.queue_timeout
         self.balancer = Balancer(members, settings)
+        self.prefixes, self.takeovers = Prefixes(), Takeovers()
         self.admission = Admission(
             self._capacity, settings.max_queued_requests, settings.queue_timeout, counters
         )
         members.listeners.append(self.admission.workers_changed)
 
     def _capacity(self) -> Capacity:
-        decodes = self.members.ready("decode")
+        decodes, prefills = self.members.ready("decode"), self.members.ready("prefill")
+        computing = prefills + decodes if self.balancer.policy.is_adaptive else prefills or decodes
         rate = sum(
-            worker.status.prompt_tokens_per_second or _UNMEASURED_TOKENS_PER_SECOND
-            for worker in self.members.ready("prefill") or decodes
+            worker.status.prompt_tokens_per_second or UNMEASURED_TOKENS_PER_SECOND
+            for worker in computing
         )
         return Capacity(len(decodes), rate, self.members.fingerprints())
 

@@ -112,7 +112,7 @@ class _EncodingJob:
         workers = await dispatcher.wait_for_workers(find, deadline, fingerprint)
         tokens = sum(len(passage.token_ids) for passage in self._request.passages)
         worker = dispatcher.balancer.pick_for_prompt(workers, tokens, stored=0, cached={})
-        with worker.claim(requests=1, tokens=tokens):
+        with worker.ledger.claim(requests=1), worker.ledger.queue(0, tokens):
             yield worker
 
     async def run_on(self, worker: Member) -> AsyncGenerator[pb.EncodeResponse, None]:

@@ -1,9 +1,11 @@
 """The job that has a prompt's blocks computed into its store, by a prefill worker."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import kvrelay
+from common.cluster.load import QueuedPrompt, WorkerLoad
+from common.cluster.placement import Prompt
 from common.kv.blocks import BLOCK_TOKENS
 from kvrelay.v1.prefill_pb2 import FillRequest, FillResponse
 from router_svc.cluster.calls import MemberLostError, supervised
@@ -31,12 +33,15 @@ class FillJob:
         self._dispatcher, self._budget, self._cached = dispatcher, budget, cached
         self._is_wanted = True
         self._tried: list[Member] = []
+        self._claims = ExitStack()
+        self.assigned: tuple[Member, QueuedPrompt] | None = None  # the present attempt's worker
         self._was_sent = False  # whether the latest attempt had a connection to be sent on
 
     async def run(self) -> None:
         """Raises ServerError if too many workers die under the request."""
         async for response in run_with_retries(self):
             self._count(response)
+        self.release()
         if not self._tried:
             self.failure = "no_prefill"
 
@@ -55,19 +60,43 @@ class FillJob:
     def done(self) -> bool:
         return not (self._is_wanted and self._untried_workers())
 
+    @property
+    def prompt(self) -> Prompt:
+        stored = self.request.handoff.stored_blocks * BLOCK_TOKENS
+        return Prompt(len(self.request.token_ids), stored)
+
+    def best_worker(self) -> Member:
+        prompt, balancer = self.prompt, self._dispatcher.balancer
+        workers = self._untried_workers()
+        return balancer.pick_for_prompt(workers, prompt.tokens, prompt.stored, self._cached)
+
+    def load_of(self, worker: Member) -> WorkerLoad:
+        return worker.load(self._cached.get(worker, 0))
+
+    def assign(self, worker: Member) -> None:
+        """Claims the next attempt's worker at once, so that the next request sees its load."""
+        prompt, enter = self.prompt, self._claims.enter_context
+        start = max(prompt.stored, self._cached.get(worker, 0) * BLOCK_TOKENS)
+        enter(worker.ledger.claim(requests=1))
+        self.assigned = worker, enter(worker.ledger.queue(start, prompt.tokens))
+        self.trace.proto.prefill_worker = worker.status.id
+
+    def release(self) -> None:
+        self.assigned = None
+        self._claims.close()
+
     @asynccontextmanager
     async def place(self) -> AsyncIterator[Member]:
         if self.failure:  # of the attempt before, whose work this one repeats
             self.trace.fall_back(self.failure)
-        tokens = len(self.request.token_ids)
-        stored = self.request.handoff.stored_blocks * BLOCK_TOKENS
-        worker = self._dispatcher.balancer.pick_for_prompt(
-            self._untried_workers(), tokens, stored, self._cached
-        )
-        self._tried.append(worker)
-        self.trace.proto.prefill_worker = worker.status.id
-        with worker.claim(requests=1, tokens=tokens - stored):
+        if not self.assigned:
+            self.assign(self.best_worker())
+        assert self.assigned
+        self._tried.append(worker := self.assigned[0])
+        try:
             yield worker
+        finally:
+            self.release()
 
     async def run_on(self, worker: Member) -> AsyncGenerator[FillResponse, None]:
         # Fill answers only when it has ended, so nothing that the worker says shows that it got

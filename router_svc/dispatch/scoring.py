@@ -87,7 +87,7 @@ class ScoringJob:
             stored = handoff.stored_blocks * BLOCK_TOKENS
             worker = balancer.pick_for_prompt(workers, tokens, stored, cached)
             setattr(self.trace.proto, f"{worker.status.role}_worker", worker.status.id)
-            with worker.claim(requests=1, tokens=tokens - stored):
+            with worker.ledger.claim(requests=1), worker.ledger.queue(stored, tokens):
                 yield _Attempt(worker, store, handoff, store_claims, tokens - stored)
 
     async def _wait_for_workers(self) -> list[Member]:

@@ -459,7 +459,7 @@ async def test_replies_are_unchanged_when_steps_are_cut_to_a_time_limit(llama, r
             def before_step(self, step, scheduler):
                 chunks.extend(scheduled.count for scheduled in step)
 
-        pacing = Pacing([(Work.of([(0, 1)], 1), 0.01)], gap_target)
+        pacing = Pacing([(Work.of([(0, n)], 1), 0.01 * n) for n in (1, 64)], gap_target)
         async with running(llama, plugins=[Watcher()], pacing=pacing) as engine:
             jobs = [new_job(PROMPTS[0]), new_job(PROMPTS[-1])]
             assert await generate_together(engine, jobs) == [replies[0], replies[-1]]

@@ -3,8 +3,11 @@
 from collections import Counter
 from dataclasses import replace
 
-from router_svc.cluster.load import WorkerLoad
-from router_svc.dispatch.placement import choose_decode, choose_prefill, choose_store
+from common.cluster.load import WorkerLoad
+from common.cluster.placement import Prompt, choose_decode, choose_prefill, choose_store
+from common.machine.step_time import StepTime
+
+TOKEN_SECONDS = WorkerLoad().step_time.token
 
 
 def spread(choose, candidates, requests, queued_tokens=0):
@@ -16,7 +19,7 @@ def spread(choose, candidates, requests, queued_tokens=0):
         candidates[index] = replace(
             chosen,
             active_requests=chosen.active_requests + 1,
-            queued_tokens=chosen.queued_tokens + queued_tokens,
+            queued_seconds=chosen.queued_seconds + queued_tokens * TOKEN_SECONDS,
         )
         counts[index] += 1
     return [counts[index] for index in range(len(candidates))]
@@ -24,29 +27,28 @@ def spread(choose, candidates, requests, queued_tokens=0):
 
 def test_prefill_follows_the_cache_until_the_queue_there_costs_more():
     def choice(queued):
-        return choose_prefill([WorkerLoad(), WorkerLoad(800, queued_tokens=queued)], 1000, 0)
+        cached = WorkerLoad(800, queued_seconds=queued * TOKEN_SECONDS)
+        return choose_prefill([WorkerLoad(), cached], Prompt(1000))
 
     assert [choice(queued) for queued in (0, 700, 900)] == [1, 1, 0]
 
 
 def test_prefill_goes_by_time_and_not_by_tokens():
     def choice(rate):
-        busy = WorkerLoad(queued_tokens=2000, tokens_per_second=rate)
-        return choose_prefill([WorkerLoad(tokens_per_second=100), busy], 1000, 0)
+        busy = WorkerLoad(queued_seconds=2000 / rate, step_time=StepTime(0, 1 / rate, 0, 0, 0))
+        slow = WorkerLoad(step_time=StepTime(0, 1 / 100, 0, 0, 0))
+        return choose_prefill([slow, busy], Prompt(1000))
 
     assert [choice(250), choice(350)] == [0, 1]
-
-
-def test_new_prefill_worker_gets_traffic_before_it_is_measured():
-    veteran = WorkerLoad(queued_tokens=100, tokens_per_second=5000)
-    assert choose_prefill([veteran, WorkerLoad()], 1000, 0) == 1
 
 
 def test_popular_prefix_in_the_store_makes_no_hot_spot():
     workers = [WorkerLoad(cached_tokens=4000), WorkerLoad(), WorkerLoad()]
 
     def counts(choose, stored):
-        return spread(lambda each: choose(each, 4100, stored), workers, 30, queued_tokens=100)
+        return spread(
+            lambda each: choose(each, Prompt(4100, stored)), workers, 30, queued_tokens=100
+        )
 
     for choose in (choose_prefill, choose_decode):
         assert max(counts(choose, 4000)) <= 12
@@ -56,13 +58,13 @@ def test_popular_prefix_in_the_store_makes_no_hot_spot():
 
 def test_decode_prefers_its_own_cache_when_loads_are_equal():
     workers = [WorkerLoad(active_requests=3), WorkerLoad(cached_tokens=960, active_requests=3)]
-    assert choose_decode(workers, 1000, 992) == 1
+    assert choose_decode(workers, Prompt(1000, 992)) == 1
 
 
 def test_decode_avoids_a_worker_without_room_unless_none_has_any():
     full = WorkerLoad(free_tokens=999)
-    assert choose_decode([full, WorkerLoad(active_requests=50)], 1000, 0) == 1
-    assert choose_decode([full, WorkerLoad(active_requests=50, free_tokens=0)], 1000, 0) == 0
+    assert choose_decode([full, WorkerLoad(active_requests=50)], Prompt(1000)) == 1
+    assert choose_decode([full, WorkerLoad(active_requests=50, free_tokens=0)], Prompt(1000)) == 0
 
 
 def test_store_with_the_longest_prefix_wins():

@@ -9,7 +9,7 @@ from common.machine.step_time import StepTime, Work
 _STEPS_AVERAGED = 8
 # A step counts as at most this many times its shape's average, since its process may have stalled.
 _MOST_SURPRISE = 3
-_SWEEPS = 40
+_SWEEPS = 100
 
 
 @dataclass(slots=True)
