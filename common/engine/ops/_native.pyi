@@ -80,6 +80,28 @@ class Pages:
     ) -> None: ...
     def read(self, layers: list[int], pages: list[int]) -> bytes: ...
     def write(self, layers: list[int], pages: list[int], data: bytes) -> None: ...
+    def can_copy(self) -> bool: ...
+    def copy_out(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+        /,
+    ) -> bytes: ...
+    def copy_in(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+        checksums: bytes,
+        /,
+    ) -> list[int]: ...
 
 class Batch:
     def __init__(

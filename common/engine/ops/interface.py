@@ -1,7 +1,7 @@
 """What every back end provides."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +27,36 @@ class Pages(Protocol):
 
     def read(self, layers: list[int], pages: list[int]) -> bytes: ...
     def write(self, layers: list[int], pages: list[int], data: bytes) -> None: ...
+
+
+@runtime_checkable
+class ChecksummingPages(Protocol):
+    """Pages that copy and checksum in one call. csrc/copies.h describes the arguments."""
+
+    def can_copy(self) -> bool: ...
+
+    def copy_out(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+        /,
+    ) -> bytes: ...
+
+    def copy_in(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+        checksums: bytes,
+        /,
+    ) -> list[int]: ...
 
 
 class Experts(Protocol):

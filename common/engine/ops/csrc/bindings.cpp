@@ -8,8 +8,11 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <cstring>
 
+#include "checksum.h"
 #include "compressor.h"
+#include "copies.h"
 #include "dispatch.h"
 #include "stream.h"
 
@@ -20,6 +23,8 @@ namespace {
 
 using Squares = nb::ndarray<const uint32_t, nb::shape<-1, -1, kSquareWords>, nb::c_contig>;
 using Panels = nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>;
+using Writable = nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Readable = nb::ndarray<const uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Stamps = nb::ndarray<uint64_t, nb::ndim<1>, nb::c_contig>;
 using Indices = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
 using AdjustmentFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<Indices>, int,
@@ -151,6 +156,29 @@ void write_pieces(Pages& kv, const std::vector<int>& layers, const std::vector<i
   }
 }
 
+nb::bytes copy_pieces_out(const Pages& kv, int first_layer, int layers, std::vector<int> pages,
+                          std::vector<uint64_t> seeds, std::vector<size_t> offsets, Writable to) {
+  std::vector<uint64_t> checksums;
+  {
+    nb::gil_scoped_release released;
+    checksums = copy_out(kv, {first_layer, layers, std::move(pages), std::move(seeds),
+                              std::move(offsets), reinterpret_cast<char*>(to.data()), to.size()});
+  }
+  return nb::bytes(checksums.data(), sizeof(uint64_t) * checksums.size());
+}
+
+std::vector<int> copy_pieces_in(Pages& kv, int first_layer, int layers, std::vector<int> pages,
+                                std::vector<uint64_t> seeds, std::vector<size_t> offsets,
+                                Readable from, nb::bytes packed_checksums) {
+  std::vector<uint64_t> checksums(packed_checksums.size() / sizeof(uint64_t));
+  std::memcpy(checksums.data(), packed_checksums.data(), sizeof(uint64_t) * checksums.size());
+  char* memory = reinterpret_cast<char*>(const_cast<uint8_t*>(from.data()));
+  nb::gil_scoped_release released;
+  return copy_in(kv, {first_layer, layers, std::move(pages), std::move(seeds), std::move(offsets),
+                      memory, from.size()},
+                 checksums);
+}
+
 LogitAdjustments read_adjustments(AdjustmentFields& fields, int vocabulary) {
   auto& [bias, history, prompt_tokens, repetition, frequency, presence, allowed] = fields;
   LogitAdjustments adjustments{std::move(bias), nullptr, 0, prompt_tokens,
@@ -237,7 +265,11 @@ NB_MODULE(_native, module) {
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<int, int, int, int, KvKind>())
       .def("read", read_pieces)
-      .def("write", write_pieces);
+      .def("write", write_pieces)
+      .def("can_copy", [](const Pages& self) { return self.piece_bytes() >= kMinChecksumBytes; })
+      .def("copy_out", copy_pieces_out, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().noconvert())
+      .def("copy_in", copy_pieces_in);
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<const std::vector<int>&, const std::vector<int>&,
                     std::vector<std::vector<int>>, bool>());

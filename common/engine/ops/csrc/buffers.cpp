@@ -12,16 +12,40 @@ namespace {
 
 int padded(int width) { return divide_up(width, 2 * kLanes) * 2 * kLanes; }
 
+typedef uint32_t FourWords __attribute__((vector_size(16)));
+
+// Transposes four rows of four words. The strides are in bytes.
+inline void transpose(const char* from, int from_stride, char* to, int to_stride) {
+  FourWords in[4];
+  for (int row = 0; row < 4; ++row) std::memcpy(&in[row], from + row * from_stride, 16);
+  const auto low = [](FourWords a, FourWords b) { return FourWords{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](FourWords a, FourWords b) { return FourWords{a[2], b[2], a[3], b[3]}; };
+  const FourWords a = low(in[0], in[2]), b = low(in[1], in[3]);
+  const FourWords c = high(in[0], in[2]), d = high(in[1], in[3]);
+  const FourWords out[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+  for (int row = 0; row < 4; ++row) std::memcpy(to + row * to_stride, &out[row], 16);
+}
+
 // Copies one bf16 piece between a page and the wire's layout, in the direction that `move` sets.
-// Keys go through `move(in page, on wire, bytes)` two dimensions at a time. Values go through
-// `move.pairs`, since a page interleaves the values of two tokens.
+// A page has keys as [pair of dimensions][token], so they are transposed, in squares while four
+// pairs are left. Values go through `move.pairs`, since a page interleaves those of two tokens.
 template <class Move>
 void walk_piece(PagesView pages, int page, char* piece, Move move) {
   const int dim = pages.head_dim;
-  for (int head = 0; head < pages.kv_heads; ++head) {
-    for (int token = 0; token < kBlockTokens; ++token, piece += 2 * dim) {
-      char* keys = reinterpret_cast<char*>(pages.keys(page, head) + token);
-      for (int pair = 0; pair < dim / 2; ++pair) move(keys + pair * 4 * kLanes, piece + 4 * pair, 4);
+  for (int head = 0; head < pages.kv_heads; ++head, piece += 2 * dim * kBlockTokens) {
+    char* keys = reinterpret_cast<char*>(pages.keys(page, head));
+    const auto in_page = [&](int pair, int token) { return keys + 4 * (pair * kLanes + token); };
+    const auto on_wire = [&](int pair, int token) { return piece + 2 * dim * token + 4 * pair; };
+    int pair = 0;
+    for (; pair + 4 <= dim / 2; pair += 4) {
+      for (int token = 0; token < kBlockTokens; token += 4) {
+        move.square(in_page(pair, token), on_wire(pair, token), 2 * dim);
+      }
+    }
+    for (; pair < dim / 2; ++pair) {
+      for (int token = 0; token < kBlockTokens; ++token) {
+        move(in_page(pair, token), on_wire(pair, token), 4);
+      }
     }
   }
   if (pages.kind == KvKind::kLatent) {
@@ -72,6 +96,7 @@ PagesView shape_of(int kv_heads, int head_dim, KvKind kind) {
 struct ToWire {
   static constexpr bool kIntoPage = false;
   void operator()(const char* in_page, char* wire, int bytes) { std::memcpy(wire, in_page, bytes); }
+  void square(const char* in_page, char* wire, int row) { transpose(in_page, 4 * kLanes, wire, row); }
   void pairs(const uint32_t* words, char* even, char* odd, int count) {
     uint16_t low[kLanes], high[kLanes];
     for (int i = 0; i < count; ++i) low[i] = words[i] & 0xffff, high[i] = words[i] >> 16;
@@ -83,6 +108,7 @@ struct ToWire {
 struct FromWire {
   static constexpr bool kIntoPage = true;
   void operator()(char* in_page, const char* wire, int bytes) { std::memcpy(in_page, wire, bytes); }
+  void square(char* in_page, const char* wire, int row) { transpose(wire, row, in_page, 4 * kLanes); }
   void pairs(uint32_t* words, const char* even, const char* odd, int count) {
     uint16_t low[kLanes], high[kLanes];
     std::memcpy(low, even, 2 * count);
