@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from common.engine.client import Job
 from common.engine.core.events import EngineError
 from common.kv.client import StoreError
+from common.kv.pieces import Grid
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
 
@@ -58,5 +59,5 @@ class Publisher:
             held = nullcontext([0] * first + pages)
             async with worker.transfers.push(self._job, unheld, blocks, lambda: held) as send:
                 if send:
-                    await send([(layer, block) for block in blocks for layer in layers])
+                    await send([Grid(blocks, layers)])
         return blocks.stop

@@ -20,6 +20,7 @@ Status = dict[str, Any]
 
 _WATCH_SECONDS = 1.0
 _COLUMNS = ("id", "address", "pid", "state", "ops", "active", "queued", "blocks", "KV memory")
+_OPTIONAL_COLUMNS = ("quantization", "kv_transport")
 _TROUBLE_COUNTERS = ("refusals.", "fallbacks.", "resumes", "preemptions", "disk_errors.")
 
 
@@ -64,6 +65,8 @@ def _notes(worker: Status) -> Iterator[str]:
     name, counters = worker["id"] or worker["address"], sorted(worker["counters"].items())
     if worker["problem"]:
         yield f"{name}: {worker['problem']}"
+    if worker["kv_transport_problem"]:
+        yield f"{name} moves KV by {worker['kv_transport']}: {worker['kv_transport_problem']}"
     if troubles := [
         f"{key} {n:,}" for key, n in counters if n and key.startswith(_TROUBLE_COUNTERS)
     ]:
@@ -72,7 +75,7 @@ def _notes(worker: Status) -> Iterator[str]:
 
 def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> RenderableType:
     workers = snapshot.cluster["workers"]
-    optional = ["quantization"] if any(worker["quantization"] for worker in workers) else []
+    optional = [name for name in _OPTIONAL_COLUMNS if any(worker[name] for worker in workers)]
     table = Table(
         *_COLUMNS, *optional, *(["per second"] if earlier else []), box=None, pad_edge=False
     )

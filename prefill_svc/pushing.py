@@ -1,57 +1,85 @@
-"""Sends each layer's KV while the engine computes the next."""
+"""Sends a fill's KV while the engine computes more."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from itertools import groupby
 
 from common.engine.client import Job
 from common.engine.core.events import Progress
-from common.kv.client import Piece
-from common.kv.frames import MIN_FRAME_BYTES
+from common.kv.pieces import Grid
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
 
-# The longest that a piece waits for others to share its frame.
-_FLUSH_SECONDS = 0.06
+# In a fill's last step, the longest that a piece waits for others to be sent with.
+_FLUSH_SECONDS = 0.25
 
 
 class _Backlog:
     """Pieces that are computed and not yet sent."""
 
     def __init__(self, blocks: range, layers: int) -> None:
-        self.pieces: list[Piece] = []
         self._end = blocks.stop
-        self._taken = [blocks.start] * layers
+        # For each layer, the end of the blocks that are sent, and of those that are computed.
+        self._sent = self._ready = [blocks.start] * layers
 
     @property
     def complete(self) -> bool:
-        return self._taken[-1] >= self._end
+        return self._sent[-1] >= self._end
+
+    @property
+    def pieces(self) -> int:
+        return sum(self._ready) - sum(self._sent)
+
+    @property
+    def is_in_last_step(self) -> bool:
+        return self._ready[0] >= self._end
+
+    @property
+    def finishes_blocks(self) -> bool:
+        return self._ready[-1] > self._sent[-1]
 
     def add(self, progress: Progress) -> None:
-        for layer, taken in enumerate(self._taken):
-            ready = progress.end if layer < progress.layers else progress.whole
-            if ready > taken:
-                self.pieces += [(layer, block) for block in range(taken, ready)]
-                self._taken[layer] = ready
+        self._ready = [
+            max(ready, progress.end if layer < progress.layers else progress.whole)
+            for layer, ready in enumerate(self._ready)
+        ]
+
+    def take(self) -> list[Grid]:
+        grids, first = [], 0
+        for blocks, alike in groupby(map(range, self._sent, self._ready)):
+            layers = range(first, first := first + len(list(alike)))
+            grids.append(Grid(blocks, layers))
+        self._sent = self._ready
+        return [grid for grid in grids if grid]
 
 
 async def push_as_computed(
     job: Job, page_generation: int, worker: Worker, handoff: Handoff, blocks: range
 ) -> None:
+    """Each send wakes three processes, so pieces wait until there are enough to repay that.
+
+    Whole blocks never wait, since they are of use even if the fill is cancelled. The last step's
+    pieces wait only briefly, since whatever is left at its end delays the first token.
+    """
     layout, held = worker.engine.decoder.layout, partial(job.locked_pages, page_generation)
     backlog = _Backlog(blocks, layout.pieces)
+    enough = await worker.transfers.batch_bytes(handoff) // layout.piece_bytes
 
-    async def gather(count: int) -> None:
-        while not backlog.complete and (len(backlog.pieces) < count or not job.events.empty()):
+    def is_due() -> bool:
+        return backlog.finishes_blocks or backlog.pieces >= max(enough, 1)
+
+    async def gather(until: Callable[[], bool]) -> None:
+        while not (until() and job.events.empty()):
             progress = await job.next_event()
             assert isinstance(progress, Progress)
             backlog.add(progress)
 
     async with worker.transfers.push(job, handoff, blocks, held) as send:
         while send and not backlog.complete:
-            await gather(1)
+            await gather(lambda: is_due() or (backlog.is_in_last_step and backlog.pieces > 0))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FLUSH_SECONDS):
-                    await gather(MIN_FRAME_BYTES // layout.piece_bytes)
-            pieces, backlog.pieces = backlog.pieces, []
-            await send(pieces)
+                    await gather(is_due)
+            await send(backlog.take())

@@ -2,10 +2,10 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Protocol
 
-from store_svc.arena import Arena
+from store_svc.arena import Arena, Memory
 
 
 class StoreFullError(Exception):
@@ -19,15 +19,19 @@ class Block:
         "hash",
         "layers",
         "layers_in",
+        "lent",
         "memory",
+        "offset",
         "piece_bytes",
         "pins",
     )
 
     memory: memoryview
+    offset: int | None
 
     def __init__(self, block_hash: bytes, layers: int, piece_bytes: int, arena: Arena) -> None:
         self.hash, self.layers, self.piece_bytes = block_hash, layers, piece_bytes
+        self.offset, self.lent = None, 0
         arena.allocate(self, layers * piece_bytes)
         self.checksums = array("Q", bytes(8 * layers))
         self.layers_in = 0  # a bit for each layer that has arrived
@@ -42,9 +46,22 @@ class Block:
     def complete(self) -> bool:
         return self.layers_in == (1 << self.layers) - 1
 
-    def piece(self, layer: int) -> memoryview:
+    def pieces(self, layers: range) -> memoryview:
         """A view that lasts while the block is pinned, until a new block makes the arena move."""
-        return self.memory[layer * self.piece_bytes : (layer + 1) * self.piece_bytes]
+        return self.memory[layers.start * self.piece_bytes : layers.stop * self.piece_bytes]
+
+
+def layer_bits(layers: range) -> int:
+    return (1 << layers.stop) - (1 << layers.start)
+
+
+def runs_of(bits: int) -> Iterator[range]:
+    """The runs of layers whose bits are set."""
+    while bits:
+        lowest = bits & -bits
+        carried = bits + lowest  # clears the lowest run, and sets the bit after it
+        yield range(lowest.bit_length() - 1, (carried & -carried).bit_length() - 1)
+        bits &= carried
 
 
 class LowerTier(Protocol):
@@ -63,13 +80,18 @@ class BlockCache:
     other requests, and only unpinned blocks are evicted, least recently used first.
     """
 
-    def __init__(self, budget: int, on_change: Callable[[dict[bytes, bool]], None]) -> None:
+    def __init__(
+        self,
+        budget: int,
+        on_change: Callable[[dict[bytes, bool]], None],
+        memory: Memory | None = None,
+    ) -> None:
         self.budget = budget
         self.visible: dict[bytes, Block] = {}
         self.used_bytes = self.pinned_bytes = self.pinned_blocks = self.evictions = 0
         self._unpinned: OrderedDict[bytes, Block] = OrderedDict()
         self._on_change = on_change
-        self.arena = Arena(budget)
+        self.arena = Arena(budget, memory)
         self.lower: LowerTier | None = None
         self.known_blocks = 0  # in either tier
 
@@ -126,12 +148,21 @@ class BlockCache:
             self.announce({block.hash: True})
         self.visible.setdefault(block.hash, block)
 
-    def put(self, block: Block, layer: int, piece: bytes | memoryview, checksum: int) -> None:
-        """The first copy of a piece wins, and so does the first complete copy of a block."""
-        if block.layers_in >> layer & 1:
+    def put(
+        self, block: Block, layers: range, checksums: "array[int]", data: memoryview | None
+    ) -> None:
+        """Adds pieces to a block. Without `data`, a worker has written them to its slot.
+
+        The first copy of a piece wins, and so does the first complete copy of a block.
+        """
+        if not (new := layer_bits(layers) & ~block.layers_in):
             return
-        block.piece(layer)[:], block.checksums[layer] = piece, checksum
-        block.layers_in |= 1 << layer
+        for run in runs_of(new):
+            first, end = run.start - layers.start, run.stop - layers.start
+            block.checksums[run.start : run.stop] = checksums[first:end]
+            if data is not None:
+                block.pieces(run)[:] = data[first * block.piece_bytes : end * block.piece_bytes]
+        block.layers_in |= new
         if block.complete:
             self._make_visible(block)
 

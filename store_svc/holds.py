@@ -1,12 +1,15 @@
 """A request's view of the cache: its hold, and the pushes and pulls that go through it."""
 
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import and_
+from typing import NamedTuple
 
 from common.kv.blocks import prefix_length
-from store_svc.blocks import Block, BlockCache, StoreFullError
+from common.kv.frames import NO_SLOT, Arrival
+from store_svc.blocks import Block, BlockCache, StoreFullError, layer_bits, runs_of
 
 
 class Hold:
@@ -69,6 +72,29 @@ class Hold:
         self.seal()
 
 
+class Loan:
+    """Blocks whose slots a worker was told of. They are neither freed nor moved until `close`."""
+
+    def __init__(self, cache: BlockCache) -> None:
+        self._cache, self._blocks = cache, dict[Block, int]()
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def slot_of(self, index: int, block: Block) -> int:
+        assert block.offset is not None
+        if block not in self._blocks:
+            self._blocks[block] = index
+            self._cache.pin(block)
+            block.lent += 1
+        return block.offset
+
+    def close(self) -> None:
+        for block in self._blocks:
+            block.lent -= 1
+        self._cache.unpin(sorted(self._blocks, key=self._blocks.__getitem__))
+
+
 class Push:
     """Writes pieces into blocks. It pins them itself, so it may outlive its request's hold."""
 
@@ -93,6 +119,10 @@ class Push:
             cache.unpin(found)
             raise
         self._blocks = [block or next(created) for block in found]
+        # A second writer could overwrite pieces whose checksums are the first one's.
+        self._has_rival = any(
+            block and not block.complete and (block.layers_in or block.lent) for block in found
+        )
         if self.hold:
             for index, block in zip(self.indices, self._blocks, strict=True):
                 self.hold.attach(index, block)
@@ -111,14 +141,42 @@ class Push:
             return block
         return None
 
-    def put(self, layer: int, index: int, piece: bytes | memoryview, checksum: int) -> None:
-        block = self._blocks[index - self.indices.start]
-        if layer < block.layers and len(piece) == block.piece_bytes:
-            self._cache.put(block, layer, piece, checksum)
+    def lend_slots(self, loan: Loan) -> list[int]:
+        """Where a worker may write each block. Empty if it must send frames instead."""
+        lacking = [block for block in self._blocks if not block.complete]
+        if self._has_rival or any(
+            block.offset is None or not self._fits(block) for block in lacking
+        ):
+            return []
+        pairs = zip(self.indices, self._blocks, strict=True)
+        return [NO_SLOT if block.complete else loan.slot_of(at, block) for at, block in pairs]
+
+    def _fits(self, block: Block) -> bool:
+        return (block.layers, block.piece_bytes) == self.shape
+
+    def put(self, arrival: Arrival) -> None:
+        layers, checksums, data = arrival.grid.layers, array("Q", arrival.checksums), arrival.data
+        count, size = len(layers), len(layers) * self.shape[1]
+        for nth, index in enumerate(arrival.grid.blocks):
+            if self._fits(block := self._blocks[index - self.indices.start]):
+                own = None if data is None else data[nth * size : (nth + 1) * size]
+                self._cache.put(block, layers, checksums[nth * count : (nth + 1) * count], own)
 
     def close(self) -> None:
         self.closed = True
         self._cache.unpin(self._blocks)
+
+
+class Run(NamedTuple):
+    """Consecutive layers of one of a request's blocks."""
+
+    position: int
+    layers: range
+    block: Block
+
+    @property
+    def checksums(self) -> bytes:
+        return self.block.checksums[self.layers.start : self.layers.stop].tobytes()
 
 
 class Pull:
@@ -126,8 +184,7 @@ class Pull:
 
     def __init__(self, hold: Hold, blocks: range, layers: range, wake: Callable[[], None]) -> None:
         self._hold, self._layers, self._wake = hold, layers, wake
-        wanted_layers = (1 << layers.stop) - (1 << layers.start)
-        self.unsent = dict.fromkeys(blocks, wanted_layers)  # by block, a bit for each layer
+        self.unsent = dict.fromkeys(blocks, layer_bits(layers))  # by block, a bit for each layer
         self._changed = set(blocks)
         hold.listeners.append(self._on_change)
 
@@ -135,25 +192,24 @@ class Pull:
         self._changed.update(indices)
         self._wake()
 
-    def take(self, max_bytes: int) -> list[tuple[int, int, Block]]:
-        """About `max_bytes` of unsent pieces that have arrived, as (layer, index, block)."""
-        pieces = []
-        while self._changed and max_bytes > 0:
+    def take(self, max_bytes: int) -> list[Run]:
+        """Unsent pieces that have arrived: at most `max_bytes` of them, or else one."""
+        runs: list[Run] = []
+        while self._changed:
             index = self._changed.pop()
             if index not in self.unsent or (block := self._hold.blocks[index]) is None:
                 continue
-            ready = block.layers_in & self.unsent[index]
-            while ready and max_bytes > 0:
-                bit = ready & -ready
-                pieces.append((bit.bit_length() - 1, index, block))
-                ready ^= bit
-                self.unsent[index] ^= bit
-                max_bytes -= block.piece_bytes
-            if ready:
-                self._changed.add(index)
-            elif not self.unsent[index]:
+            for ready in runs_of(block.layers_in & self.unsent[index]):
+                if layers := ready[: max(max_bytes // block.piece_bytes, not runs)]:
+                    runs.append(Run(index, layers, block))
+                    self.unsent[index] ^= layer_bits(layers)
+                    max_bytes -= len(layers) * block.piece_bytes
+                if layers != ready:
+                    self._changed.add(index)
+                    return runs
+            if not self.unsent[index]:
                 del self.unsent[index]
-        return pieces
+        return runs
 
     def close(self) -> None:
         self._hold.listeners.remove(self._on_change)

@@ -5,38 +5,81 @@ import logging
 from collections import ChainMap
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import closing, contextmanager
+from functools import partial, reduce
+from itertools import groupby
+from operator import methodcaller, or_
 from typing import Any
+
+import grpc
 
 import kvrelay
 from common.cluster.rpc import Context, caller_role, handler
 from common.cluster.service import Service
-from common.kv.frames import MAX_FRAME_BYTES, is_well_formed, split_pieces
+from common.kv import frames
+from common.kv.pieces import Grid
 from common.machine.sizes import format_size
 from common.telemetry import tracing
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1 import store_pb2 as pb
 from kvrelay.v1.cluster_pb2_grpc import add_HistoryServicer_to_server
-from kvrelay.v1.store_pb2_grpc import add_StoreServicer_to_server
 from store_svc import holds
-from store_svc.blocks import Block, BlockCache, StoreFullError
+from store_svc.blocks import BlockCache, StoreFullError, layer_bits
 from store_svc.disk.offload import DiskOffload
+from store_svc.sharing import ArenaSharing
 from store_svc.transfers import TransferLog
 
 log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 4096
 
+_serialize = methodcaller("SerializeToString")
+
+
+def _add_store(store: "KVStore", server: grpc.aio.Server) -> None:
+    """Serves `Store`, with common/kv/frames.py in protobuf's place for messages that carry KV."""
+    two_way, streaming = grpc.stream_stream_rpc_method_handler, grpc.unary_stream_rpc_method_handler
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "Hold": two_way(store.Hold, pb.HoldRequest.FromString, _serialize),
+        "Attach": streaming(store.Attach, pb.AttachRequest.FromString, _serialize),
+        "Push": two_way(store.Push, partial(frames.decode, pb.PushRequest), _serialize),
+        "Pull": streaming(store.Pull, pb.PullRequest.FromString),
+        "Discard": grpc.unary_unary_rpc_method_handler(
+            store.Discard, pb.DiscardRequest.FromString, _serialize
+        ),
+    }
+    name = pb.DESCRIPTOR.services_by_name["Store"].full_name
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+
+def _frame_of(runs: list[holds.Run]) -> bytes:
+    grids = frames.grids_of((run.position, run.layers) for run in runs)
+    checksums = b"".join([run.checksums for run in runs])
+    data = [run.block.pieces(run.layers) for run in runs]
+    return frames.encode_frame(pb.PullResponse, grids, checksums, data)
+
+
+def _slots_of(runs: list[holds.Run], loan: holds.Loan) -> bytes:
+    response = pb.PullResponse()
+    for layers, group in groupby(runs, lambda run: run.layers):
+        alike = list(group)
+        grid = Grid([run.position for run in alike], layers)
+        slots = [loan.slot_of(run.position, run.block) for run in alike]
+        checksums = b"".join([run.checksums for run in alike])
+        response.placed.append(frames.describe_placed(grid, checksums, slots))
+    return response.SerializeToString()
+
 
 class KVStore:
     def __init__(self, service: Service, budget: int) -> None:
         self._service = service
-        self.cache = BlockCache(budget, service.note_blocks)
+        self.sharing = ArenaSharing(service.settings.kv_transport, service.advertised_host, budget)
+        self.cache = BlockCache(budget, service.note_blocks, self.sharing.memory)
         self.holds: dict[str, holds.Hold] = {}  # by request key
         self._shared_pushes: dict[str, holds.Push] = {}  # those that a worker's shards add to
         self.disk: DiskOffload | None = None
         self.problem = ""  # why it has no disk tier
         self._transfers = TransferLog()
-        service.add(add_StoreServicer_to_server, self, pb.DESCRIPTOR, "Store")
+        service.add(_add_store, self, pb.DESCRIPTOR, "Store")
         service.add(add_HistoryServicer_to_server, self, cluster_pb2.DESCRIPTOR, "History")
 
     @handler
@@ -71,29 +114,59 @@ class KVStore:
         tracing.annotate(blocks=len(hold.hashes), stored=hold.stored_blocks, from_disk=on_disk)
 
     @handler
-    async def Push(self, messages: AsyncIterator[pb.PushRequest], context: Context) -> None:
+    async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
+        await context.write(self.sharing.offer)
+        await self.sharing.withdrawn.wait()
+
+    @handler
+    async def Push(
+        self, messages: AsyncIterator[tuple[pb.PushRequest, memoryview]], context: Context
+    ) -> None:
         if (opening := await anext(messages, None)) is None:
             return
-        from_decode = caller_role(context) == "decode"
-        with self._push_for(opening.header) as push:
-            await context.write(pb.PushResponse(complete=push.complete))
-            async for message in messages:
+        header, from_decode = opening[0].header, caller_role(context) == "decode"
+        with self._push_for(header) as push, closing(holds.Loan(self.cache)) as loan:
+            slots = push.lend_slots(loan) if self.sharing.admits(header.access) else []
+            await context.write(
+                pb.PushResponse(complete=push.complete, slots=slots, first_block=push.indices.start)
+            )
+            expected = frames.Expected(push.indices, range(push.shape[0]), push.shape[1])
+            async for message, data in messages:
                 if push.closed:
                     raise kvrelay.NotFoundError("the push that this adds to has ended")
-                frame = message.frame
-                data = frame.data
-                if not is_well_formed(frame, data, push.indices, *push.shape):
-                    raise kvrelay.InvalidRequestError("a frame does not fit its header", "frame")
-                pieces = split_pieces(data, len(frame.layers))
-                for piece in zip(frame.layers, frame.blocks, pieces, frame.checksums, strict=True):
-                    push.put(*piece)
-                self._service.counters["pushed_bytes"] += len(data)
+                is_placed = message.HasField("placed")
+                try:
+                    if not is_placed:
+                        arrivals = frames.in_frame(message.frame, data, expected)
+                    elif slots:
+                        arrivals = [frames.in_arena(message.placed, expected)]
+                    else:
+                        raise frames.MalformedError
+                except frames.MalformedError:
+                    problem = "a frame does not fit its header"
+                    raise kvrelay.InvalidRequestError(problem, "frame") from None
+                size = self._put(push, arrivals, header.access.transport if is_placed else "grpc")
                 if from_decode:
-                    self._service.counters["published_bytes"] += len(data)
-                self._transfers.note(push.request_key, "push", frame.layers, len(data))
-                if push.hold and not push.hold.released:
-                    push.hold.notify(frame.blocks)
-                    self._service.note_request(push.request_key, push.hold.layers_committed())
+                    self._service.counters["published_bytes"] += size
+
+    def _put(self, push: holds.Push, arrivals: list[frames.Arrival], transport: str) -> int:
+        """Adds one message's pieces, and returns their size."""
+        for arrival in arrivals:
+            push.put(arrival)
+        grids = [arrival.grid for arrival in arrivals]
+        size = sum(map(len, grids)) * push.shape[1]
+        self._count(push.request_key, "push", {grid.layers for grid in grids}, size, transport)
+        if push.hold and not push.hold.released:
+            push.hold.notify([block for grid in grids for block in grid.blocks])
+            self._service.note_request(push.request_key, push.hold.layers_committed())
+        return size
+
+    def _count(
+        self, request_key: str, direction: str, layers: set[range], size: int, transport: str
+    ) -> None:
+        self._service.counters[f"{direction}ed_bytes"] += size
+        self._service.counters[f"transport_bytes.{transport}"] += size
+        self._transfers.note(request_key, direction, reduce(or_, map(layer_bits, layers), 0), size)
 
     @contextmanager
     def _push_for(self, header: pb.PushHeader) -> Iterator[holds.Push]:
@@ -132,7 +205,7 @@ class KVStore:
 
     @handler
     async def Pull(self, request: pb.PullRequest, context: Context) -> None:
-        if (hold := self.holds.get(request.request_key)) is None:
+        if (hold := self.holds.get(key := request.request_key)) is None:
             raise kvrelay.NotFoundError("no such request is held")
         blocks = range(request.first_block, request.end_block)
         layers = range(request.first_layer, request.end_layer)
@@ -142,31 +215,29 @@ class KVStore:
         ):
             raise kvrelay.InvalidRequestError("no such blocks or layers in this request")
         changed, for_prefill = asyncio.Event(), caller_role(context) == "prefill"
-        with closing(holds.Pull(hold, blocks, layers, changed.set)) as pull:
+        access = request.access if self.sharing.admits(request.access) else None
+        with (
+            closing(holds.Pull(hold, blocks, layers, changed.set)) as pull,
+            closing(holds.Loan(self.cache)) as loan,
+        ):
             while pull.unsent:
                 changed.clear()
-                if pieces := pull.take(MAX_FRAME_BYTES):
-                    frame = self._frame_of(request.request_key, pieces, for_prefill=for_prefill)
-                    await context.write(frame)
+                if runs := pull.take(frames.MAX_PLACED_BYTES if access else frames.MAX_FRAME_BYTES):
+                    is_shared = access and all(run.block.offset is not None for run in runs)
+                    size = sum(len(run.layers) * run.block.piece_bytes for run in runs)
+                    transport = request.access.transport if is_shared else "grpc"
+                    self._count(key, "pull", {run.layers for run in runs}, size, transport)
+                    if for_prefill:
+                        self._service.counters["prefill_pulled_bytes"] += size
+                    await context.write(_slots_of(runs, loan) if is_shared else _frame_of(runs))
                 elif hold.sealed:
-                    return await context.write(pb.PullResponse(missing_blocks=sorted(pull.unsent)))
+                    missing = pb.PullResponse(missing_blocks=sorted(pull.unsent))
+                    await context.write(missing.SerializeToString())
+                    break
                 else:
                     await changed.wait()
-
-    def _frame_of(
-        self, request_key: str, pieces: list[tuple[int, int, Block]], *, for_prefill: bool
-    ) -> pb.PullResponse:
-        response = pb.PullResponse()
-        frame = response.frame
-        frame.layers.extend([layer for layer, _, _ in pieces])
-        frame.blocks.extend([index for _, index, _ in pieces])
-        frame.checksums.extend([block.checksums[layer] for layer, _, block in pieces])
-        frame.data = data = b"".join([block.piece(layer) for layer, _, block in pieces])
-        self._service.counters["pulled_bytes"] += len(data)
-        if for_prefill:
-            self._service.counters["prefill_pulled_bytes"] += len(data)
-        self._transfers.note(request_key, "pull", frame.layers, len(data))
-        return response
+            if loan:  # the worker cancels the call when it has read the slots
+                await self.sharing.withdrawn.wait()
 
     @handler
     async def Discard(self, request: pb.DiscardRequest, context: Context) -> pb.DiscardResponse:
@@ -189,6 +260,7 @@ class KVStore:
         status.kv_bytes_used, status.kv_bytes_total = self.cache.used_bytes, self.cache.budget
         status.counters["evictions"] = self.cache.evictions
         status.problem = self.disk.tier.problem if self.disk else self.problem
+        self.sharing.describe(status)
         if self.disk:
             tier = self.disk.tier
             status.counters.update(

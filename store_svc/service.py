@@ -58,5 +58,6 @@ async def run(settings: ServiceSettings, store_settings: StoreSettings) -> None:
             if blocks.disk:
                 await blocks.disk.wait_for_scan()
             await service.serve(blocks)
+            blocks.sharing.withdrawn.set()  # or the server would wait for workers' open streams
         if blocks.disk:
             await blocks.disk.save(max(settings.drain_seconds, _MIN_SAVE_SECONDS))

@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kvrelay.v1.cluster_pb2 import FrameBurst
@@ -35,7 +35,8 @@ class TransferLog:
         if len(self._timelines) > _REQUESTS_KEPT:
             self._timelines.popitem(last=False)
 
-    def note(self, request_key: str, direction: str, layers: Iterable[int], size: int) -> None:
+    def note(self, request_key: str, direction: str, layers: int, size: int) -> None:
+        """`layers` has a bit for each layer."""
         if (timeline := self._timelines.get(request_key)) is None:
             return
         age, bursts = time.monotonic() - timeline.origin, timeline.bursts[direction]
@@ -43,8 +44,7 @@ class TransferLog:
             bursts.append(_Burst(age, age))
         burst = bursts[-1]
         burst.ended, burst.size = age, burst.size + size
-        for layer in set(layers):
-            burst.layers |= 1 << layer
+        burst.layers |= layers
 
     def bursts(self, request_key: str) -> Iterator[FrameBurst]:
         timeline = self._timelines.get(request_key)

@@ -26,7 +26,8 @@ from common.engine.layers.parameters import matrices_of
 from common.engine.ops.cuda.device import Device
 from common.engine.runner.decoder import Decoder
 from common.kv.blocks import BLOCK_TOKENS
-from common.kv.frames import in_frames
+from common.kv.frames import MAX_FRAME_BYTES
+from common.kv.pieces import Grid
 from common.model.spec import ModelSpec
 from common.telemetry.logs import start_logging
 from common.worker.loading import load_model, new_runner
@@ -107,13 +108,8 @@ class Loads:
 def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
     """Bytes a second out of the pages and into them, a frame at a time."""
     layout, pages, device = decoder.layout, decoder.pages, decoder.ops.device
-    pieces = [
-        (layer, page) for layer in range(layout.pieces) for page in range(tokens // BLOCK_TOKENS)
-    ]
-    frames = [
-        ([layer for layer, _ in frame], [page for _, page in frame])
-        for frame in in_frames(pieces, layout.piece_bytes)
-    ]
+    whole = Grid(range(tokens // BLOCK_TOKENS), range(layout.pieces))
+    frames = [part.each_piece() for part in whole.split(MAX_FRAME_BYTES // layout.piece_bytes)]
     data = [pages.read(*frame) for frame in frames]
 
     def write() -> None:

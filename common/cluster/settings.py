@@ -83,6 +83,10 @@ class ServiceSettings:
     cluster_keyfile: Annotated[str | None, Flag("That certificate's key.")] = None
     cluster_ca_certs: Annotated[str | None, Flag("Who signs the services' certificates.")] = None
     insecure: Annotated[bool, Flag("Listen beyond loopback without credentials.")] = False
+    kv_transport: Annotated[
+        Literal["auto", "grpc", "shm", "mooncake"],
+        Flag("How KV moves between workers and stores. auto: shm on one host, or else grpc."),
+    ] = "auto"
     drain_timeout: Annotated[
         float | None,
         Flag("Seconds to finish requests after SIGTERM. Default: 30; decode, any.", min=0),

@@ -17,6 +17,7 @@ from common.engine.goals import Fill
 from common.engine.ops.interface import Floats
 from common.engine.runner.kv_shift import KvShift, Pieces
 from common.kv.client import StoreError
+from common.kv.pieces import Grid
 from common.worker.worker import Worker
 from kvrelay.v1 import encoder_pb2 as pb
 from kvrelay.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
@@ -48,7 +49,7 @@ async def push_whole(worker: Worker, job: Job, handoff: Handoff) -> str:
     try:
         async with worker.transfers.push(job, handoff, blocks, held) as send:
             if send:
-                await send([(layer, block) for block in blocks for layer in layers])
+                await send([Grid(blocks, layers)])
     except StoreError as error:
         return error.cause
     return ""

@@ -14,6 +14,7 @@ from common.engine.runner.kv_shift import KvShift, Pieces
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering, extend_chain
 from common.kv.client import StoreClient, StoreError, hold_stored
 from common.kv.handoff import root_of
+from common.kv.pieces import sink_of
 from common.worker.loaders import Load
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Graft as ReusedPassage
@@ -123,12 +124,12 @@ class _JobPassages:
 
         store = self._worker.stores(self._home.store_address)
         client = StoreClient(store, secrets.token_hex(12), hashes, layout)
-        holding = hold_stored(store, client.request_key, hashes)
+        holding = hold_stored(store.stub, client.request_key, hashes)
         try:
             async with asyncio.timeout(_PULL_SECONDS), holding as stored:
                 if stored < len(hashes):
                     return None
-                shortfall = (await client.pull(range(len(hashes)), keep)).shortfall
+                shortfall = (await client.pull(range(len(hashes)), sink_of(keep))).shortfall
         except (StoreError, TimeoutError):
             shortfall = "store_lost"
         if shortfall == "store_lost":

@@ -56,6 +56,13 @@ class Job(Sequence):
                 raise EngineError("a request lost its pages while they were being read")
             yield self.pages
 
+    @contextmanager
+    def loading_pages(self, page_generation: int) -> Iterator[list[int] | None]:
+        """As `locked_pages`, for writing. None if the job has lost them, or is not loading."""
+        with self.lock:
+            is_current = self.page_generation == page_generation and not self.abandoned
+            yield self.pages if is_current and self.state is State.LOADING else None
+
 
 class EngineClient:
     """Starts the engine's thread. Its own methods are for the event loop.
@@ -103,10 +110,9 @@ class EngineClient:
         self, job: Job, page_generation: int, layers: list[int], blocks: list[int], data: bytes
     ) -> None:
         """Puts pulled pieces in a job's pages, unless it has lost them. Any thread may call it."""
-        with job.lock:
-            is_current = job.page_generation == page_generation and not job.abandoned
-            if is_current and job.state is State.LOADING:
-                self.decoder.pages.write(layers, [job.pages[block] for block in blocks], data)
+        with job.loading_pages(page_generation) as pages:
+            if pages is not None:
+                self.decoder.pages.write(layers, [pages[block] for block in blocks], data)
 
     async def start(self, job: Job, page_generation: int, blocks: int) -> bool:
         """Says that the job's first `blocks` blocks are loaded, so that steps may compute the rest.

@@ -2,24 +2,24 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import grpc
 
-from common.kv.frames import checksum, fill_frame, in_frames, is_well_formed, split_pieces
+from common.kv import frames
 from common.kv.layout import BlockLayout, FeatureLayout
+from common.kv.pieces import Grid, PieceSet, Sink, Source, seed_of
+from common.kv.transports.interface import Transport, TransportError
+from common.kv.transports.links import StoreLink
 from kvrelay.v1 import store_pb2 as pb
 
 if TYPE_CHECKING:
     from kvrelay.v1.store_pb2_grpc import StoreAsyncStub
 
-Piece = tuple[int, int]  # layer, block
-ReadPieces = Callable[[list[int], list[int]], bytes]
-WritePieces = Callable[[list[int], list[int], bytes], None]
-SendPieces = Callable[[Sequence[Piece]], Awaitable[None]]
+SendPieces = Callable[[Iterable[Grid]], Awaitable[None]]
 
 _DISCARD_SECONDS = 2.0
 
@@ -102,13 +102,13 @@ class Pulled:
 class StoreClient:
     """Moves one request's blocks, which are named by their index in `hashes`."""
 
-    store: "StoreAsyncStub"
+    link: StoreLink
     request_key: str
     hashes: Sequence[bytes]
     layout: BlockLayout | FeatureLayout
 
     def push(
-        self, blocks: range, read: ReadPieces, shared_key: str = ""
+        self, blocks: range, source: Source, shared_key: str = ""
     ) -> AbstractAsyncContextManager[SendPieces | None]:
         """Yields a function that sends pieces, or None if the store has all the blocks already.
 
@@ -122,103 +122,117 @@ class StoreClient:
             shared_key=shared_key,
             parts=[pb.Part(name=name, size=size) for name, size in self.layout.parts.items()],
         )
-        return self._push(header, read)
+        return self._push(header, source)
 
-    async def add_to_push(self, layers: list[int], blocks: list[int], data: bytes) -> None:
+    async def add_to_push(self, grids: Iterable[Grid], source: Source) -> None:
         """Sends pieces into a push that another process has open.
 
         This client's `request_key` must be that push's `shared_key`.
         """
-        wanted = list(zip(layers, blocks, strict=True))
-        pieces = dict(zip(wanted, split_pieces(data, len(wanted)), strict=True))
-
-        def read(layers: list[int], blocks: list[int]) -> bytes:
-            return b"".join([pieces[piece] for piece in zip(layers, blocks, strict=True)])
-
-        async with self._push(pb.PushHeader(shared_key=self.request_key), read) as send:
+        async with self._push(pb.PushHeader(shared_key=self.request_key), source) as send:
             if send:
-                await send(wanted)
+                await send(grids)
+
+    async def _transport(self) -> Transport:
+        if (transport := await self.link.transport()) is None:
+            raise StoreError("store_lost")
+        return transport if self.layout.piece_bytes <= transport.message_bytes else self.link.grpc
+
+    @contextmanager
+    def _transport_errors(self) -> Iterator[None]:
+        try:
+            with _store_errors():
+                yield
+        except TransportError as error:
+            self.link.fall_back(str(error))
+            raise StoreError("store_lost") from error
+        except frames.MalformedError as error:
+            raise StoreError("store_lost") from error
+
+    def _piece_set(self, grid: Grid) -> PieceSet:
+        seeds = [seed_of(self.hashes[block]) for block in grid.blocks]
+        return PieceSet(grid.blocks, grid.layers, seeds, self.layout.piece_bytes)
 
     @asynccontextmanager
     async def _push(
-        self, header: pb.PushHeader, read: ReadPieces
+        self, header: pb.PushHeader, source: Source
     ) -> AsyncIterator[SendPieces | None]:
-        call = self.store.Push()
+        transport, slots = await self._transport(), dict[int, int]()
+        if transport.access:
+            header.access.CopyFrom(transport.access)
+        call = self.link.push()
 
-        async def send(pieces: Sequence[Piece]) -> None:
-            for group in in_frames(pieces, self.layout.piece_bytes):
-                layers, indices = [piece[0] for piece in group], [piece[1] for piece in group]
-                # The frame is filled in place, since passing it to a constructor would copy its
-                # data.
-                request = pb.PushRequest()
-                fill_frame(request.frame, layers, indices, read(layers, indices), self.hashes)
-                await call.write(request)
+        async def send(grids: Iterable[Grid]) -> None:
+            for grid in grids:
+                lacking = [block for block in grid.blocks if slots.get(block) != frames.NO_SLOT]
+                most = transport.message_bytes // self.layout.piece_bytes
+                for part in Grid(lacking, grid.layers).split(most):
+                    if call.done():  # its slots may be another block's by now
+                        raise StoreError("store_lost")
+                    own = [slots.get(block, frames.NO_SLOT) for block in part.blocks]
+                    await call.write(await transport.send(self._piece_set(part), own, source))
 
         try:
-            with _store_errors():
-                await call.write(pb.PushRequest(header=header))
-                accepted = await call.read()
-                yield None if isinstance(accepted, pb.PushResponse) and accepted.complete else send
+            with self._transport_errors():
+                await call.write(pb.PushRequest(header=header).SerializeToString())
+                if not isinstance(accepted := await call.read(), pb.PushResponse):
+                    raise StoreError("store_lost")
+                slots.update(enumerate(accepted.slots, accepted.first_block))
+                transport = transport if slots else self.link.grpc
+                yield None if accepted.complete else send
                 await call.done_writing()
                 await call.read()
         finally:
             call.cancel()
 
-    async def pull(self, blocks: range, write: WritePieces, layers: range | None = None) -> Pulled:
-        """Pulls blocks into `write`. A lost, late or corrupt block is a miss, never an error."""
+    async def pull(self, blocks: range, sink: Sink, layers: range | None = None) -> Pulled:
+        """Pulls blocks into `sink`. A lost, late or corrupt block is a miss, never an error."""
         layers = layers or range(self.layout.pieces)
+        expected = frames.Expected(blocks, layers, self.layout.piece_bytes)
         arrived: Counter[int] = Counter()
         corrupt: set[int] = set()
         shortfall = "missing"
-        call = self.store.Pull(
-            pb.PullRequest(
-                request_key=self.request_key,
-                first_block=blocks.start,
-                end_block=blocks.stop,
-                first_layer=layers.start,
-                end_layer=layers.stop,
-            )
-        )
         try:
-            async for response in call:
-                if not self._receive(response.frame, blocks, write, arrived, corrupt):
-                    break
-        except grpc.aio.AioRpcError:
-            shortfall = "store_lost"
-        finally:
-            call.cancel()
+            with self._transport_errors():
+                await self._receive(expected, sink, arrived, corrupt)
+        except StoreError as error:
+            shortfall = error.cause
         if corrupt:
             await self._discard(corrupt)
         for block in blocks:
-            if arrived[block] < len(layers):
+            if block in corrupt or arrived[block] < len(layers):
                 return Pulled(block, "checksum" if block in corrupt else shortfall)
         return Pulled(blocks.stop)
 
-    def _receive(
-        self,
-        frame: pb.Frame,
-        wanted: range,
-        write: WritePieces,
-        arrived: Counter[int],
-        corrupt: set[int],
-    ) -> bool:
-        data = frame.data
-        if not is_well_formed(frame, data, wanted, self.layout.pieces, self.layout.piece_bytes):
-            return False
-        layers, blocks = list(frame.layers), list(frame.blocks)
-        pieces = split_pieces(data, len(layers))
-        for piece, layer, block, expected in zip(
-            pieces, layers, blocks, frame.checksums, strict=True
-        ):
-            if checksum(piece, self.hashes[block], layer) == expected:
-                arrived[block] += 1
-            else:
-                corrupt.add(block)
-        # A corrupt piece is written too: its block counts as missing and will be computed over.
-        write(layers, blocks, data)
-        return True
+    async def _receive(
+        self, expected: frames.Expected, sink: Sink, arrived: Counter[int], corrupt: set[int]
+    ) -> None:
+        transport, (blocks, layers, _) = await self._transport(), expected
+        request = pb.PullRequest(
+            request_key=self.request_key,
+            first_block=blocks.start,
+            end_block=blocks.stop,
+            first_layer=layers.start,
+            end_layer=layers.stop,
+            access=transport.access,
+        )
+        call, awaited = self.link.pull(request), len(blocks) * len(layers)
+        try:
+            while awaited > 0 and (raw := await call.read()) is not grpc.aio.EOF:
+                response, data = frames.decode(pb.PullResponse, raw)
+                carrier = transport if response.placed else self.link.grpc
+                placed = [frames.in_arena(own, expected) for own in response.placed]
+                for arrival in placed or frames.in_frame(response.frame, data, expected):
+                    grid = arrival.grid
+                    corrupt.update(await carrier.receive(self._piece_set(grid), arrival, sink))
+                    arrived.update(dict.fromkeys(grid.blocks, len(grid.layers)))
+                    awaited -= len(grid)
+                if response.missing_blocks:
+                    return
+        finally:
+            call.cancel()
 
     async def _discard(self, blocks: set[int]) -> None:
         request = pb.DiscardRequest(block_hashes=[self.hashes[block] for block in blocks])
         with suppress(grpc.aio.AioRpcError):
-            await self.store.Discard(request, timeout=_DISCARD_SECONDS)
+            await self.link.stub.Discard(request, timeout=_DISCARD_SECONDS)

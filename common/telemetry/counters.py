@@ -72,6 +72,11 @@ COUNTERS = {
     "pulled_bytes": _plain(STORE, "KV sent."),
     "published_bytes": _plain(STORE, "The part of the KV received that came from decode workers."),
     "prefill_pulled_bytes": _plain(STORE, "The part of the KV sent that went to prefill workers."),
+    "transport_bytes": CounterSpec(
+        "KV received and sent, by the way that it went.",
+        {"store": ("grpc", "shm", "mooncake")},
+        "transport",
+    ),
     "refused_pushes": _plain(STORE, "Pushes that did not fit beside the blocks that are held."),
     "discarded_blocks": _plain(STORE, "Blocks dropped because a worker found them corrupt."),
     "evictions": _plain(STORE, "Blocks evicted from memory."),

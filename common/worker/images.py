@@ -13,10 +13,11 @@ from common.engine.images import ImageFeatures
 from common.kv.blocks import BLOCK_TOKENS, features_hash
 from common.kv.client import StoreClient, StoreError, hold_stored
 from common.kv.layout import FeatureLayout
+from common.kv.pieces import Grid, sink_of, source_of
 from common.kv.tiles import Tile
+from common.kv.transports.links import StoreLinks
 from common.model.spec import Vision
 from common.worker.loaders import Load
-from common.worker.transfers import Stores
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.store_pb2 import Handoff
 
@@ -31,7 +32,7 @@ def read_tiles(messages: Iterable[store_pb2.Tile], vision: Vision | None) -> tup
 
 
 class ImageLoader:
-    def __init__(self, engine: EngineClient, images: ImageFeatures, stores: Stores) -> None:
+    def __init__(self, engine: EngineClient, images: ImageFeatures, stores: StoreLinks) -> None:
         self._engine, self._images, self._stores = engine, images, stores
 
     def preloaded(self, handoff: Handoff, tokens: int) -> tuple[range, ...]:
@@ -63,16 +64,18 @@ class ImageLoader:
 
 async def _pull(job: Job, tiles: list[Tile], store: StoreClient, tokens: int) -> None:
     def keep(found: list[bytes], layers: list[int], blocks: list[int], data: bytes) -> None:
-        found += [data] if layers else []
+        found.append(data)
 
-    async with hold_stored(store.store, store.request_key, store.hashes):
+    async with hold_stored(store.link.stub, store.request_key, store.hashes):
         for index, tile in enumerate(tiles):
             found: list[bytes] = []
-            if not (await store.pull(range(index, index + 1), partial(keep, found))).shortfall:
+            if not (
+                await store.pull(range(index, index + 1), sink_of(partial(keep, found)))
+            ).shortfall:
                 job.features[tile.digest] = np.frombuffer(found[0], np.float32).reshape(tokens, -1)
 
 
 async def _push(features: bytes, index: int, store: StoreClient) -> None:
-    async with store.push(range(index, index + 1), lambda *_: features) as send:
+    async with store.push(range(index, index + 1), source_of(lambda *_: features)) as send:
         if send:
-            await send([(0, index)])
+            await send([Grid([index], range(1))])

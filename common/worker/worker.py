@@ -36,7 +36,7 @@ from common.worker.images import ImageLoader, read_tiles
 from common.worker.loaders import InputLoader
 from common.worker.loading import LoadedModel, load_model, new_runner
 from common.worker.page_counts import count_pages
-from common.worker.transfers import Transfers, stores_by_address
+from common.worker.transfers import Transfers, links_to_stores
 from common.worker.warming import measure_row_cost, time_first_steps
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.cluster_pb2 import WorkerStatus
@@ -50,7 +50,7 @@ class Worker:
     def __init__(self, service: Service, settings: WorkerSettings) -> None:
         self.service, self._settings = service, settings
         self._model: LoadedModel | None = None
-        self.stores = stores_by_address(service.credentials)
+        self.stores = links_to_stores(service)
         self.loaders: list[InputLoader] = []
         self._leader: Leader | None = None
         self._cores = CoreShare(share) if (share := settings.engine.core_share) else None
@@ -229,6 +229,7 @@ class Worker:
         own = (job.remaining for job in jobs if job.loaded or not job.goal.generates)
         status.queued_tokens = sum(tokens for tokens in own if tokens > 1)
         self._describe_pace(status)
+        self.stores.describe(status)
         status.pinned_blocks = scheduler.pool.pinned
         status.pages.CopyFrom(count_pages(scheduler.pool, jobs))
         status.cached_blocks = len(scheduler.pool.cached)

@@ -17,7 +17,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.kv.frames import checksum, split_pieces
+from common.kv.pieces import checksum, split_pieces
 from store_svc.blocks import Block
 
 VERSION = 1

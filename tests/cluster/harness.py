@@ -24,6 +24,10 @@ TINY_BLOCK_BYTES = 6144
 # A reply that lasts until its client leaves.
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 SAMPLED = {"max_tokens": 24, "temperature": 0.9, "seed": 7, "logprobs": 3, "ignore_eos": True}
+# Mooncake listens on every address, so only `make test-mooncake` runs it, in a network namespace.
+TRANSPORTS = os.environ.get("TEST_TRANSPORTS", "shm grpc").split()
+if "mooncake" in TRANSPORTS:
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run `make test-mooncake`"
 
 # A port must stay free between `free_port` and the process that binds it. So the ports come from
 # below the range that the system hands out, and each of pytest's N workers takes every Nth.

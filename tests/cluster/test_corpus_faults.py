@@ -14,9 +14,10 @@ from common.corpora.passages import passage_salt, passage_sequence
 from common.engine.core.chunk import ScheduledChunk
 from common.kv.blocks import chain_root, extend_chain
 from common.kv.client import Hold, StoreClient
+from common.kv.pieces import sink_of
+from common.kv.transports.links import StoreLink
 from kvrelay.v1 import shelf_pb2
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
-from kvrelay.v1.store_pb2_grpc import StoreStub
 from tests.cluster.corpus_checks import DOCUMENTS, QUESTION, ask, prose
 from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, run, wait_for
 from tests.cluster.test_disk import CHAIN, LAYOUT, LoneStore, chain
@@ -67,9 +68,9 @@ def stored_kv(address, hashes, layout):
 
     async def pull():
         async with grpc.aio.insecure_channel(address) as channel:
-            client = StoreClient(StoreStub(channel), new_salt(), hashes, layout)
-            await (hold := Hold(client.store)).open(client.request_key, hashes, sealed=True)
-            await client.pull(range(len(hashes)), keep)
+            client = StoreClient(StoreLink(channel), new_salt(), hashes, layout)
+            await (hold := Hold(client.link.stub)).open(client.request_key, hashes, sealed=True)
+            await client.pull(range(len(hashes)), sink_of(keep))
             hold.release()
 
     asyncio.run(pull())

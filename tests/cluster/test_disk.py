@@ -14,9 +14,10 @@ import redis
 from common.kv.blocks import chain_root, extend_chain
 from common.kv.client import Hold, StoreClient, StoreError
 from common.kv.layout import KvLayout
+from common.kv.pieces import Grid, sink_of, source_of
+from common.kv.transports.links import StoreLink
 from kvrelay.v1 import cluster_pb2
 from kvrelay.v1.cluster_pb2_grpc import WorkerStub
-from kvrelay.v1.store_pb2_grpc import StoreStub
 from tests.cluster.harness import (
     HOST,
     KVRELAY,
@@ -65,10 +66,10 @@ class LoneStore:
 
     def push(self, names):
         async def use(channel):
-            client = StoreClient(StoreStub(channel), "", names, LAYOUT)
-            async with client.push(range(CHAIN), lambda *at: pieces(names, *at)) as send:
+            client = StoreClient(StoreLink(channel), "", names, LAYOUT)
+            async with client.push(range(CHAIN), source_of(lambda *at: pieces(names, *at))) as send:
                 if send:
-                    await send([(n, block) for block in range(CHAIN) for n in range(LAYOUT.layers)])
+                    await send([Grid(range(CHAIN), range(LAYOUT.layers))])
 
         self._call(use)
 
@@ -79,9 +80,11 @@ class LoneStore:
             assert data == pieces(names, layers, blocks)
 
         async def use(channel):
-            stub, key = StoreStub(channel), os.urandom(8).hex()
-            stored = await (hold := Hold(stub)).open(key, names)
-            pulled = await StoreClient(stub, key, names, LAYOUT).pull(range(stored), compare)
+            link, key = StoreLink(channel), os.urandom(8).hex()
+            stored = await (hold := Hold(link.stub)).open(key, names)
+            pulled = await StoreClient(link, key, names, LAYOUT).pull(
+                range(stored), sink_of(compare)
+            )
             hold.release()
             assert pulled.end == stored
             return stored

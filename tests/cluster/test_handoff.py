@@ -18,7 +18,7 @@ from common.cluster.settings import (
 )
 from common.kv.blocks import chain_root, extend_chain
 from common.kv.client import Hold
-from common.kv.frames import fill_frame
+from common.kv.pieces import checksum, split_pieces
 from common.worker.worker import Worker
 from kvrelay.v1 import prefill_pb2, store_pb2
 from kvrelay.v1.prefill_pb2_grpc import PrefillStub, add_PrefillServicer_to_server
@@ -56,7 +56,8 @@ def plant_wrong_block(cluster, prompt, salt, *, valid_checksums):
     hashes = extend_chain([], root, prompt[:16])
     # bfloat16 values between 0.5 and 2
     data = b"".join(bytes([random.randrange(256), 0x3F]) for _ in range(TINY_BLOCK_BYTES // 2))
-    frame = fill_frame(store_pb2.Frame(), list(range(LAYERS)), [0] * LAYERS, data, hashes)
+    sums = [checksum(piece, hashes[0], n) for n, piece in enumerate(split_pieces(data, LAYERS))]
+    frame = store_pb2.Frame(layers=range(LAYERS), blocks=[0] * LAYERS, checksums=sums, data=data)
     if not valid_checksums:
         frame.data = bytes([data[0] ^ 1]) + data[1:]
     parts = [store_pb2.Part(name=name, size=PIECE_BYTES // 2) for name in "kv"]

@@ -6,11 +6,12 @@ from types import SimpleNamespace
 import grpc
 
 from common.kv.client import hold_stored
+from common.kv.transports.links import StoreLinks
 from common.worker.transfers import Transfers
 from decode_svc.publishing import Publisher
 from kvrelay.v1.store_pb2 import Handoff
 from kvrelay.v1.store_pb2_grpc import StoreStub
-from tests.cluster.harness import new_salt, tokens
+from tests.cluster.harness import HOST, new_salt, tokens
 from tests.engine.test_engine import generate, new_job, on_a_loop, running
 
 
@@ -25,7 +26,7 @@ async def test_blocks_that_had_left_the_pages_are_counted_and_sent_later(launch,
         store, counters = StoreStub(channel), Counter()
         worker = SimpleNamespace(
             engine=engine,
-            transfers=Transfers(engine, lambda _: store),
+            transfers=Transfers(engine, StoreLinks(lambda _: channel, "auto", HOST)),
             service=SimpleNamespace(counters=counters, spawn=tasks.append),
         )
         await generate(engine, job := new_job(prompt, max_tokens=1))

@@ -1,19 +1,24 @@
 """The store's memory."""
 
+import os
 import weakref
+from array import array
 from types import SimpleNamespace
 
 import pytest
 
+from common.machine.shared_memory import SharedMemory
 from store_svc import arena as arena_module
 from store_svc.arena import Arena
 from store_svc.blocks import BlockCache
+from store_svc.holds import Loan
+from store_svc.sharing import SharedChunks
 
 BUDGET = 4 << 20
 
 
 def allocate(arena, size):
-    arena.allocate(occupant := SimpleNamespace(), size)
+    arena.allocate(occupant := SimpleNamespace(lent=0), size)
     return occupant.memory
 
 
@@ -52,7 +57,7 @@ def test_two_block_sizes_stay_within_the_budget_and_keep_their_bytes(mappings, s
 
     def store(name, size):
         (block,) = cache.create([name], 1, size)
-        cache.put(block, 0, contents(name, size), 0)
+        cache.put(block, range(1), array("Q", [0]), contents(name, size))
         cache.unpin([block])
         assert sum(map(len, mappings)) <= BUDGET
 
@@ -73,3 +78,47 @@ def test_two_block_sizes_stay_within_the_budget_and_keep_their_bytes(mappings, s
         store(b"+" + name, sizes[1])
     store(b"last", sizes[1])
     assert {block.size for block in cache.visible.values()} == {sizes[1]}
+
+
+def test_shared_blocks_are_where_workers_are_told_and_stay_there_while_lent():
+    shared = SharedMemory.create("test", 2 * BUDGET)
+    cache = BlockCache(BUDGET, lambda changes: None, SharedChunks(shared))
+    list(cache.arena.prefault_chunks())
+
+    def fill(size):
+        for _ in range(BUDGET // size):
+            (block,) = cache.create([name := os.urandom(8)], 1, size)
+            cache.put(block, range(1), array("Q", [0]), name * (size // 8))
+            cache.unpin([block])
+
+    fill(4096)
+    loan, blocks = Loan(cache), list(cache.visible.values())
+    lent = {block: loan.slot_of(at, block) for at, block in enumerate(blocks[1::200])}
+    held = {cache.find(block.hash): block.offset for block in blocks[::8]}
+    fill(24_576)
+    assert all(block.offset == slot for block, slot in lent.items())
+    assert any(block.offset != slot for block, slot in held.items()), "nothing was compacted"
+    loan.close()
+    cache.unpin(held)
+    del loan, blocks, lent, held  # a view of a chunk keeps it mapped
+    for size in (6144, 50_000, 4096, 24_576):
+        fill(size)
+        for name, block in cache.visible.items():
+            assert shared.view[block.offset :][: block.size] == name * (block.size // 8)
+
+
+def test_shared_chunk_goes_back_to_the_system_with_its_last_view():
+    chunks = SharedChunks(shared := SharedMemory.create("test", BUDGET))
+    slot = chunks.map(BUDGET).view[:100]
+    assert os.fstat(shared.descriptor).st_blocks * 512 == BUDGET
+    del slot
+    assert os.fstat(shared.descriptor).st_blocks == 0
+    assert chunks.map(BUDGET).offset == 0
+
+
+def test_blocks_are_private_once_the_shared_memory_is_used_up():
+    arena = Arena(BUDGET, SharedChunks(SharedMemory.create("test", BUDGET // 2)))
+    owners = [SimpleNamespace(lent=0) for _ in range(4)]
+    for owner in owners:
+        arena.allocate(owner, BUDGET // 4)
+    assert [owner.offset for owner in owners] == [0, BUDGET // 4, None, None]

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from array import array
+from itertools import pairwise, product
 
 import pytest
 from hypothesis import given
@@ -11,14 +13,18 @@ from hypothesis import strategies as st
 from common.kv.blocks import blocks_covering, chain_root, extend_chain, reusable_blocks
 from common.kv.frames import (
     MAX_FRAME_BYTES,
-    checksum,
-    fill_frame,
-    in_frames,
-    is_well_formed,
-    split_pieces,
+    Expected,
+    MalformedError,
+    decode,
+    encode_frame,
+    grids_in,
+    in_arena,
+    in_frame,
 )
 from common.kv.layout import KvLayout
-from kvrelay.v1.store_pb2 import Frame
+from common.kv.pieces import Grid, PieceSet, checksum, seed_of, source_of, split_pieces
+from common.kv.transports.interface import offsets_within
+from kvrelay.v1.store_pb2 import Frame, PlacedPieces, PullResponse, PushRequest
 
 ROOT = chain_root("fingerprint", b"")
 TOKENS = list(range(70))
@@ -84,18 +90,61 @@ def test_checksum_notices_any_flipped_bit_and_a_wrong_address():
         assert checksum(damaged, HASHES[0], 3) != good
 
 
-@given(count=st.integers(0, 300), piece_bytes=st.integers(1, 3 * MAX_FRAME_BYTES))
-def test_frames_keep_every_piece_in_order_and_are_as_full_as_allowed(count, piece_bytes):
-    frames = list(in_frames(range(count), piece_bytes))
-    assert [piece for frame in frames for piece in frame] == list(range(count))
-    assert all(len(frame) == 1 or len(frame) * piece_bytes <= MAX_FRAME_BYTES for frame in frames)
-    assert all((len(frame) + 1) * piece_bytes > MAX_FRAME_BYTES for frame in frames[:-1])
+@given(blocks=st.integers(0, 40), layers=st.integers(0, 40), most=st.integers(0, 100))
+def test_split_grid_has_every_piece_once_in_parts_as_full_as_allowed(blocks, layers, most):
+    whole = Grid(range(3, 3 + blocks), range(2, 2 + layers))
+    parts = list(whole.split(most))
+    pieces = [piece for part in parts for piece in zip(*part.each_piece(), strict=True)]
+    assert sorted(pieces) == sorted(product(whole.layers, whole.blocks))
+    assert all(0 < len(part) <= max(most, 1) for part in parts)
+    for part, following in pairwise(parts):
+        assert part.layers != following.layers or len(part) + len(part.layers) > most
 
 
-def test_frame_checksums_each_piece_under_its_own_address():
-    frame = fill_frame(Frame(), [0, 1], [2, 1], b"aaaabbbb", HASHES)
-    assert split_pieces(frame.data, 2) == [b"aaaa", b"bbbb"]
-    assert frame.checksums == [checksum(b"aaaa", HASHES[2], 0), checksum(b"bbbb", HASHES[1], 1)]
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3))))
+def test_any_list_of_pieces_is_made_of_grids_in_its_own_order(pieces):
+    grids = grids_in([layer for layer, _ in pieces], [block for _, block in pieces])
+    assert [own for grid in grids for own in zip(*grid.each_piece(), strict=True)] == pieces
+
+
+def test_source_checksums_each_piece_under_its_own_address():
+    pieces = PieceSet([2, 1], range(1, 2), [seed_of(HASHES[2]), seed_of(HASHES[1])], 4)
+    memory = memoryview(bytearray(b"." * 10))
+    checksums = source_of(lambda *_: b"aaaabbbb")(pieces, memory, [6, 0])
+    assert memory == b"bbbb..aaaa"
+    expected = [checksum(b"aaaa", HASHES[2], 1), checksum(b"bbbb", HASHES[1], 1)]
+    assert array("Q", checksums).tolist() == expected
+
+
+@pytest.mark.parametrize("carrier", [PushRequest, PullResponse])
+@pytest.mark.parametrize("piece_bytes", [1, 63, 64, 8192, MAX_FRAME_BYTES])
+def test_frame_written_by_hand_is_what_protobuf_writes_and_reads(carrier, piece_bytes):
+    data, checksums = os.urandom(2 * piece_bytes), [1, (1 << 64) - 1]
+    message = carrier(frame=Frame(layers=[4, 5], blocks=[300, 300], checksums=checksums, data=data))
+    raw = encode_frame(
+        carrier, [Grid([300], range(4, 6))], array("Q", checksums).tobytes(), split_pieces(data, 2)
+    )
+    assert raw == message.SerializeToString()
+    decoded, view = decode(carrier, raw)
+    assert (view, decoded.frame.checksums) == (data, checksums)
+    assert view.obj is raw, "the data was copied"
+
+
+def test_frame_with_its_fields_in_another_order_is_read_too():
+    late = PullResponse(frame=Frame(layers=[1]), missing_blocks=[7]).SerializeToString()
+    raw = PullResponse(frame=Frame(data=b"abcd")).SerializeToString() + late
+    decoded, view = decode(PullResponse, raw)
+    assert (view, decoded.frame.layers, decoded.missing_blocks) == (b"abcd", [1], [7])
+
+
+def test_message_that_is_cut_short_is_malformed():
+    raw = PullResponse(frame=Frame(layers=[1], data=b"abcd")).SerializeToString()
+    for end in range(1, len(raw)):
+        with pytest.raises(MalformedError):
+            decode(PullResponse, raw[:end])
+
+
+EXPECTED = Expected(blocks=range(1, 3), layers=range(2), piece_bytes=4)
 
 
 @pytest.mark.parametrize(
@@ -112,11 +161,38 @@ def test_frame_checksums_each_piece_under_its_own_address():
     ],
 )
 def test_frame_that_does_not_fit_its_header_is_noticed(field, value):
-    frame = fill_frame(Frame(), [0, 1], [2, 1], b"aaaabbbb", HASHES)
-    assert is_well_formed(frame, frame.data, range(1, 3), 2, 4)
-    frame.ClearField(field)
-    frame.MergeFrom(Frame(**{field: value}))
-    assert not is_well_formed(frame, frame.data, range(1, 3), 2, 4)
+    fields = {"layers": [0, 1], "blocks": [2, 1], "checksums": [1, 2], "data": b"aaaabbbb"}
+    sound, changed = Frame(**fields), Frame(**fields | {field: value})
+    assert [own.data for own in in_frame(sound, sound.data, EXPECTED)] == [b"aaaa", b"bbbb"]
+    with pytest.raises(MalformedError):
+        in_frame(changed, changed.data, EXPECTED)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"blocks": [0, 1]},
+        {"blocks": [2, 3]},
+        {"blocks": [], "checksums": b""},
+        {"first_layer": -1, "end_layer": 1},
+        {"first_layer": 1, "end_layer": 3},
+        {"first_layer": 2, "end_layer": 0},
+        {"checksums": bytes(31)},
+    ],
+)
+def test_placed_pieces_that_do_not_fit_their_header_are_noticed(change):
+    fields = {"blocks": [2, 1], "end_layer": 2, "checksums": bytes(32)}
+    assert len(in_arena(PlacedPieces(**fields), EXPECTED).grid) == 4
+    with pytest.raises(MalformedError):
+        in_arena(PlacedPieces(**fields | change), EXPECTED)
+
+
+@pytest.mark.parametrize("slots", [[0], [0, -4], [0, 93], [0, 8, 16]])
+def test_slots_outside_the_arena_are_noticed(slots):
+    pieces = PieceSet([2, 1], range(1, 2), [0, 0], 4)
+    assert offsets_within(100, pieces, [0, 92]) == [4, 96]
+    with pytest.raises(MalformedError):
+        offsets_within(100, pieces, slots)
 
 
 def test_layout_sizes():

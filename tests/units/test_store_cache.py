@@ -1,5 +1,6 @@
 """The store's blocks, holds, pushes and pulls, without gRPC."""
 
+from array import array
 from collections import Counter
 
 import pytest
@@ -13,7 +14,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from common.kv.frames import checksum
+from common.kv.frames import Arrival
+from common.kv.pieces import Grid, checksum
 from store_svc.blocks import Block, BlockCache, StoreFullError
 from store_svc.holds import Hold, Pull, Push
 
@@ -26,9 +28,23 @@ def piece_of(name, layer):
     return name[: PIECE_BYTES - 1].ljust(PIECE_BYTES - 1) + bytes([layer])
 
 
+def piece_in(block, layer):
+    return block.pieces(range(layer, layer + 1))
+
+
+def put_piece(push, layer, index, piece, its_checksum):
+    grid = Grid([index], range(layer, layer + 1))
+    push.put(Arrival(grid, array("Q", [its_checksum]).tobytes(), memoryview(piece)))
+
+
+def take_pieces(pull, most_bytes):
+    runs = pull.take(most_bytes)
+    return [(layer, run.position, run.block) for run in runs for layer in run.layers]
+
+
 def pieces_in(block):
     """None for a layer that has not arrived."""
-    return [block.piece(n) if block.layers_in >> n & 1 else None for n in range(LAYERS)]
+    return [piece_in(block, n) if block.layers_in >> n & 1 else None for n in range(LAYERS)]
 
 
 def new_cache(blocks):
@@ -38,7 +54,7 @@ def new_cache(blocks):
 def put_layer(push, names, layer):
     for index, name in zip(push.indices, names, strict=True):
         piece = piece_of(name, layer)
-        push.put(layer, index, piece, checksum(piece, name, layer))
+        put_piece(push, layer, index, piece, checksum(piece, name, layer))
     if push.hold:
         push.hold.notify(push.indices)
 
@@ -55,7 +71,7 @@ def pull_all(hold, wake=lambda: None):
 
 
 def taken(pull, most_bytes=1000):
-    return sorted((layer, index) for layer, index, _ in pull.take(most_bytes))
+    return sorted((layer, index) for layer, index, _ in take_pieces(pull, most_bytes))
 
 
 def test_request_gets_each_layer_as_it_arrives_and_others_only_whole_blocks():
@@ -89,7 +105,7 @@ def test_work_over_a_prompts_frames_is_linear_in_the_prompt(monkeypatch):
         pull, push = pull_all(hold), Push(cache, hold, 0, names, SHAPE)
         for layer in reversed(range(LAYERS)):
             for index, name in enumerate(names):
-                push.put(layer, index, piece_of(name, layer), 0)
+                put_piece(push, layer, index, piece_of(name, layer), 0)
                 hold.notify([index])
                 assert taken(pull) == [(layer, index)]
                 assert hold.layers_committed() == LAYERS - layer - (index < length - 1)
@@ -149,7 +165,7 @@ def test_first_complete_copy_wins():
     late = Push(cache, None, 0, [A], SHAPE)
     store(cache, [A])
     for layer in range(LAYERS):
-        late.put(layer, 0, b"late", 0)
+        put_piece(late, layer, 0, b"late", 0)
     late.close()
     assert pieces_in(cache.visible[A]) == [piece_of(A, 0), piece_of(A, 1)]
     assert cache.used_bytes == BLOCK_BYTES
@@ -241,10 +257,10 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(index=indices, most=st.sampled_from([1, PIECE_BYTES + 1, 1000]))
     def pull(self, index, most):
         hold, pull, sent = self.holds[index % len(self.holds)]
-        pieces = pull.take(most)
+        pieces = take_pieces(pull, most)
         for layer, position, block in pieces:
             assert (layer, position) not in sent
-            assert block.piece(layer) == piece_of(hold.hashes[position], layer)
+            assert piece_in(block, layer) == piece_of(hold.hashes[position], layer)
             sent.add((layer, position))
         if not pieces:
             for position, block in enumerate(hold.blocks):

@@ -22,9 +22,11 @@ from tests.units.test_store_cache import (
     StoreMachine,
     chains,
     indices,
+    piece_in,
     piece_of,
     pull_all,
     put_layer,
+    take_pieces,
 )
 from tests.units.test_store_disk import FILE_BYTES, Tiers
 
@@ -179,8 +181,8 @@ class HandoffMachine(TieredMachine, SchedulerMachine):
         self.hold(sequence.hashes[: sequence.reusable])
         self.finish_disk_work()
         hold, pull, _ = self.holds[-1]
-        for layer, position, block in pull.take(1000):
-            assert block.piece(layer) == piece_of(hold.hashes[position], layer)
+        for layer, position, block in take_pieces(pull, 1000):
+            assert piece_in(block, layer) == piece_of(hold.hashes[position], layer)
         arrived = min(pull.unsent, default=len(hold.hashes))
         assert arrived == hold.stored_blocks
         self.release(-1)

@@ -21,7 +21,7 @@ from common.worker.group.linking import Linker
 from common.worker.group.shard_kv import Outcome, ShardKv
 from common.worker.group.wire import expert_loads, read_step
 from common.worker.loading import LoadedModel, load_model
-from common.worker.transfers import stores_by_address
+from common.worker.transfers import links_to_stores
 from kvrelay.v1 import group_pb2 as pb
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 from kvrelay.v1.group_pb2_grpc import GroupStub
@@ -36,7 +36,8 @@ class Follower:
         assert isinstance(model.decoder, ShardDecoder)
         self._service, self._settings, self._model = service, settings, model
         self._decoder, self._rank = model.decoder, settings.shards.rank
-        self._kv = ShardKv(model.decoder, stores_by_address(service.credentials))
+        self._stores = links_to_stores(service)
+        self._kv = ShardKv(model.decoder, self._stores)
         self._linker = Linker(service, model.decoder)
         self._steps: queue.SimpleQueue[Microbatches] = queue.SimpleQueue()
         self._outbox: asyncio.Queue[pb.JoinRequest] = asyncio.Queue()
@@ -132,6 +133,7 @@ class Follower:
     def describe(self, status: WorkerStatus) -> None:
         # Always busy, so that at shutdown a follower drains until rank 0 dismisses it.
         status.active_requests = 1
+        self._stores.describe(status)
 
     def cached_blocks(self) -> Collection[bytes]:
         return ()

@@ -2,16 +2,18 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 
 from common.engine.client import EngineClient, Job
 from common.engine.sharding.decoder import ShardDecoder
-from common.kv.client import Piece, Pulled, SendPieces, StoreError
+from common.kv.client import Pulled, SendPieces, StoreError
+from common.kv.pieces import Grid, source_of
+from common.kv.transports.links import StoreLinks
 from common.worker.group.leader import Leader
 from common.worker.group.shard_kv import ShardKv
-from common.worker.transfers import HeldPages, Stores, Transfers
+from common.worker.transfers import HeldPages, Transfers
 from kvrelay.v1.group_pb2 import Transfer, Transferred
 from kvrelay.v1.store_pb2 import Handoff
 
@@ -21,7 +23,7 @@ _COMMAND_BYTES = 8 << 20
 
 
 class GroupTransfers(Transfers):
-    def __init__(self, engine: EngineClient, stores: Stores, leader: Leader) -> None:
+    def __init__(self, engine: EngineClient, stores: StoreLinks, leader: Leader) -> None:
         super().__init__(engine, stores)
         assert isinstance(engine.decoder, ShardDecoder)
         self._leader, self._grid = leader, engine.decoder.links.grid
@@ -48,9 +50,11 @@ class GroupTransfers(Transfers):
         """Rank 0 keeps one push open, and each stage adds its layers to it under a shared key."""
         key, most = secrets.token_hex(12), max(1, _COMMAND_BYTES // self._layout.piece_bytes)
 
-        async def send_stage(stage: int, pieces: list[Piece]) -> None:
-            for first in range(0, len(pieces), most):
-                layers, indices = zip(*pieces[first : first + most], strict=True)
+        async def send_stage(stage: int, grids: list[Grid]) -> None:
+            own = self._grid.stages[stage]
+            within = (Grid(grid.blocks, _overlap(grid.layers, own)) for grid in grids)
+            for part in (part for grid in within for part in grid.split(most)):
+                layers, indices = part.each_piece()
                 covering = range(min(indices), max(indices) + 1)
                 # The pages need be held only while the command is sent, because a rank copies the
                 # pieces out before it runs any later command.
@@ -62,21 +66,24 @@ class GroupTransfers(Transfers):
                     if outcome.problem:
                         raise StoreError(outcome.problem)
 
-        async def send(pieces: Sequence[Piece]) -> None:
-            stages = (
-                [piece for piece in pieces if piece[0] in layers] for layers in self._grid.stages
-            )
+        async def send(grids: Iterable[Grid]) -> None:
+            listed = list(grids)
             # All stages end before an error is raised, since the caller may then free the pages.
-            sending = (send_stage(stage, stage_pieces) for stage, stage_pieces in enumerate(stages))
+            sending = (send_stage(stage, listed) for stage in range(len(self._grid.stages)))
             for error in await asyncio.gather(*sending, return_exceptions=True):
                 if error:
                     raise error
 
-        async with self._client(job, handoff).push(blocks, lambda *_: b"", key) as is_needed:
+        no_pieces = source_of(lambda *_: b"")
+        async with self._client(job, handoff).push(blocks, no_pieces, key) as is_needed:
             yield send if is_needed else None
 
     def _push_on(self, rank: int, transfer: Transfer) -> Awaitable[Transferred]:
         return self._leader.ask(rank, "push", transfer) if rank else self._local_kv.push(transfer)
+
+
+def _overlap(some: range, others: range) -> range:
+    return range(max(some.start, others.start), min(some.stop, others.stop))
 
 
 def _transfer(

@@ -433,6 +433,8 @@ class WorkerStatus(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
     TAKES_STREAMS_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_FIELD_NUMBER: _builtins.int
+    KV_TRANSPORT_PROBLEM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -495,6 +497,12 @@ class WorkerStatus(_message.Message):
     """Why it can neither encode a corpus's passages nor reuse their KV; empty if it can."""
     takes_streams: _builtins.bool
     """It serves Decode. A prefill worker that does may be given streams while it is idle."""
+    kv_transport: _builtins.str
+    """How KV moves: "grpc", "shm" or "mooncake", or several with commas. A worker names those that it
+    uses with its stores, and a store those that it offers.
+    """
+    kv_transport_problem: _builtins.str
+    """Why some of its KV goes by grpc instead of the transport that was asked for."""
     @_builtins.property
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Events since it started, such as "computed_tokens" and "fallbacks.checksum"."""
@@ -554,10 +562,12 @@ class WorkerStatus(_message.Message):
         text: Global___TextDigests | None = ...,
         pace: Global___Pace | None = ...,
         takes_streams: _builtins.bool = ...,
+        kv_transport: _builtins.str = ...,
+        kv_transport_problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "pages", b"pages", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

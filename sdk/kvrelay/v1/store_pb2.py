@@ -15,43 +15,59 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/store.proto\x12\nkvrelay.v1\"F\n\x0bHoldRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x03(\x0c\x12\x0c\n\x04seal\x18\x03 \x01(\x08\"%\n\x0cHoldResponse\x12\x15\n\rstored_blocks\x18\x01 \x01(\x05\"f\n\x0bPushRequest\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.PushHeaderH\x00\x12\"\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.FrameH\x00\x42\t\n\x07\x63ontent\"\x91\x01\n\nPushHeader\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x0e\n\x06layers\x18\x04 \x01(\x05\x12\x1f\n\x05parts\x18\x05 \x03(\x0b\x32\x10.kvrelay.v1.Part\x12\x12\n\nshared_key\x18\x06 \x01(\t\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\"H\n\x05\x46rame\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x11\n\tchecksums\x18\x03 \x03(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\" \n\x0cPushResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\"r\n\x0bPullRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x11\n\tend_block\x18\x03 \x01(\x05\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\"H\n\x0cPullResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Frame\x12\x16\n\x0emissing_blocks\x18\x02 \x03(\x05\"&\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\"\x11\n\x0f\x44iscardResponse\"\x98\x01\n\x07Handoff\x12\x1a\n\x12system_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04salt\x18\x02 \x01(\x0c\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x13\n\x0brequest_key\x18\x04 \x01(\t\x12\x15\n\rstored_blocks\x18\x05 \x01(\x05\x12 \n\x05reuse\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Reuse\"]\n\x05Reuse\x12\x0c\n\x04head\x18\x01 \x03(\x05\x12!\n\x06grafts\x18\x02 \x03(\x0b\x32\x11.kvrelay.v1.Graft\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x15\n\rstore_address\x18\x04 \x01(\t\"K\n\x05Graft\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\x12\x11\n\tend_block\x18\x04 \x01(\x05\"%\n\x04Tile\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x32\x86\x02\n\x05Store\x12=\n\x04Hold\x12\x17.kvrelay.v1.HoldRequest\x1a\x18.kvrelay.v1.HoldResponse(\x01\x30\x01\x12=\n\x04Push\x12\x17.kvrelay.v1.PushRequest\x1a\x18.kvrelay.v1.PushResponse(\x01\x30\x01\x12;\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse0\x01\x12\x42\n\x07\x44iscard\x12\x1a.kvrelay.v1.DiscardRequest\x1a\x1b.kvrelay.v1.DiscardResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/store.proto\x12\nkvrelay.v1\"F\n\x0bHoldRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x03(\x0c\x12\x0c\n\x04seal\x18\x03 \x01(\x08\"%\n\x0cHoldResponse\x12\x15\n\rstored_blocks\x18\x01 \x01(\x05\"\x92\x01\n\x0bPushRequest\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.PushHeaderH\x00\x12\"\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.FrameH\x00\x12*\n\x06placed\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.PlacedPiecesH\x00\x42\t\n\x07\x63ontent\"\xb5\x01\n\nPushHeader\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x0e\n\x06layers\x18\x04 \x01(\x05\x12\x1f\n\x05parts\x18\x05 \x03(\x0b\x32\x10.kvrelay.v1.Part\x12\x12\n\nshared_key\x18\x06 \x01(\t\x12\"\n\x06\x61\x63\x63\x65ss\x18\x07 \x01(\x0b\x32\x12.kvrelay.v1.Access\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\"H\n\x05\x46rame\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x11\n\tchecksums\x18\x03 \x03(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"h\n\x0cPlacedPieces\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\x05\x12\x11\n\tend_layer\x18\x03 \x01(\x05\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x03(\x03\"-\n\x06\x41\x63\x63\x65ss\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\"\x0f\n\rAttachRequest\"\xf4\x01\n\x0e\x41ttachResponse\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61rena_bytes\x18\x02 \x01(\x03\x12!\n\x03shm\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.ShmOffer\x12+\n\x08mooncake\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.MooncakeOffer\x12:\n\x08problems\x18\x05 \x03(\x0b\x32(.kvrelay.v1.AttachResponse.ProblemsEntry\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x08ShmOffer\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\"1\n\rMooncakeOffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x06\"D\n\x0cPushResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\r\n\x05slots\x18\x02 \x03(\x03\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\"\x96\x01\n\x0bPullRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x11\n\tend_block\x18\x03 \x01(\x05\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\"\n\x06\x61\x63\x63\x65ss\x18\x06 \x01(\x0b\x32\x12.kvrelay.v1.Access\"r\n\x0cPullResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Frame\x12\x16\n\x0emissing_blocks\x18\x02 \x03(\x05\x12(\n\x06placed\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.PlacedPieces\"&\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\"\x11\n\x0f\x44iscardResponse\"\x98\x01\n\x07Handoff\x12\x1a\n\x12system_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04salt\x18\x02 \x01(\x0c\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x13\n\x0brequest_key\x18\x04 \x01(\t\x12\x15\n\rstored_blocks\x18\x05 \x01(\x05\x12 \n\x05reuse\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Reuse\"]\n\x05Reuse\x12\x0c\n\x04head\x18\x01 \x03(\x05\x12!\n\x06grafts\x18\x02 \x03(\x0b\x32\x11.kvrelay.v1.Graft\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x15\n\rstore_address\x18\x04 \x01(\t\"K\n\x05Graft\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\x12\x11\n\tend_block\x18\x04 \x01(\x05\"%\n\x04Tile\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x32\xc9\x02\n\x05Store\x12=\n\x04Hold\x12\x17.kvrelay.v1.HoldRequest\x1a\x18.kvrelay.v1.HoldResponse(\x01\x30\x01\x12=\n\x04Push\x12\x17.kvrelay.v1.PushRequest\x1a\x18.kvrelay.v1.PushResponse(\x01\x30\x01\x12;\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse0\x01\x12\x42\n\x07\x44iscard\x12\x1a.kvrelay.v1.DiscardRequest\x1a\x1b.kvrelay.v1.DiscardResponse\x12\x41\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.store_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._loaded_options = None
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_options = b'8\001'
   _globals['_HOLDREQUEST']._serialized_start=38
   _globals['_HOLDREQUEST']._serialized_end=108
   _globals['_HOLDRESPONSE']._serialized_start=110
   _globals['_HOLDRESPONSE']._serialized_end=147
-  _globals['_PUSHREQUEST']._serialized_start=149
-  _globals['_PUSHREQUEST']._serialized_end=251
-  _globals['_PUSHHEADER']._serialized_start=254
-  _globals['_PUSHHEADER']._serialized_end=399
-  _globals['_PART']._serialized_start=401
-  _globals['_PART']._serialized_end=435
-  _globals['_FRAME']._serialized_start=437
-  _globals['_FRAME']._serialized_end=509
-  _globals['_PUSHRESPONSE']._serialized_start=511
-  _globals['_PUSHRESPONSE']._serialized_end=543
-  _globals['_PULLREQUEST']._serialized_start=545
-  _globals['_PULLREQUEST']._serialized_end=659
-  _globals['_PULLRESPONSE']._serialized_start=661
-  _globals['_PULLRESPONSE']._serialized_end=733
-  _globals['_DISCARDREQUEST']._serialized_start=735
-  _globals['_DISCARDREQUEST']._serialized_end=773
-  _globals['_DISCARDRESPONSE']._serialized_start=775
-  _globals['_DISCARDRESPONSE']._serialized_end=792
-  _globals['_HANDOFF']._serialized_start=795
-  _globals['_HANDOFF']._serialized_end=947
-  _globals['_REUSE']._serialized_start=949
-  _globals['_REUSE']._serialized_end=1042
-  _globals['_GRAFT']._serialized_start=1044
-  _globals['_GRAFT']._serialized_end=1119
-  _globals['_TILE']._serialized_start=1121
-  _globals['_TILE']._serialized_end=1158
-  _globals['_STORE']._serialized_start=1161
-  _globals['_STORE']._serialized_end=1423
+  _globals['_PUSHREQUEST']._serialized_start=150
+  _globals['_PUSHREQUEST']._serialized_end=296
+  _globals['_PUSHHEADER']._serialized_start=299
+  _globals['_PUSHHEADER']._serialized_end=480
+  _globals['_PART']._serialized_start=482
+  _globals['_PART']._serialized_end=516
+  _globals['_FRAME']._serialized_start=518
+  _globals['_FRAME']._serialized_end=590
+  _globals['_PLACEDPIECES']._serialized_start=592
+  _globals['_PLACEDPIECES']._serialized_end=696
+  _globals['_ACCESS']._serialized_start=698
+  _globals['_ACCESS']._serialized_end=743
+  _globals['_ATTACHREQUEST']._serialized_start=745
+  _globals['_ATTACHREQUEST']._serialized_end=760
+  _globals['_ATTACHRESPONSE']._serialized_start=763
+  _globals['_ATTACHRESPONSE']._serialized_end=1007
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_start=960
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_end=1007
+  _globals['_SHMOFFER']._serialized_start=1009
+  _globals['_SHMOFFER']._serialized_end=1052
+  _globals['_MOONCAKEOFFER']._serialized_start=1054
+  _globals['_MOONCAKEOFFER']._serialized_end=1103
+  _globals['_PUSHRESPONSE']._serialized_start=1105
+  _globals['_PUSHRESPONSE']._serialized_end=1173
+  _globals['_PULLREQUEST']._serialized_start=1176
+  _globals['_PULLREQUEST']._serialized_end=1326
+  _globals['_PULLRESPONSE']._serialized_start=1328
+  _globals['_PULLRESPONSE']._serialized_end=1442
+  _globals['_DISCARDREQUEST']._serialized_start=1444
+  _globals['_DISCARDREQUEST']._serialized_end=1482
+  _globals['_DISCARDRESPONSE']._serialized_start=1484
+  _globals['_DISCARDRESPONSE']._serialized_end=1501
+  _globals['_HANDOFF']._serialized_start=1504
+  _globals['_HANDOFF']._serialized_end=1656
+  _globals['_REUSE']._serialized_start=1658
+  _globals['_REUSE']._serialized_end=1751
+  _globals['_GRAFT']._serialized_start=1753
+  _globals['_GRAFT']._serialized_end=1828
+  _globals['_TILE']._serialized_start=1830
+  _globals['_TILE']._serialized_end=1867
+  _globals['_STORE']._serialized_start=1870
+  _globals['_STORE']._serialized_end=2199
 # @@protoc_insertion_point(module_scope)

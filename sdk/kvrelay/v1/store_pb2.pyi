@@ -80,6 +80,7 @@ class PushRequest(_message.Message):
 
     HEADER_FIELD_NUMBER: _builtins.int
     FRAME_FIELD_NUMBER: _builtins.int
+    PLACED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def header(self) -> Global___PushHeader:
         """What is being pushed."""
@@ -88,17 +89,22 @@ class PushRequest(_message.Message):
     def frame(self) -> Global___Frame:
         """Pieces."""
 
+    @_builtins.property
+    def placed(self) -> Global___PlacedPieces:
+        """Pieces that the worker has written to the slots that it was given."""
+
     def __init__(
         self,
         *,
         header: Global___PushHeader | None = ...,
         frame: Global___Frame | None = ...,
+        placed: Global___PlacedPieces | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "frame", b"frame", "header", b"header"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "frame", b"frame", "header", b"header", "placed", b"placed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "frame", b"frame", "header", b"header"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "frame", b"frame", "header", b"header", "placed", b"placed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["header", "frame"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["header", "frame", "placed"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -116,6 +122,7 @@ class PushHeader(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
     SHARED_KEY_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
     request_key: _builtins.str
     """If this request is held, its pulls get each piece as it arrives."""
     first_block: _builtins.int
@@ -134,6 +141,10 @@ class PushHeader(_message.Message):
     def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Part]:
         """What a piece is made of, in order."""
 
+    @_builtins.property
+    def access(self) -> Global___Access:
+        """Set if the worker can write to the arena itself."""
+
     def __init__(
         self,
         *,
@@ -143,10 +154,11 @@ class PushHeader(_message.Message):
         layers: _builtins.int = ...,
         parts: _abc.Iterable[Global___Part] | None = ...,
         shared_key: _builtins.str = ...,
+        access: Global___Access | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "first_block", b"first_block", "layers", b"layers", "parts", b"parts", "request_key", b"request_key", "shared_key", b"shared_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "block_hashes", b"block_hashes", "first_block", b"first_block", "layers", b"layers", "parts", b"parts", "request_key", b"request_key", "shared_key", b"shared_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -219,22 +231,235 @@ class Frame(_message.Message):
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
 
 @_typing.final
+class PlacedPieces(_message.Message):
+    """The same layers of several blocks, whose bytes are in the store's arena."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    FIRST_LAYER_FIELD_NUMBER: _builtins.int
+    END_LAYER_FIELD_NUMBER: _builtins.int
+    CHECKSUMS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    first_layer: _builtins.int
+    """The first layer."""
+    end_layer: _builtins.int
+    """The layer after the last."""
+    checksums: _builtins.bytes
+    """The pieces' checksums, block by block, each as 8 little-endian bytes."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks, as indices in the request."""
+
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In a pull: each block's slot, as an offset in the arena. A slot has all layers, end to end."""
+
+    def __init__(
+        self,
+        *,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        first_layer: _builtins.int = ...,
+        end_layer: _builtins.int = ...,
+        checksums: _builtins.bytes = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checksums", b"checksums", "end_layer", b"end_layer", "first_layer", b"first_layer", "slots", b"slots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PlacedPieces: _TypeAlias = PlacedPieces  # noqa: Y015
+
+@_typing.final
+class Access(_message.Message):
+    """Says that a worker reads and writes an arena itself."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ARENA_ID_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    arena_id: _builtins.str
+    """From the store's offer. A store that has another arena gives no slots."""
+    transport: _builtins.str
+    """"shm" or "mooncake"."""
+    def __init__(
+        self,
+        *,
+        arena_id: _builtins.str = ...,
+        transport: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_id", b"arena_id", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Access: _TypeAlias = Access  # noqa: Y015
+
+@_typing.final
+class AttachRequest(_message.Message):
+    """Asks for the store's offer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class AttachResponse(_message.Message):
+    """Sent once: the ways in which the store's arena can be reached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ProblemsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    ARENA_ID_FIELD_NUMBER: _builtins.int
+    ARENA_BYTES_FIELD_NUMBER: _builtins.int
+    SHM_FIELD_NUMBER: _builtins.int
+    MOONCAKE_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
+    arena_id: _builtins.str
+    """New at every start."""
+    arena_bytes: _builtins.int
+    """The arena's size."""
+    @_builtins.property
+    def shm(self) -> Global___ShmOffer:
+        """Set if processes of the store's user on its host can map the arena."""
+
+    @_builtins.property
+    def mooncake(self) -> Global___MooncakeOffer:
+        """Set if Mooncake's transfer engine can reach it."""
+
+    @_builtins.property
+    def problems(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By transport, why it is not offered."""
+
+    def __init__(
+        self,
+        *,
+        arena_id: _builtins.str = ...,
+        arena_bytes: _builtins.int = ...,
+        shm: Global___ShmOffer | None = ...,
+        mooncake: Global___MooncakeOffer | None = ...,
+        problems: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["mooncake", b"mooncake", "shm", b"shm"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_bytes", b"arena_bytes", "arena_id", b"arena_id", "mooncake", b"mooncake", "problems", b"problems", "shm", b"shm"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class ShmOffer(_message.Message):
+    """An anonymous file that the store has open. Its name ends with the arena's id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    DESCRIPTOR_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    """The store's process id."""
+    descriptor: _builtins.int
+    """The file's descriptor in that process."""
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        descriptor: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["descriptor", b"descriptor", "pid", b"pid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShmOffer: _TypeAlias = ShmOffer  # noqa: Y015
+
+@_typing.final
+class MooncakeOffer(_message.Message):
+    """Memory that is registered with Mooncake's transfer engine."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEGMENT_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    segment: _builtins.str
+    """The engine's HOST:PORT."""
+    address: _builtins.int
+    """The arena's address in the store's process."""
+    def __init__(
+        self,
+        *,
+        segment: _builtins.str = ...,
+        address: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "segment", b"segment"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MooncakeOffer: _TypeAlias = MooncakeOffer  # noqa: Y015
+
+@_typing.final
 class PushResponse(_message.Message):
     """Sent once, when the header is accepted."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     COMPLETE_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
+    FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     complete: _builtins.bool
     """The store already has all these blocks, so no frame need follow."""
+    first_block: _builtins.int
+    """The index in the request of the block that has the first slot."""
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With `access`: each block's slot, as an offset in the arena, or -1 if the store has the block.
+        The slots are the worker's until this stream ends. If there are none, it must send frames.
+        """
+
     def __init__(
         self,
         *,
         complete: _builtins.bool = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
+        first_block: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "first_block", b"first_block", "slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -251,6 +476,7 @@ class PullRequest(_message.Message):
     END_BLOCK_FIELD_NUMBER: _builtins.int
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     END_LAYER_FIELD_NUMBER: _builtins.int
+    ACCESS_FIELD_NUMBER: _builtins.int
     request_key: _builtins.str
     """As given to Hold."""
     first_block: _builtins.int
@@ -261,6 +487,12 @@ class PullRequest(_message.Message):
     """The first layer wanted."""
     end_layer: _builtins.int
     """The layer after the last one wanted."""
+    @_builtins.property
+    def access(self) -> Global___Access:
+        """Set if the worker can read the arena itself. Once the store has named a slot, it keeps the
+        stream open and the slot's bytes in place until the worker cancels the call.
+        """
+
     def __init__(
         self,
         *,
@@ -269,10 +501,11 @@ class PullRequest(_message.Message):
         end_block: _builtins.int = ...,
         first_layer: _builtins.int = ...,
         end_layer: _builtins.int = ...,
+        access: Global___Access | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["access", b"access"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_block", b"end_block", "end_layer", b"end_layer", "first_block", b"first_block", "first_layer", b"first_layer", "request_key", b"request_key"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["access", b"access", "end_block", b"end_block", "end_layer", b"end_layer", "first_block", b"first_block", "first_layer", b"first_layer", "request_key", b"request_key"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +519,7 @@ class PullResponse(_message.Message):
 
     FRAME_FIELD_NUMBER: _builtins.int
     MISSING_BLOCKS_FIELD_NUMBER: _builtins.int
+    PLACED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def frame(self) -> Global___Frame:
         """Pieces, each sent once, in any order."""
@@ -294,15 +528,20 @@ class PullResponse(_message.Message):
     def missing_blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """In the last message: blocks that lack some wanted layer."""
 
+    @_builtins.property
+    def placed(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedPieces]:
+        """With `access`: pieces for the worker to read, in place of a frame."""
+
     def __init__(
         self,
         *,
         frame: Global___Frame | None = ...,
         missing_blocks: _abc.Iterable[_builtins.int] | None = ...,
+        placed: _abc.Iterable[Global___PlacedPieces] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "missing_blocks", b"missing_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "missing_blocks", b"missing_blocks", "placed", b"placed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

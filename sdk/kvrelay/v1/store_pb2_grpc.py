@@ -36,6 +36,11 @@ class StoreStub:
                 request_serializer=kvrelay_dot_v1_dot_store__pb2.DiscardRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_store__pb2.DiscardResponse.FromString,
                 _registered_method=True)
+        self.Attach = channel.unary_stream(
+                '/kvrelay.v1.Store/Attach',
+                request_serializer=kvrelay_dot_v1_dot_store__pb2.AttachRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_store__pb2.AttachResponse.FromString,
+                _registered_method=True)
 
 
 class StoreServicer:
@@ -73,6 +78,13 @@ class StoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Attach(self, request, context):
+        """Says how a worker can reach the store's arena itself. The offer holds until this stream ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_StoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +107,11 @@ def add_StoreServicer_to_server(servicer, server):
                     servicer.Discard,
                     request_deserializer=kvrelay_dot_v1_dot_store__pb2.DiscardRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_store__pb2.DiscardResponse.SerializeToString,
+            ),
+            'Attach': grpc.unary_stream_rpc_method_handler(
+                    servicer.Attach,
+                    request_deserializer=kvrelay_dot_v1_dot_store__pb2.AttachRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_store__pb2.AttachResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -207,6 +224,33 @@ class Store:
             '/kvrelay.v1.Store/Discard',
             kvrelay_dot_v1_dot_store__pb2.DiscardRequest.SerializeToString,
             kvrelay_dot_v1_dot_store__pb2.DiscardResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Attach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.Store/Attach',
+            kvrelay_dot_v1_dot_store__pb2.AttachRequest.SerializeToString,
+            kvrelay_dot_v1_dot_store__pb2.AttachResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class StoreStub:
     """Streams a held request's pieces as they arrive, until all are sent or the hold is sealed."""
     Discard: _grpc.UnaryUnaryMultiCallable[_store_pb2.DiscardRequest, _store_pb2.DiscardResponse]
     """Drops blocks that failed their checksums."""
+    Attach: _grpc.UnaryStreamMultiCallable[_store_pb2.AttachRequest, _store_pb2.AttachResponse]
+    """Says how a worker can reach the store's arena itself. The offer holds until this stream ends."""
 
 @_typing.type_check_only
 class StoreAsyncStub(StoreStub):
@@ -65,6 +67,8 @@ class StoreAsyncStub(StoreStub):
     """Streams a held request's pieces as they arrive, until all are sent or the hold is sealed."""
     Discard: _aio.UnaryUnaryMultiCallable[_store_pb2.DiscardRequest, _store_pb2.DiscardResponse]  # type: ignore[assignment]
     """Drops blocks that failed their checksums."""
+    Attach: _aio.UnaryStreamMultiCallable[_store_pb2.AttachRequest, _store_pb2.AttachResponse]  # type: ignore[assignment]
+    """Says how a worker can reach the store's arena itself. The offer holds until this stream ends."""
 
 class StoreServicer(metaclass=_abc_1.ABCMeta):
     """Keeps blocks of KV between workers. A block is 16 tokens, named by a chained hash; a piece is
@@ -106,5 +110,13 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.DiscardResponse, _abc.Awaitable[_store_pb2.DiscardResponse]]:
         """Drops blocks that failed their checksums."""
+
+    @_abc_1.abstractmethod
+    def Attach(
+        self,
+        request: _store_pb2.AttachRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_store_pb2.AttachResponse], _abc.AsyncIterator[_store_pb2.AttachResponse]]:
+        """Says how a worker can reach the store's arena itself. The offer holds until this stream ends."""
 
 def add_StoreServicer_to_server(servicer: StoreServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
