@@ -1,4 +1,7 @@
-"""`make chaos`: python -m tests.chaos [--seed N] [--requests N] [--faults N]"""
+"""`make chaos`: python -m tests.chaos [--seed N] [--requests N] [--faults N]
+
+One store uses shm and the other grpc. With TEST_TRANSPORTS=NAME, both use that one.
+"""
 
 import argparse
 import asyncio
@@ -13,7 +16,7 @@ from pathlib import Path
 import tests.conftest  # noqa: F401  (sets up the environment before gRPC reads it)
 from tests.chaos.faults import plan
 from tests.chaos.run import run_chaos
-from tests.cluster.harness import Launcher
+from tests.cluster.harness import TRANSPORTS, Launcher
 from tests.tiny_models import save_tiny_llama
 
 
@@ -34,7 +37,9 @@ def main():
     say(f"seed {arguments.seed}; logs are in {folder}, and stay there if the run fails")
     faults = plan(arguments.faults, random.Random(arguments.seed))
     with Launcher(folder, folder / "packed", save_tiny_llama(folder / "tiny")) as launcher:
-        running = run_chaos(launcher, redis, arguments.requests, faults, arguments.seed, say)
+        running = run_chaos(
+            launcher, redis, arguments.requests, faults, arguments.seed, TRANSPORTS, say
+        )
         most_seconds = 120 + arguments.requests + 10 * arguments.faults  # only to end a hang
         outcome = asyncio.run(asyncio.wait_for(running, most_seconds))
     say(f"done\n{outcome}")

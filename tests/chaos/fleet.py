@@ -78,15 +78,17 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, launcher, redis_program):
+    def __init__(self, launcher, redis_program, transports):
+        """`transports` has each store's. Workers ask for the first, and fall back to grpc."""
+        self.transports = transports
         self._launcher, port = launcher, free_port()
         self._redis_url = f"redis://{HOST}:{port}"
         command = [redis_program, *as_flags(port=port, bind=HOST, save="")]
         self.nodes = [Node(launcher, "redis", port, command)]
-        self.nodes += [self._service(role) for role in ROLES[:-1] for _ in range(2)]
+        self.nodes += [self._service(role, nth) for role in ROLES[:-1] for nth in range(2)]
         self.services = self.nodes[1:]
 
-    def _service(self, role):
+    def _service(self, role, nth):
         """Memory is small, so that blocks keep moving between workers, stores and disks."""
         launcher, port = self._launcher, free_port()
         folder = launcher.folder / f"store-{port}"
@@ -96,7 +98,8 @@ class Fleet:
             arguments = [launcher.model, *as_flags(port=free_port())]
         else:
             arguments = [launcher.model, *as_flags(kv_cache_memory="10MiB", threads=1)]
-        shared = as_flags(grpc_port=port, redis_url=self._redis_url)
+        transport = self.transports[nth % len(self.transports) if role == "store" else 0]
+        shared = as_flags(grpc_port=port, redis_url=self._redis_url, kv_transport=transport)
         node = Node(launcher, role, port, [*KVRELAY, role, *arguments, *shared])
         node.folder = folder
         return node

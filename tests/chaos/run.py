@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import cycle
 
 import kvrelay
 from tests.chaos.faults import Fault, Saboteur
@@ -43,20 +44,22 @@ class Outcome:
             f"({counts['changed_router']:,} on another router), {counts['fell_back']:,} fell back",
             f"fallbacks: {listed(counts, 'fallbacks.')}",
             f"blocks found in stores: {listed(counts, 'hit_blocks.')}",
+            f"bytes moved: {listed(counts, 'transport_bytes.')}",
             f"disk errors: {listed(counts, 'disk_errors.')}",
             *(self.problems or ["every reply equals its twin, and every count is back at 0"]),
         ]
         return "\n".join(lines)
 
 
-async def run_chaos(launcher, redis_program, requests, faults, seed, say=print):
-    async with aclosing(Fleet(launcher, redis_program)) as fleet:
+async def run_chaos(launcher, redis_program, requests, faults, seed, transports, say=print):
+    async with aclosing(Fleet(launcher, redis_program, transports)) as fleet:
         await fleet.wait_until_whole()
         routers = [node.address for node in fleet.of("router")]
         async with kvrelay.AsyncClient(routers, timeout=120) as client:
             load = Load(client, make_requests(requests, seed))
             say(f"making {requests:,} twins, with no faults")
             await load.make_twins()
+            problems = await _check_transports(fleet)
             fingerprint = (await fleet.of("decode")[0].status()).system_fingerprint
             saboteur = Saboteur(fleet, load, fingerprint, say)
             async with asyncio.TaskGroup() as group:
@@ -68,9 +71,20 @@ async def run_chaos(launcher, redis_program, requests, faults, seed, say=print):
             await fleet.wait_until_whole()
             await fleet.wait_until_idle()
         counts = await fleet.counters() | load.tally
-    problems = load.failures + [f"{path} has an error" for path in fleet.logs_with_errors()]
+    problems += load.failures + [f"{path} has an error" for path in fleet.logs_with_errors()]
     problems += [f"the faults caused no {name}" for name in EFFECTS if not counts[name]]
     return Outcome(saboteur.done, counts, problems)
+
+
+async def _check_transports(fleet):
+    """Before any fault, each store's KV must all have gone by its own transport."""
+    problems = []
+    for store, transport in zip(fleet.of("store"), cycle(fleet.transports)):
+        counters = (await store.status()).counters
+        moved = counters["pushed_bytes"] + counters["pulled_bytes"]
+        if not moved or counters[f"transport_bytes.{transport}"] != moved:
+            problems.append(f"{store} did not move all its KV by {transport}: {counters}")
+    return problems
 
 
 async def _repeat_what_missed(fleet, load, saboteur, rng):

@@ -6,7 +6,7 @@ import random
 from tests.chaos.faults import Fault, plan
 from tests.chaos.fleet import ROLES
 from tests.chaos.run import run_chaos
-from tests.cluster.harness import Launcher
+from tests.cluster.harness import TRANSPORTS, Launcher
 from tests.tiny_models import save_tiny_llama
 
 SHORT_PLAN = [
@@ -27,7 +27,8 @@ SHORT_PLAN = [
 def test_no_fault_changes_a_reply(tmp_path, program):
     faults = [Fault(*card, seed) for seed, card in enumerate(SHORT_PLAN)]
     with Launcher(tmp_path, tmp_path / "packed", save_tiny_llama(tmp_path / "tiny")) as launcher:
-        outcome = asyncio.run(run_chaos(launcher, program("redis-server"), 100, faults, seed=1))
+        redis = program("redis-server")
+        outcome = asyncio.run(run_chaos(launcher, redis, 100, faults, 1, TRANSPORTS))
     print(outcome)
     assert not outcome.problems
     assert outcome.counts["replies"] >= 100
