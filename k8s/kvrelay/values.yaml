@@ -37,6 +37,10 @@ auth:
   # A Secret with `tls.crt`, `tls.key` and `ca.crt`, for the DNS name `kvrelay`: mutual TLS inside.
   clusterTlsSecret: ""
 
+# How KV moves between workers and stores: grpc, or mooncake, which has no authentication and needs
+# an image with that extra. Pods cannot share memory, so auto and shm end up on grpc too.
+kvTransport: grpc
+
 # Variables for every kvrelay container; each role has its own `env` too. Every flag is
 # KVRELAY_<FLAG>. A value is text, a whole number, a boolean, or the map under a `valueFrom`.
 env: {}

@@ -192,6 +192,20 @@ def test_strangers_reach_only_the_routers_and_metrics():
     assert not open_ports({"networkPolicy": {"clients": clients, "monitoring": []}})
 
 
+@pytest.mark.parametrize("transport", ["grpc", "mooncake"])
+def test_only_mooncake_opens_a_stores_other_ports_and_only_to_workers(transport):
+    objects = render({"kvTransport": transport}) if transport != "grpc" else rendered("default")
+    pods = {container_of(pod)["name"]: pod for pod in services_of(objects).values()}
+    for role in ("prefill", "decode", "store"):
+        assert variables(pods[role])["KVRELAY_KV_TRANSPORT"] == transport
+    policies = of_kind(objects, "NetworkPolicy").values()
+    sources = pods | {"stranger": STRANGER}
+    admitted = {
+        name for name, pod in sources.items() if allows(policies, pod, pods["store"], 15001)
+    }
+    assert admitted == ({"prefill", "decode"} if transport == "mooncake" else set())
+
+
 def test_each_rank_has_an_autoscaler_and_no_count_of_its_own():
     objects = render(merged(SHARDED, MONITORED))
     sets = of_kind(objects, "StatefulSet")

@@ -55,6 +55,9 @@ KVRELAY_REDIS_URL: "redis://:$(REDIS_PASSWORD)@{{ include "kvrelay.name" .root }
 {{- with $values.redis.prefix }}
 KVRELAY_REDIS_PREFIX: {{ . | quote }}
 {{- end }}
+{{- if ne .role "router" }}
+KVRELAY_KV_TRANSPORT: {{ $values.kvTransport | default "grpc" }}
+{{- end }}
 {{- if ne .role "store" }}
 KVRELAY_MODEL: {{ $values.model.name | quote }}
 {{- if not (hasPrefix "/" $values.model.name) }}

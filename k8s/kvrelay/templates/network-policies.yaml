@@ -39,6 +39,13 @@ spec:
         - {{ toJson . }}
         {{- end }}
       {{- end }}
+    {{- if and (eq $role "store") (eq (toString $.Values.kvTransport) "mooncake") }}
+    {{- /* Mooncake's engine picks its own ports. */}}
+    - from:
+        {{- range list "prefill" "decode" }}
+        - {{ include "kvrelay.peer" (dict "root" $ "role" .) | fromYaml | toJson }}
+        {{- end }}
+    {{- end }}
     {{- if and (ne $role "redis") $policy.monitoring }}
     - ports: [{port: metrics}]
       from: {{ toJson $policy.monitoring }}
