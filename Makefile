@@ -10,7 +10,7 @@ INSTALL := MAKEFLAGS= .venv/bin/python -m pip install --quiet -c constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common/engine/ops/csrc/*)
 
 .PHONY: demo test test-slow test-other-arch test-deploy test-gpu check-gpu-kernels chaos bench bench-gpu
-.PHONY: test-mixed fuzz lint stubs programs clean
+.PHONY: test-mixed test-mooncake fuzz lint stubs programs clean
 # Targets compete for cores and ports, so only `test` runs some of its steps side by side.
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -54,6 +54,13 @@ test-deploy: .venv/installed-dev
 		'ip link set lo up; pytest tests/deploy --ignore tests/deploy/test_dockerfile.py'
 	$(RUN) pytest tests/deploy/test_dockerfile.py
 
+# Mooncake listens on every address, so this too has a network namespace. It needs libibverbs.
+test-mooncake: .venv/installed-dev
+	$(RUN) python -m pip install --quiet -c constraints.txt mooncake-transfer-engine-non-cuda
+	$(RUN) scripts/fetch-programs redis-server ip
+	$(RUN) TEST_TRANSPORTS=mooncake unshare --map-root-user --net sh -ec \
+		'ip link set lo up; pytest tests/cluster/test_transports.py tests/chaos'
+
 test-other-arch: .venv/installed-dev
 	$(RUN) scripts/check-other-arch
 
@@ -74,6 +81,7 @@ chaos: .venv/installed-dev programs
 
 bench: .venv/installed programs
 	$(RUN) python -m benchmarks.kernels
+	$(RUN) python -m benchmarks.transfer
 	$(RUN) python -m benchmarks.scale
 	$(RUN) python -m benchmarks.faults
 	$(RUN) python -m benchmarks.large_requests

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
@@ -46,7 +46,10 @@ def wait_for_processes(client: kvrelay.Client, count: int) -> None:
 
 @contextmanager
 def serving(
-    *arguments: object, processes: int = 4, log: IO[str] | None = None
+    *arguments: object,
+    processes: int = 4,
+    log: IO[str] | None = None,
+    command: Sequence[str] = KVRELAY,
 ) -> Iterator[kvrelay.Client]:
     """Runs `kvrelay serve`, and yields a client once all its `processes` are ready.
 
@@ -56,7 +59,7 @@ def serving(
     with (
         tempfile.TemporaryDirectory() as folder,
         running(
-            *KVRELAY, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder, log=log
+            *command, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder, log=log
         ),
         kvrelay.Client(f"127.0.0.1:{port}") as client,
     ):
