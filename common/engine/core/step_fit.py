@@ -6,9 +6,12 @@ from operator import mul
 from common.machine.step_time import StepTime, Work
 
 # A shape's average is of about this many of its latest steps.
-_STEPS_AVERAGED = 8
+_STEPS_AVERAGED = 4
 # A step counts as at most this many times its shape's average, since its process may have stalled.
 _MOST_SURPRISE = 3
+# A shape counts for less as steps of other shapes pass, since the worker's speed may have changed.
+# It is never forgotten, because it may be the only one that shows some cost.
+_FADING_STEPS, _MOST_FADING = 50, 16
 _SWEEPS = 100
 
 
@@ -16,6 +19,7 @@ _SWEEPS = 100
 class _Average:
     work: list[float]
     seconds: float
+    latest: int  # the number of its latest step among all
     steps: int = 1
 
 
@@ -25,12 +29,15 @@ class StepFit:
     def __init__(self) -> None:
         self._averages: dict[tuple[int, int, int], _Average] = {}
         self._costs = [0.0] * len(StepTime._fields)
+        self._steps = 0
 
     def add(self, work: Work, seconds: float) -> None:
+        self._steps += 1
         shape = (_scale(work.tokens), _scale(work.samples), _scale(work.reads / 256))
         if (average := self._averages.get(shape)) is None:
-            self._averages[shape] = _Average(list(work), seconds)
+            self._averages[shape] = _Average(list(work), seconds, self._steps)
             return
+        average.latest = self._steps
         average.steps = steps = min(average.steps + 1, _STEPS_AVERAGED)
         average.work = [
             old + (new - old) / steps for old, new in zip(average.work, work, strict=True)
@@ -44,7 +51,7 @@ class StepFit:
         This is coordinate descent from the last answer, so each call also refines that one.
         """
         averages, costs = self._averages.values(), self._costs
-        weights = [average.steps**0.5 for average in averages]
+        weights = [(own.steps / self._fading(own)) ** 0.5 for own in averages]
         columns = [
             [w * own.work[at] / own.seconds for w, own in zip(weights, averages, strict=True)]
             for at in range(len(costs))
@@ -57,6 +64,9 @@ class StepFit:
                     error = wanted[at] - sum(map(mul, row, costs))
                     costs[at] = max(0.0, costs[at] + error / row[at])
         return StepTime(*costs)
+
+    def _fading(self, average: _Average) -> float:
+        return min(1 + (self._steps - average.latest) / _FADING_STEPS, _MOST_FADING)
 
 
 def _scale(amount: float) -> int:
