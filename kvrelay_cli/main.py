@@ -41,6 +41,7 @@ _COMMANDS = {
     "batch": _Command("batch.command", ("verbose",)),
     "plan": _Command("plan", ("served_model_name",)),
     "bench": _Command("bench.command", takes_settings=False),
+    "simulate": _Command("simulate.command", ("served_model_name",)),
     "corpus": _Command("corpus"),
     **dict.fromkeys(_SERVICES, _Command("services")),
 }

@@ -3,12 +3,19 @@
 Routers and `kvrelay simulate` both run these. A function that chooses returns an index.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
+from typing import TypeVar
 
 from common.cluster.load import WorkerLoad
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.step_time import seconds_for_prompts
+
+Worker = TypeVar("Worker")
+
+# In a large cluster, a choice is among this many workers drawn at random, and the best cached one.
+_SHORTLIST = 16
 
 # Costs in units of the time that it takes to compute one token of a prompt.
 _PULL_COST = 0.05  # of pulling one token's KV from a store
@@ -24,6 +31,8 @@ _TTFT_BEFORE_HELP = 1 / 3
 _GAP_BEFORE_HELP = 0.7
 # A stream leaves a prefill worker only for a decode worker this far within the target.
 _GAP_TO_RETURN = 0.5
+# How often a stream on a prefill worker that has prompts to compute looks for such a worker.
+RETURN_SECONDS = 0.25
 # By default, a first token may take this many times as long as its prompt would with no queue.
 _DEFAULT_TTFT_SLOWDOWN = 4
 _LEAST_DEFAULT_TTFT_SECONDS = 0.5
@@ -35,6 +44,15 @@ class Prompt:
     stored: int = 0  # how many of them, from the first, its store has
 
 
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a reply is generated."""
+
+    index: int  # among the decode workers, followed by the guests
+    local_tokens: int  # what that worker is expected to compute itself
+    least_fill: int  # fewer uncached tokens than this are not sent to prefill
+
+
 @dataclass(frozen=True)
 class Policy:
     """The operator's choices."""
@@ -43,7 +61,31 @@ class Policy:
     ttft_target: float | None = None  # in seconds
     min_prefill_tokens: int | None = None
 
-    def least_fill(self, decode: WorkerLoad | None = None) -> int:
+    def place(
+        self,
+        decodes: Sequence[WorkerLoad],
+        guests: Sequence[WorkerLoad],
+        prompt: Prompt,
+        *,
+        can_fill: bool,
+        are_silent: bool = False,
+    ) -> Place:
+        """Picks a decode worker. If that is full or silent, one of `guests` may stand in for it."""
+        tokens, stored = prompt.tokens, prompt.stored
+
+        def pullable(least_fill: int) -> int:
+            """The tokens that the store will have, once prefill has done its part if it has one."""
+            return tokens - 1 if can_fill and tokens - stored >= least_fill else stored
+
+        index = choose_decode(decodes, Prompt(tokens, pullable(self._least_fill())))
+        worker, least_fill = decodes[index], self._least_fill(decodes[index])
+        available = pullable(least_fill)
+        is_full = are_silent or not _has_room(worker, tokens, _GAP_BEFORE_HELP)
+        if is_full and self.is_adaptive and (guest := choose_guest(guests, tokens)) is not None:
+            index, worker, available = len(decodes) + guest, guests[guest], stored
+        return Place(index, tokens - max(available, worker.cached_tokens), least_fill)
+
+    def _least_fill(self, decode: WorkerLoad | None = None) -> int:
         """Fewer uncached tokens than this are not worth sending to a prefill worker."""
         is_idle = decode and not decode.active_requests
         default = _MIN_PREFILL_WHEN_IDLE if is_idle else _MIN_PREFILL_WHEN_BUSY
@@ -66,9 +108,13 @@ class Policy:
             prompt = Prompt(prompt.tokens, prompt.stored + done - done % prefill.pace.step_tokens)
         return finish_seconds(decode, prompt) < left
 
-    def wants_guest(self, decode: WorkerLoad, tokens: int) -> bool:
-        """Whether a stream for this decode worker would be better off on an idle prefill worker."""
-        return self.is_adaptive and not _has_room(decode, tokens, _GAP_BEFORE_HELP)
+
+def shortlist(workers: list[Worker], cached: Mapping[Worker, int], rng: Random) -> list[Worker]:
+    """The workers whose loads to weigh. Weighing hundreds is slow, and chooses hardly better."""
+    if len(workers) <= _SHORTLIST:
+        return workers
+    drawn = rng.sample(workers, _SHORTLIST)
+    return [*drawn, max(drawn + workers, key=lambda own: cached.get(own, 0))] if cached else drawn
 
 
 def _own_seconds(worker: WorkerLoad, prompt: Prompt) -> float:

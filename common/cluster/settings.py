@@ -11,6 +11,7 @@ from common.machine.sizes import size_or_auto
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REDIS_PREFIX = "kvrelay"
+GPU_STEP_TOKENS = 2048
 LATE_REQUEST_SECONDS = 0.25  # how long a draining process accepts requests that were on their way
 
 Backend = Literal["auto", "native", "torch", "cuda"]
@@ -224,8 +225,8 @@ class WorkerSettings:
     def step_tokens(self, stages: int, backend: str) -> int:
         # A pipeline overlaps the halves of a step only if it is long. A decode worker keeps its
         # steps short all the same, since its streams wait for each.
-        default = 2048 if backend == "cuda" or (stages > 1 and not self.samples) else 256
-        return self.engine.max_num_batched_tokens or default
+        is_long = backend == "cuda" or (stages > 1 and not self.samples)
+        return self.engine.max_num_batched_tokens or (GPU_STEP_TOKENS if is_long else 256)
 
     def check_group(self, size: int) -> None:
         shards = self.shards

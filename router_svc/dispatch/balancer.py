@@ -2,16 +2,16 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from random import Random
 
 from common.cluster.load import WorkerLoad
 from common.cluster.placement import (
     Policy,
     Prompt,
-    choose_decode,
-    choose_guest,
     choose_prefill,
     choose_return,
     choose_store,
+    shortlist,
 )
 from common.cluster.settings import RouterSettings
 from common.kv.blocks import BLOCK_TOKENS
@@ -37,6 +37,7 @@ class Balancer:
         self.policy = Policy(settings.roles == "adaptive", ttft_target, settings.min_prefill_tokens)
         self._is_round_robin = settings.routing == "round-robin"
         self._picks: Counter[str] = Counter()  # by role, for round-robin
+        self._rng = Random()
 
     async def locate(self, fingerprint: str, hashes: list[bytes]) -> CachedBlocks:
         """Who has how much of a prompt. Nobody is asked if there is no choice to make."""
@@ -58,25 +59,21 @@ class Balancer:
 
         The caller must claim them before it awaits anything, or others would miss their load.
         """
-        store, stored, decodes = None, 0, _answering(decodes)
+        store, stored, decodes = None, 0, self._candidates(decodes, cached)
         if stores:
             store = self._in_turn(stores) or stores[choose_store(_loads(stores, cached), tokens)]
             stored = cached.get(store, 0) * BLOCK_TOKENS
-        can_fill = store and self._members.ready("prefill", decodes[0].status.system_fingerprint)
-
-        def pullable(least_fill: int) -> int:
-            """The tokens that the store will have, once prefill has done its part if it has one."""
-            return tokens - 1 if can_fill and tokens - stored >= least_fill else stored
-
-        prompt = Prompt(tokens, pullable(self.policy.least_fill()))
-        worker = self._in_turn(decodes) or decodes[choose_decode(_loads(decodes, cached), prompt)]
-        if guests and (worker.is_silent or self.policy.wants_guest(worker.load(), tokens)):
-            index = choose_guest(_loads(guests, cached), tokens)
-            worker = worker if index is None else guests[index]
-        load = worker.load(cached.get(worker, 0))
-        least_fill = self.policy.least_fill(load)
-        available = stored if worker.is_prefill else pullable(least_fill)
-        return Placement(worker, store, tokens - max(available, load.cached_tokens), least_fill)
+        first, guests = decodes[0], shortlist(guests, cached, self._rng)
+        prefills = self._members.ready("prefill", first.status.system_fingerprint)
+        place = self.policy.place(
+            _loads(decodes, cached),
+            _loads(guests, cached),
+            Prompt(tokens, stored),
+            can_fill=bool(store and prefills and not first.is_prefill),
+            are_silent=first.is_silent,
+        )
+        worker = (decodes + guests)[place.index]
+        return Placement(worker, store, place.local_tokens, place.least_fill)
 
     def guests(self, fingerprint: str, room: int) -> list[Member]:
         """The prefill workers that may be given a stream."""
@@ -85,6 +82,7 @@ class Balancer:
 
     def pick_return(self, decodes: list[Member], tokens: int) -> Member | None:
         """A decode worker to take a stream back from a prefill worker, if one has room."""
+        decodes = shortlist(decodes, {}, self._rng)
         index = choose_return(_loads(decodes, {}), tokens)
         return None if index is None else decodes[index]
 
@@ -92,8 +90,14 @@ class Balancer:
         self, workers: list[Member], tokens: int, stored: int, cached: CachedBlocks
     ) -> Member:
         """Picks a worker to compute a prompt, whose first `stored` tokens a store has."""
-        chosen = self._in_turn(workers := _answering(workers))
-        return chosen or workers[choose_prefill(_loads(workers, cached), Prompt(tokens, stored))]
+        workers = self._candidates(workers, cached)
+        return workers[choose_prefill(_loads(workers, cached), Prompt(tokens, stored))]
+
+    def _candidates(self, workers: list[Member], cached: CachedBlocks) -> list[Member]:
+        """The workers to choose among. They are silent only if all are."""
+        workers = [worker for worker in workers if not worker.is_silent] or workers
+        chosen = self._in_turn(workers)
+        return [chosen] if chosen else shortlist(workers, cached, self._rng)
 
     def _in_turn(self, members: list[Member]) -> Member | None:
         """The next member under `--routing round-robin`, and otherwise None."""
@@ -107,10 +111,6 @@ class Balancer:
 def least_busy(decodes: list[Member]) -> Member:
     """While workers differ in their weights, a new request gets this one's."""
     return min(decodes, key=lambda worker: worker.load().active_requests)
-
-
-def _answering(workers: list[Member]) -> list[Member]:
-    return [worker for worker in workers if not worker.is_silent] or workers
 
 
 def _loads(members: list[Member], cached: CachedBlocks) -> list[WorkerLoad]:

@@ -6,6 +6,7 @@ from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
 
+from common.cluster.placement import RETURN_SECONDS
 from common.kv.blocks import BLOCK_TOKENS, extend_chain, reusable_blocks
 from common.kv.client import StoreError
 from common.kv.handoff import root_of
@@ -24,9 +25,6 @@ from router_svc.dispatch.retry import RestartError, RetryBudget
 from router_svc.observe.request_trace import RequestTrace
 from router_svc.preprocess.images import tile_messages
 from router_svc.preprocess.request import ResolvedRequest
-
-# How often a stream on a prefill worker that has prompts to compute looks for another worker.
-_RETURN_SECONDS = 0.25
 
 
 class WorkersChangedError(RestartError):
@@ -207,10 +205,16 @@ class Placer:
         fingerprint, total = self.limits.fingerprint, self.limits.max_total_tokens
         peers, tokens = self._members.ready("decode", fingerprint, total), len(self._tokens)
         if worker.status.state == "draining":
-            return next((peer for peer in peers if peer.try_reserve(tokens)), None)
+            if peer := next((peer for peer in peers if peer.try_reserve(tokens)), None):
+                self._trace.resume()
+            return peer
         if (now := time.monotonic()) < self._next_return:
             return None
-        self._next_return = now + _RETURN_SECONDS
+        self._next_return = now + RETURN_SECONDS
         answering = [peer for peer in peers if not peer.is_silent]
         peer = self._dispatcher.balancer.pick_return(answering, tokens)
-        return peer if peer and peer.try_reserve(tokens) else None
+        if not (peer and peer.try_reserve(tokens)):
+            return None
+        self._trace.restarted = True  # and not resumed, since nothing has gone wrong
+        self._dispatcher.counters["helped.return"] += 1
+        return peer

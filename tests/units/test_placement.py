@@ -2,10 +2,22 @@
 
 from collections import Counter
 from dataclasses import replace
+from random import Random
 
-from common.cluster.load import WorkerLoad
-from common.cluster.placement import Prompt, choose_decode, choose_prefill, choose_store
-from common.machine.step_time import StepTime
+import pytest
+
+from common.cluster.load import Ledger, WorkerLoad
+from common.cluster.pace import Pace
+from common.cluster.placement import (
+    Policy,
+    Prompt,
+    choose_decode,
+    choose_prefill,
+    choose_return,
+    choose_store,
+    shortlist,
+)
+from common.machine.step_time import Speed, StepTime
 
 TOKEN_SECONDS = WorkerLoad().step_time.token
 
@@ -85,3 +97,81 @@ def test_popular_prefix_spills_over_to_other_stores():
 
 def test_emptier_store_breaks_a_tie():
     assert choose_store([WorkerLoad(fullness=0.9), WorkerLoad(fullness=0.2)], 1000) == 1
+
+
+COSTS = StepTime(step=0.01, token=1e-3, sample=0, pair=0, read=0)
+PACE = Pace(Speed(COSTS, COSTS), gap_target=0.1)
+
+
+def worker(streams=0, queued_seconds=0.0, **more):
+    more = {"active_requests": streams + bool(queued_seconds), "pace": PACE} | more
+    return WorkerLoad(streams=streams, queued_seconds=queued_seconds, step_time=COSTS, **more)
+
+
+def test_decode_helps_only_once_the_first_token_is_at_risk_and_it_would_be_sooner():
+    def helps(policy, streams, queued):
+        return policy.decode_helps(worker(streams), worker(queued_seconds=queued), Prompt(500))
+
+    strict, lax = Policy(ttft_target=3.0), Policy(ttft_target=30.0)
+    assert [helps(strict, 4, queued) for queued in (0, 0.3, 1)] == [False, False, True]
+    assert [helps(lax, 4, queued) for queued in (1, 20)] == [False, True]
+    assert not helps(strict, 100, 1)  # its streams leave too little of each step
+    assert not helps(Policy(is_adaptive=False, ttft_target=3.0), 4, 20)
+
+
+def test_lone_prompt_stays_with_prefill_by_default_however_long_it_is():
+    assert not any(Policy().decode_helps(worker(4), worker(), Prompt(n)) for n in (99, 99_999))
+
+
+def test_fill_that_is_nearly_done_is_not_taken_over():
+    def is_taken(left):
+        return Policy().takes_over(worker(1), worker(), Prompt(2000), waited=9.0, left=left)
+
+    assert [is_taken(0.1), is_taken(5.0)] == [False, True]
+
+
+@pytest.mark.parametrize("full", [worker(70), worker(1, free_tokens=10)], ids=["time", "memory"])
+def test_idle_prefill_worker_takes_a_stream_from_a_full_decode_worker(full):
+    def index(decode, guests, is_adaptive=True):
+        return Policy(is_adaptive).place([decode], guests, Prompt(100), can_fill=True).index
+
+    busy = worker(queued_seconds=1)
+    assert index(full, [busy, worker(3), worker()]) == 3
+    assert index(worker(10), [worker()]) == 0
+    assert index(full, [worker()], is_adaptive=False) == 0
+
+
+def test_stream_returns_only_where_it_would_not_at_once_be_sent_away_again():
+    between = worker(50)
+    assert Policy().place([between], [worker()], Prompt(100), can_fill=True).index == 0
+    assert choose_return([between], 100) is None
+    assert choose_return([between, worker(30), worker(20)], 100) == 2
+
+
+def test_shortlist_is_short_and_has_the_best_cached_worker():
+    workers, rng = list(range(500)), Random(0)
+    lists = [shortlist(workers, {7: 90, 8: 10}, rng) for _ in range(300)]
+    assert all(7 in each and len(each) < 20 for each in lists)
+    assert len(set().union(*lists)) > 490
+    assert shortlist(workers[:8], {}, rng) == workers[:8]
+
+
+def test_ledger_counts_down_a_prompt_and_forgets_it_when_its_claim_ends():
+    now = [0.0]
+    ledger = Ledger(lambda: now[0])
+    ledger.pace = PACE
+    with ledger.queue(0, 1000), ledger.queue(0, 2000) as later:
+        assert ledger.load().queued_seconds == pytest.approx(3.12)
+        now[0] = 1.0
+        assert ledger.seconds_until_done(later) == pytest.approx(2.12)
+        now[0] = 100.0
+        assert ledger.load().queued_seconds > 1  # what is overdue is still to be done
+    assert (ledger.load().queued_seconds, ledger.tokens) == (0, 0)
+
+
+def test_worker_is_slower_while_another_uses_its_cores():
+    ledger, neighbour = Ledger(), Ledger()
+    ledger.pace, ledger.neighbours = PACE, [neighbour]
+    with neighbour.claim(requests=1, streams=1):
+        assert ledger.load().step_time == COSTS.times(2)
+    assert ledger.load().step_time == COSTS

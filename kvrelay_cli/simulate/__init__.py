@@ -1,0 +1,1 @@
+"""`kvrelay simulate`: the real policy and scheduler, with step times in place of kernels."""

@@ -1,0 +1,110 @@
+"""The simulated workers, their store, and the choices that a router makes among them."""
+
+import math
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from random import Random
+
+from common.cluster.load import WorkerLoad
+from common.cluster.pace import Pace
+from common.cluster.placement import (
+    Place,
+    Policy,
+    Prompt,
+    choose_prefill,
+    choose_return,
+    shortlist,
+)
+from common.kv.blocks import BLOCK_TOKENS, prefix_length
+from kvrelay_cli.simulate.clock import Clock, Machine
+from kvrelay_cli.simulate.hardware import Hardware
+from kvrelay_cli.simulate.worker import Worker
+
+CachedBlocks = dict[Worker, int]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A cluster as its operator would start it."""
+
+    hardware: Hardware
+    prefill_workers: int
+    decode_workers: int
+    policy: Policy
+    gap_target: float | None = math.inf  # None to go by speed
+    step_tokens: int | None = None  # None for the hardware's
+
+
+class Store:
+    """All of a cluster's stores, as one that drops the blocks that were used longest ago."""
+
+    def __init__(self, tokens: int) -> None:
+        self._room, self._blocks = tokens // BLOCK_TOKENS, OrderedDict[bytes, None]()
+
+    def match(self, hashes: list[bytes]) -> int:
+        return prefix_length(hashes, self._blocks.__contains__)
+
+    def add(self, hashes: list[bytes]) -> None:
+        for name in reversed(hashes):  # so that a prefix outlives what follows it
+            self._blocks[name] = None
+            self._blocks.move_to_end(name)
+        while len(self._blocks) > self._room:
+            self._blocks.popitem(last=False)
+
+
+class Cluster:
+    def __init__(self, setup: Setup) -> None:
+        self.clock, self.policy, self.hardware = Clock(), setup.policy, setup.hardware
+        self.counters: Counter[str] = Counter()
+        # By decode worker, the fills that it might take over. Each says whether it did.
+        self.offers: dict[Worker, list[Callable[[], bool]]] = defaultdict(list)
+        self._rng = Random(0)
+        count = setup.prefill_workers + setup.decode_workers
+        self.store = Store(self.hardware.store_tokens_for(count))
+        shared = Machine(self.clock, count) if self.hardware.shares_cores and count > 1 else None
+        self.prefills = [self._worker(setup, shared, True) for _ in range(setup.prefill_workers)]
+        self.decodes = [self._worker(setup, shared, False) for _ in range(setup.decode_workers)]
+        workers = self.prefills + self.decodes
+        for worker in workers if shared else ():
+            worker.ledger.neighbours = [other.ledger for other in workers if other is not worker]
+
+    def _worker(self, setup: Setup, shared: Machine | None, is_prefill: bool) -> Worker:
+        kind = self.hardware.prefill if is_prefill else self.hardware.decode
+        gap_target = setup.gap_target or kind.speed.default_gap_target
+        step_tokens = setup.step_tokens or kind.step_tokens
+        pace = Pace(kind.speed, step_tokens, gap_target, "shared" if shared else "")
+        machine = shared or Machine(self.clock, 1)
+        return Worker(self.clock, machine, kind, pace, is_prefill=is_prefill)
+
+    def locate(self, hashes: list[bytes], stored: int) -> CachedBlocks:
+        """A worker publishes what it computes, so it is asked only for blocks that are stored."""
+        if not stored or max(len(self.prefills), len(self.decodes)) <= 1:
+            return {}
+        return {own: own.cached_blocks(hashes[:stored]) for own in self.prefills + self.decodes}
+
+    def place(
+        self, prompt: Prompt, cached: CachedBlocks, preferred: Worker | None
+    ) -> tuple[Worker, Place]:
+        decodes = [preferred] if preferred else shortlist(self.decodes, cached, self._rng)
+        may_help = self.policy.is_adaptive and not preferred
+        guests = shortlist(self.prefills, cached, self._rng) if may_help else []
+        loads = _loads(decodes, cached), _loads(guests, cached)
+        place = self.policy.place(*loads, prompt, can_fill=bool(self.prefills))
+        return (decodes + guests)[place.index], place
+
+    def pick_prefill(self, prompt: Prompt, cached: CachedBlocks) -> Worker:
+        workers = shortlist(self.prefills, cached, self._rng)
+        return workers[choose_prefill(_loads(workers, cached), prompt)]
+
+    def pick_return(self, tokens: int) -> Worker | None:
+        workers = shortlist(self.decodes, {}, self._rng)
+        index = choose_return(_loads(workers, {}), tokens)
+        return None if index is None else workers[index]
+
+    def reconsider(self, decode: Worker) -> None:
+        any(take_over() for take_over in self.offers[decode][::-1])
+
+
+def _loads(workers: list[Worker], cached: CachedBlocks) -> list[WorkerLoad]:
+    return [worker.load(cached.get(worker, 0)) for worker in workers]
