@@ -46,7 +46,7 @@ COUNTERS = {
     "pauses": _plain(ROUTER, "Times that a client which did not read lost its worker."),
     "helped": CounterSpec(
         "Times that a worker did the other role's work.",
-        {"router": ("prompt", "takeover", "stream")},
+        {"router": ("prompt", "takeover", "stream", "return")},
     ),
     "shared_prefixes": _plain(ROUTER, "Requests that waited for another to compute their prefix."),
     "prompt_tokens": _plain(ROUTER, "Prompt tokens of finished requests."),

@@ -206,7 +206,6 @@ class GenerationJob:
             raise RestartError("its client is reading again")
         if worker.sheds_streams:
             if successor := self._placer.reserve_successor(worker):
-                self.trace.resume()
                 self._placer.preferred_worker = successor.status.id
                 raise RestartError(f"{worker.status.id} gives up its streams")
         elif (

@@ -38,7 +38,9 @@ BULKY = {"temperature": 1, "seed": 3, "logprobs": 20, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def shared_narrow(module_launch):
-    return module_launch.serve(max_num_seqs=1, max_queued_requests=3, client_timeout=6, roles="fixed")
+    return module_launch.serve(
+        max_num_seqs=1, max_queued_requests=3, client_timeout=6, roles="fixed"
+    )
 
 
 @pytest.fixture
