@@ -185,10 +185,9 @@ class StepLoop:
         self._flush()
         self._runner.rest()
         self.resting = True
-        command = self._mailbox.wait_for_command(None)
+        command = self._mailbox.wait_for_command()
         self.resting = False
-        if command:
-            command()
+        command()
 
     def _flush(self) -> None:
         pool = self._scheduler.pool

@@ -2,7 +2,6 @@
 
 import queue
 from collections.abc import Callable
-from contextlib import suppress
 
 Call = Callable[[], None]
 
@@ -24,10 +23,8 @@ class Mailbox:
         while not self._commands.empty():
             self._commands.get()()
 
-    def wait_for_command(self, seconds: float | None) -> Call | None:
-        with suppress(queue.Empty):
-            return self._commands.get(timeout=seconds)
-        return None
+    def wait_for_command(self) -> Call:
+        return self._commands.get()
 
     def post(self, call: Call) -> None:
         """The owners' thread will run this after the next `flush`."""
