@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from functools import cached_property
+from weakref import WeakValueDictionary
 
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
@@ -11,14 +12,15 @@ from common.engine.client import Job
 from common.engine.core.events import NothingAllowedError, Reservation, Sampled
 from common.engine.goals import Generation
 from common.grammar.matchers import Matcher, Matchers, Siblings
-from common.worker.scorer import Scorer, describe_sample
+from common.worker.scorer import Scorer
 from common.worker.worker import Worker
+from decode_svc.feed import Feed
 from decode_svc.publishing import Publisher
 from decode_svc.sampling import SamplingPolicy
+from decode_svc.senders import CallSender, FeedSender, Sender
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServicer_to_server
-from kvrelay.v1.store_pb2 import Handoff
 
 Response = pb.DecodeGenerateResponse
 
@@ -26,6 +28,7 @@ Response = pb.DecodeGenerateResponse
 class Decode:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
+        self._feeds = WeakValueDictionary[str, Feed]()  # each lasts as long as a call that names it
 
     @cached_property
     def _matchers(self) -> Matchers:
@@ -63,9 +66,11 @@ class Decode:
             reserved = pb.Reserved(cached_blocks=reservation.cached_blocks)
             await context.write(Response(reserved=reserved))
 
-        with worker.admit(
-            request.token_ids, new_tokens, handoff, Generation(policy), tiles=request.tiles
-        ) as job:
+        goal = Generation(policy)
+        with (
+            worker.admit(request.token_ids, new_tokens, handoff, goal, tiles=request.tiles) as job,
+            closing(self._sender(request, job, context)) as sender,
+        ):
             if matcher:  # it compiles while the prompt is filled and pulled
                 worker.engine.pause_until(job, matcher.ready)
             reservation, pulled = await worker.load(job, handoff, request.pull_blocks, on_reserved)
@@ -80,25 +85,27 @@ class Decode:
             await context.write(Response(loaded=loaded))
             stored = pulled.end if pulled_blocks else min(handoff.stored_blocks, pulled.end)
             with closing(Publisher(worker, job, handoff, stored)) as publisher:
-                await _send_tokens(worker, job, handoff, publisher, context)
+                while True:
+                    event = await worker.next_result(job, handoff)
+                    assert isinstance(event, Sampled)
+                    await sender.send(event)
+                    publisher.offer(event.whole_blocks)
+                    if event.finish_reason:
+                        return
 
+    def _sender(self, request: pb.DecodeGenerateRequest, job: Job, context: Context) -> Sender:
+        if not request.feed:
+            return CallSender(context)
+        return FeedSender(self._feed(request.feed), request.stream, job)
 
-async def _send_tokens(
-    worker: Worker, job: Job, handoff: Handoff, publisher: Publisher, context: Context
-) -> None:
-    first = True
-    while True:
-        event = await worker.next_result(job, handoff)
-        assert isinstance(event, Sampled)
-        response = Response()
-        describe_sample(event.sample, token := response.token)
-        token.finish_reason = event.finish_reason
-        if first:
-            token.computed_tokens, first = event.computed_here, False
-        await context.write(response)
-        publisher.offer(event.whole_blocks)
-        if event.finish_reason:
-            return
+    def _feed(self, name: str) -> Feed:
+        return self._feeds.get(name) or self._feeds.setdefault(name, Feed())
+
+    @handler
+    async def Follow(self, request: pb.FollowRequest, context: Context) -> None:
+        worker, feed = self._worker, self._feed(request.feed)
+        while worker.service.state != "lost" or feed.is_in_use:
+            await context.write(await feed.next_message())
 
 
 def serve_streams(worker: Worker) -> None:

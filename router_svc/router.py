@@ -11,6 +11,7 @@ from router_svc.dispatch.limits import resolve_limits
 from router_svc.dispatch.scoring import ScoringJob
 from router_svc.dispatch.streams import TokenStreams
 from router_svc.observe.records import Record, Recorder
+from router_svc.output.choice import Outlet
 from router_svc.output.logprobs import score_response
 from router_svc.output.reply import Reply
 from router_svc.preprocess.caller import Caller
@@ -39,9 +40,16 @@ class Router:
         self._admission = dispatcher.admission
 
     async def generate(
-        self, wire: pb.GenerateRequest, caller: Caller, options_from: ResolvedRequest | None = None
+        self,
+        wire: pb.GenerateRequest,
+        caller: Caller,
+        options_from: ResolvedRequest | None = None,
+        outlet: Outlet | None = None,
     ) -> AsyncGenerator[pb.GenerateResponse, None]:
-        """For a prompt of a list, `options_from` is what `check` made of the list's first."""
+        """For a prompt of a list, `options_from` is what `check` made of the list's first.
+
+        While the caller is waiting for a message, messages may go to its `outlet` instead.
+        """
         # 1. api has read `wire`, and writes each message that is yielded in its own format.
         resumes = any(choice.token_ids for choice in wire.resume.choices)
         with (
@@ -57,7 +65,7 @@ class Router:
             record.follow(len(request.prompt), streams.traces)
 
             # 4. output: text, stop strings, tool calls and logprobs.
-            reply = Reply(self.model, request, streams)
+            reply = Reply(self.model, request, streams, outlet)
             async with aclosing(reply.messages()) as messages:
                 async for message in messages:
                     if message.finish_reason and reply.finish_choice(message):

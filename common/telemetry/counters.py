@@ -43,6 +43,11 @@ COUNTERS = {
         "prefill_lost store_full store_lost",
     ),
     "resumes": _plain(ROUTER, "Times that a reply moved to another worker."),
+    "hedges": CounterSpec(
+        "Times that a reply's worker fell silent, by what came of starting it on a spare.",
+        {"router": ("won", "lost", "skipped")},
+        "outcome",
+    ),
     "pauses": _plain(ROUTER, "Times that a client which did not read lost its worker."),
     "helped": CounterSpec(
         "Times that a worker did the other role's work.",

@@ -187,6 +187,8 @@ class Member:
 
     async def match(self, hashes: list[bytes]) -> int:
         """How many of these blocks, from the first, it has; 0 if it does not answer."""
+        if self.is_silent:
+            return 0
         try:
             request = pb.MatchRequest(block_hashes=hashes)
             return (await self.worker.Match(request, timeout=_ASK_SECONDS)).blocks

@@ -1,7 +1,5 @@
 """The public Corpus service."""
 
-from contextlib import aclosing
-
 from common.cluster.rpc import Context, handler
 from kvrelay.v1 import corpus_pb2 as pb
 from kvrelay.v1 import shelf_pb2
@@ -36,9 +34,7 @@ class CorpusApi(PublicService):
         async with self._enter(context) as caller:
             with self._adds.holding(caller.tenant.name, 1):
                 ingestion = Ingestion(self._corpora, await parse(pb.AddRequest, data), caller)
-                async with aclosing(ingestion.responses()) as responses:
-                    async for response in responses:
-                        await self._write(context, response)
+                await self._stream(context, ingestion.responses())
 
     @handler
     async def List(self, data: bytes, context: Context) -> pb.ListResponse:

@@ -12,6 +12,8 @@ from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.dispatch.admission import Admission, Capacity
 from router_svc.dispatch.balancer import Balancer
+from router_svc.dispatch.feeds import Feeds
+from router_svc.dispatch.hedging import Hedges
 from router_svc.dispatch.prefixes import Prefixes
 from router_svc.dispatch.retry import RetryBudget
 from router_svc.dispatch.takeovers import Takeovers
@@ -28,6 +30,7 @@ class Dispatcher:
         self.queue_timeout = settings.queue_timeout
         self.balancer = Balancer(members, settings)
         self.prefixes, self.takeovers = Prefixes(), Takeovers()
+        self.feeds, self.hedges = Feeds(), Hedges(counters)
         self.admission = Admission(
             self._capacity, settings.max_queued_requests, settings.queue_timeout, counters
         )

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import grpc
 
@@ -15,9 +16,11 @@ from router_svc.dispatch.admission import Ticket
 from router_svc.dispatch.balancer import Placement
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.handoff import Handoff
+from router_svc.dispatch.inbox import Inbox, Shortcut, Silence
 from router_svc.dispatch.limits import ResolvedLimits
 from router_svc.dispatch.placing import Attempt, Placer, WorkersChangedError
 from router_svc.dispatch.retry import Interruption, RestartError, RetryBudget
+from router_svc.dispatch.stall_timer import StallTimer
 from router_svc.observe.request_trace import RequestTrace
 from router_svc.preprocess.images import tile_messages
 from router_svc.preprocess.request import ResolvedRequest
@@ -26,6 +29,15 @@ _Call = grpc.aio.UnaryStreamCall[pb.DecodeGenerateRequest, pb.DecodeGenerateResp
 
 # A client that takes no token for this long loses its worker, until it reads again.
 _PAUSE_AFTER_SECONDS = 2.0
+
+
+class Stream(NamedTuple):
+    """An attempt whose worker has begun to answer."""
+
+    attempt: Attempt
+    call: _Call
+    inbox: Inbox
+    first_token: pb.Token
 
 
 class GenerationJob:
@@ -46,6 +58,7 @@ class GenerationJob:
     ) -> None:
         """The first attempt goes to the decode worker whose id is `preferred_worker`, if it can."""
         self.trace, self.done = trace, False
+        self.shortcut: Shortcut | None = None  # a token that takes it is not yielded
         self._dispatcher, self._members = dispatcher, dispatcher.members
         self._request, self._ticket, self._budget = request, ticket, budget
         self._tokens = [*request.prompt, *request.so_far]
@@ -53,6 +66,7 @@ class GenerationJob:
         self._placer.preferred_worker = preferred_worker
         self._was_accepted = False  # whether the latest attempt's worker took the request
         self._handoff: Handoff | None = None  # the latest attempt's
+        self._winning_hedge: AbstractAsyncContextManager[Stream] | None = None  # the next attempt
 
     @property
     def limits(self) -> ResolvedLimits:
@@ -63,43 +77,83 @@ class GenerationJob:
         if self._handoff:
             await self._handoff.wait_for_report()
 
+    def place(self) -> AbstractAsyncContextManager[Stream]:
+        winner, self._winning_hedge = self._winning_hedge, None
+        return winner or self._start()
+
     @asynccontextmanager
-    async def place(self) -> AsyncIterator[Attempt]:
+    async def _start(self) -> AsyncIterator[Stream]:
+        """Follows Decode.Generate: pages are reserved, blocks are loaded, and a token comes."""
         self._was_accepted = False
         async with self._placer.place() as attempt:
-            self._handoff = attempt.handoff
-            yield attempt
+            with self._submit(attempt) as (call, inbox):
+                event = await self._wait_for_pages(call)
+                while event.HasField("reserved"):
+                    await self._on_reserved(attempt, event.reserved)
+                    event = await _read(call)
+                self._on_loaded(attempt, event.loaded)
+                await inbox.wait(asyncio.shield)
+                token = inbox.take() or (await _read(call)).token
+                self._on_first_token(attempt, token)
+                yield Stream(attempt, call, inbox, token)
 
-    async def run_on(self, attempt: Attempt) -> AsyncGenerator[pb.Token, None]:
-        """Follows Decode.Generate: pages are reserved, blocks are loaded, and then tokens come."""
-        with self._submit(attempt) as call:
-            event = await self._wait_for_pages(call)
-            while event.HasField("reserved"):
-                await self._on_reserved(attempt, event.reserved)
-                event = await _read(call)
-            self._on_loaded(attempt, event.loaded)
-            token = (await _read(call)).token
-            self._on_first_token(attempt, token)
-
-            call_later = asyncio.get_running_loop().call_later
+    async def run_on(self, stream: Stream) -> AsyncGenerator[pb.Token, None]:
+        attempt, call, inbox, token = stream
+        self._handoff, hedge = attempt.handoff, partial(self._hedge, attempt)
+        inbox.on_full = pause = partial(self._pause, attempt)
+        inbox.shortcut = self.shortcut and self._guarded(self.shortcut, attempt.placement)
+        with closing(StallTimer(_PAUSE_AFTER_SECONDS, pause)) as client_timer:
             while True:
                 has_outgrown = self._append(token)
-                pause_timer = call_later(_PAUSE_AFTER_SECONDS, self._pause, attempt)
-                try:
-                    yield token
-                finally:
-                    pause_timer.cancel()
+                client_timer.start()
+                yield token
+                client_timer.stop()
                 if token.finish_reason:
                     self.done = True
                     return
-                self._restart_if_due(attempt, has_outgrown)
-                token = (await _read(call)).token
+                self._restart_if_due(attempt, inbox, has_outgrown)
+                await inbox.wait(hedge)
+                token = inbox.take() or (await _read(call)).token
+
+    def _guarded(self, shortcut: Shortcut, placement: Placement) -> Shortcut:
+        """Leaves to `run_on` each token after which the attempt might end."""
+        worker, store = placement.decode, placement.store
+        append, count_token = self._tokens.append, self.trace.count_token
+
+        def pass_on(token: pb.Token) -> bool:
+            may_end = token.finish_reason or worker.sheds_streams or (store and store.is_lost)
+            if may_end or not shortcut(token):
+                return False
+            append(token.id)
+            count_token()
+            return True
+
+        return pass_on
+
+    async def _hedge(self, attempt: Attempt, silence: Silence) -> None:
+        """Returns when the worker's silence is over. Raises RestartError if a spare was sooner."""
+        worker, proto = attempt.placement.decode, self.trace.proto
+        workers, reserve = (proto.decode_worker, proto.store_worker), self._placer.reserve_spare
+
+        def start_on_spare() -> AbstractAsyncContextManager[Stream] | None:
+            if not (spare := reserve(worker)):
+                return None
+            self._placer.preferred_worker = spare.status.id
+            return self._start()
+
+        self._winning_hedge = await self._dispatcher.hedges.race(silence, start_on_spare)
+        if self._winning_hedge:
+            self.trace.resume()
+            raise RestartError(f"{worker.status.id} is silent, and a spare has answered")
+        proto.decode_worker, proto.store_worker = workers
+        self._was_accepted, self._placer.preferred_worker = True, ""
 
     @contextmanager
-    def _submit(self, attempt: Attempt) -> Iterator[_Call]:
+    def _submit(self, attempt: Attempt) -> Iterator[tuple[_Call, Inbox]]:
         """Starts the call, and turns the failures that are not its worker's loss into restarts."""
         worker, store = attempt.placement.decode, attempt.placement.store
         request = self._decode_request(attempt)
+        inbox = attempt.claims.enter_context(self._dispatcher.feeds.of(worker).join(request))
         call = worker.decode.Generate(request, timeout=self._budget.call_timeout)
         attempt.claims.callback(call.cancel)
         if store:
@@ -107,7 +161,7 @@ class GenerationJob:
             attempt.prompt_claims.enter_context(store.on_silence(call.cancel))
         try:
             with supervised(worker, call, request):
-                yield call
+                yield call, inbox
         except kvrelay.OverloadedError as error:
             if not self._placer.is_pinned:
                 raise
@@ -192,19 +246,21 @@ class GenerationJob:
         return False
 
     def _pause(self, attempt: Attempt) -> None:
-        """Frees the worker of a client that has stopped reading. A timer calls this."""
-        attempt.is_paused = True
-        self.trace.pause()
-        attempt.claims.close()
+        """Frees the worker of a client that has stopped reading, or has fallen far behind."""
+        if not attempt.is_paused:
+            attempt.is_paused = True
+            self.trace.pause()
+            attempt.claims.close()
 
-    def _restart_if_due(self, attempt: Attempt, has_outgrown: bool) -> None:
+    def _restart_if_due(self, attempt: Attempt, inbox: Inbox, has_outgrown: bool) -> None:
         """Raises RestartError if the reply is to go on elsewhere, or afresh on the same worker."""
         worker, store = attempt.placement.decode, attempt.placement.store
         if has_outgrown:
             raise RestartError(f"it has outgrown {worker.status.id}")
         if attempt.is_paused:
-            raise RestartError("its client is reading again")
-        if worker.sheds_streams:
+            if inbox.is_empty:
+                raise RestartError("its client is reading again")
+        elif worker.sheds_streams:
             if successor := self._placer.reserve_successor(worker):
                 self._placer.preferred_worker = successor.status.id
                 raise RestartError(f"{worker.status.id} gives up its streams")

@@ -11,6 +11,7 @@ from kvrelay.v1.decode_pb2 import Token
 from router_svc.dispatch.admission import Ticket
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.generation import GenerationJob
+from router_svc.dispatch.inbox import Shortcut
 from router_svc.dispatch.limits import ResolvedLimits
 from router_svc.dispatch.retry import run_with_retries
 from router_svc.dispatch.scoring import ScoringJob
@@ -76,11 +77,17 @@ class TokenStreams:
         return scores
 
     @asynccontextmanager
-    async def open(self, choice: int) -> AsyncIterator[AsyncIterator[Token]]:
-        """Waits for the choice's turn, and gives its tokens. Leaving the block frees its worker."""
+    async def open(
+        self, choice: int, shortcut: Shortcut | None = None
+    ) -> AsyncIterator[AsyncIterator[Token]]:
+        """Waits for the choice's turn, and gives its tokens. Leaving the block frees its worker.
+
+        While the caller is waiting for a token, each is first offered to the `shortcut`.
+        """
         with self._next_ticket() as ticket:
             request = self._for_workers(choice)
             job = self._new_job(request, ticket)
+            job.shortcut = shortcut
             length = len(request.prompt) + len(request.so_far)
             await self._dispatcher.admission.wait(ticket, length, request.fingerprint)
             async with aclosing(run_with_retries(job)) as tokens:

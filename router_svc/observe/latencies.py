@@ -1,9 +1,11 @@
 """The router's histograms. Everything else that it exports comes from its status."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Histogram
-from prometheus_client.core import Metric
+from prometheus_client.core import HistogramMetricFamily, Metric
 
 from kvrelay.v1.inference_pb2 import Trace
 
@@ -23,8 +25,30 @@ def _histogram(name: str, meaning: str, buckets: tuple[float, ...], *labels: str
 _first_token = _histogram("time_to_first_token", "From arrival to the first token.", _WAITS)
 _by_stage = _histogram("first_token_stage", "Each part of that time.", _WAITS, "stage")
 _stages = {f"{stage}_ms": _by_stage.labels(stage) for stage in FIRST_TOKEN_STAGES}
-token_gaps = _histogram("inter_token_latency", "From one token of a reply to the next.", _GAPS)
 durations = _histogram("request_duration", "From arrival to a finished reply's end.", _DURATIONS)
+
+
+class _TokenGaps:
+    """A histogram without prometheus_client's locks, which are dear when paid for every token."""
+
+    def __init__(self) -> None:
+        self._counts, self._sum = [0] * (len(_GAPS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_GAPS, seconds)] += 1
+        self._sum += seconds
+
+    def metric(self) -> Metric:
+        bounds = [*(str(float(bound)) for bound in _GAPS), "+Inf"]
+        return HistogramMetricFamily(
+            "kvrelay_inter_token_latency_seconds",
+            "From one token of a reply to the next.",
+            list(zip(bounds, accumulate(self._counts), strict=True)),
+            self._sum,
+        )
+
+
+token_gaps = _TokenGaps()
 
 
 def observe_first_token(trace: Trace) -> None:
@@ -35,4 +59,4 @@ def observe_first_token(trace: Trace) -> None:
 
 
 def collect() -> Iterable[Metric]:
-    return _registry.collect()
+    return [*_registry.collect(), token_gaps.metric()]

@@ -4,6 +4,7 @@ import hashlib
 import string
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Protocol
 
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
@@ -25,12 +26,20 @@ def _call_id(request: ResolvedRequest, index: int) -> str:
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
 
 
+class Outlet(Protocol):
+    """A dialect's way to send a message without waiting. It is never given a choice's last."""
+
+    def is_ready(self) -> bool: ...
+    def send(self, message: pb.GenerateResponse) -> None: ...
+
+
 class Choice:
     """Its state follows from the request and the tokens so far, so any router can resume it."""
 
     def __init__(self, request: ResolvedRequest, vocabulary: Vocabulary) -> None:
         sampling, markers = request.sampling, request.reply_format.markers
         self.token_count = 0
+        self._ending: pb.GenerateResponse | None = None
         self._vocabulary, self._index = vocabulary, request.choice
         self._min_tokens = sampling.min_tokens
         self._with_logprobs = sampling.HasField("logprobs")
@@ -45,7 +54,19 @@ class Choice:
             if self.message(Token(id=earlier)).finish_reason:
                 raise InvalidRequestError("resume has tokens past the reply's end", "resume")
 
+    def send_to(self, outlet: Outlet, token: Token) -> bool:
+        """Returns False if it has not sent the token's message, which `message` will then give."""
+        if not outlet.is_ready():
+            return False
+        message = self.message(token)
+        if self._ending:
+            return False
+        outlet.send(message)
+        return True
+
     def message(self, token: Token) -> pb.GenerateResponse:
+        if self._ending:
+            return self._ending
         self.token_count += 1
         reason, parser = token.finish_reason, self._parser
         data, is_special = self._vocabulary.token_bytes(token.id), token.id in self._hidden_tokens
@@ -57,15 +78,17 @@ class Choice:
         )
         if self._text.stopped:
             reason = "stop"
+        response = pb.GenerateResponse()  # keywords would take half as long again
+        response.index = self._index
+        response.token_ids.append(token.id)
         if parser is None:
-            response = pb.GenerateResponse(text=piece, token_ids=(token.id,), index=self._index)
+            response.text = piece
         else:
-            response = pb.GenerateResponse(token_ids=(token.id,), index=self._index)
             parser.add(piece, response, last=bool(reason))
             if parser.is_done or (reason == "stop" and parser.calls == parser.whole_calls > 0):
                 reason = "tool_calls"
         if reason:
-            response.finish_reason = reason
+            response.finish_reason, self._ending = reason, response
         if self._with_logprobs:
             write_logprobs(token, self._vocabulary, response.logprobs.add())
         return response

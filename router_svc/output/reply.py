@@ -8,7 +8,7 @@ from functools import partial
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.dispatch.interleaving import interleave
 from router_svc.dispatch.streams import TokenStreams
-from router_svc.output.choice import Choice, echo_messages
+from router_svc.output.choice import Choice, Outlet, echo_messages
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 
@@ -19,11 +19,19 @@ _ECHOES_PER_TURN = 64
 
 
 class Reply:
-    def __init__(self, model: ServedModel, request: ResolvedRequest, streams: TokenStreams) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        request: ResolvedRequest,
+        streams: TokenStreams,
+        outlet: Outlet | None,
+    ) -> None:
         self._model, self._request, self._streams = model, request, streams
         # The choices to generate. A resumed reply may have finished some already.
         self._indices = [i for i, choice in enumerate(request.received) if not choice.finished]
         self._unfinished = len(self._indices)
+        # The messages of several choices wait in a queue, which the outlet would overtake.
+        self._outlet = outlet if len(self._indices) == 1 else None
         self._token_counts = [len(choice.token_ids) for choice in request.received]
 
     def messages(self) -> Messages:
@@ -52,7 +60,8 @@ class Reply:
     async def _choice(self, index: int, *, is_leader: bool = False) -> Messages:
         choice = Choice(self._request.for_choice(index), self._model.vocabulary)
         owes_resolved = is_leader
-        async with self._streams.open(index) as tokens:
+        shortcut = partial(choice.send_to, self._outlet) if self._outlet else None
+        async with self._streams.open(index, shortcut) as tokens:
             async for token in tokens:
                 # `resolved` waits for the first token, since until then the weights may change.
                 if owes_resolved:

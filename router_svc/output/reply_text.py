@@ -33,7 +33,7 @@ class ReplyText:
     def __init__(self, stops: Sequence[str]) -> None:
         self.stopped = False
         self._stops = [_StopString(stop) for stop in stops]
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._unfinished = b""  # the start of a character
         self._held = ""
 
     def add(self, data: bytes, *, last: bool, may_stop: bool = True, special: str = "") -> str:
@@ -41,7 +41,9 @@ class ReplyText:
 
         `special` is the name of a token that is left out of the text, for stop strings to match.
         """
-        new = self._decoder.decode(data)
+        data = self._unfinished + data
+        new, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
         if not self._stops:
             return new
         text = self._held + new

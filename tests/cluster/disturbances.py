@@ -1,10 +1,13 @@
 """Replies that are disturbed on their way, and the undisturbed ones that they must equal."""
 
-from contextlib import suppress
+import os
+import signal
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
-from tests.cluster.harness import SAMPLED, bits, new_salt, tokens
+from tests.cluster.harness import SAMPLED, bits, new_salt, tokens, wait_for
 
 LONG_REPLY = SAMPLED | {"max_tokens": 3000, "logprobs": 0}
 # Its hand-off lasts long enough for a test to break into it.
@@ -13,6 +16,28 @@ LONG_PROMPT = tokens(16_000, seed=1)
 
 def undisturbed_bits(cluster, prompt, options):
     return bits(cluster.client.generate(prompt, cache_salt=new_salt(), **options))
+
+
+def breakable(fault):
+    return {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "SABOTAGE": fault}
+
+
+def sabotage(cluster, *workers):
+    before = cluster.process.log.count("sabotaged")
+    for worker in workers:
+        os.kill(worker["pid"], signal.SIGUSR1)
+    wait_for(lambda: cluster.process.log.count("sabotaged") == before + len(workers), "the fault")
+
+
+@contextmanager
+def frozen(*workers):
+    for worker in workers:
+        os.kill(worker["pid"], signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        for worker in workers:
+            os.kill(worker["pid"], signal.SIGCONT)
 
 
 def has_exited(pid):

@@ -20,8 +20,8 @@ from tests.chat_models import (
     save_chat_tokenizer,
     tool,
 )
+from tests.cluster.disturbances import breakable, sabotage
 from tests.cluster.harness import at_once, new_salt, tokens, wait_for
-from tests.cluster.test_frozen import breakable, sabotage
 from tests.cluster.test_http import openai_client
 from tests.cluster.test_structured import matchers
 from tests.tiny_models import EOS, save_tiny_llama

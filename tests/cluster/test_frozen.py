@@ -3,37 +3,21 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 import kvrelay
-from tests.cluster.disturbances import LONG_PROMPT, has_exited, reply_despite, undisturbed_bits
+from tests.cluster.disturbances import (
+    LONG_PROMPT,
+    breakable,
+    frozen,
+    has_exited,
+    reply_despite,
+    sabotage,
+    undisturbed_bits,
+)
 from tests.cluster.harness import SAMPLED, bits, new_salt, tokens, wait_for
 from tests.cluster.sabotage.sitecustomize import POISON
-
-
-def breakable(fault):
-    return {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "SABOTAGE": fault}
-
-
-def sabotage(cluster, *workers):
-    before = cluster.process.log.count("sabotaged")
-    for worker in workers:
-        os.kill(worker["pid"], signal.SIGUSR1)
-    wait_for(lambda: cluster.process.log.count("sabotaged") == before + len(workers), "the fault")
-
-
-@contextmanager
-def frozen(*workers):
-    for worker in workers:
-        os.kill(worker["pid"], signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for worker in workers:
-            os.kill(worker["pid"], signal.SIGCONT)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +41,9 @@ def test_reply_moves_off_a_frozen_worker_which_serves_again_when_it_thaws(spare)
 
     try:
         worker, trace = reply_despite(spare, freeze)
-        assert [lost["id"] for lost in spare.workers(state="lost")] == [worker["id"]]
+        # A hedge has finished the reply, and keepalive finds the frozen worker only later.
+        lost = wait_for(lambda: spare.workers(state="lost"), "the loss")
+        assert [own["id"] for own in lost] == [worker["id"]]
     finally:
         for pid in stopped:
             os.kill(pid, signal.SIGCONT)

@@ -54,6 +54,10 @@ class Replies:
     def are_complete(self) -> bool:
         return len(self._final) == self._prompt_count
 
+    @property
+    def has_token_lists(self) -> bool:
+        return self._with_logprobs or bool(self._body.return_token_ids)
+
     def _record(self, response: pb.GenerateResponse) -> bool:
         """Keeps what the answer needs later. False for `resolved`, which is part of no choice."""
         if response.HasField("resolved"):

@@ -1,7 +1,5 @@
 """The Inference service, and the Cluster service for operators."""
 
-from contextlib import aclosing
-
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from kvrelay.v1 import cluster_pb2
@@ -23,12 +21,8 @@ class InferenceApi(PublicService):
     @handler
     async def Generate(self, data: bytes, context: Context) -> None:
         wire = await parse(pb.GenerateRequest, data)
-        async with (
-            self._enter(context, resumes=bool(wire.resume.choices)) as caller,
-            aclosing(self._router.generate(wire, caller)) as messages,
-        ):
-            async for message in messages:
-                await self._write(context, message)
+        async with self._enter(context, resumes=bool(wire.resume.choices)) as caller:
+            await self._stream(context, self._router.generate(wire, caller))
 
     @handler
     async def Score(self, data: bytes, context: Context) -> pb.ScoreResponse:

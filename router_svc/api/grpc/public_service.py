@@ -1,8 +1,8 @@
 """What the gRPC services that tenants call have in common: keys, parsing, and slow readers."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager, closing
 from functools import partial
 from operator import methodcaller
 from typing import Any, ClassVar, TypeVar, cast
@@ -16,6 +16,7 @@ from common.cluster.rpc import Context, authorization_in
 from common.cluster.service import Service
 from router_svc.api.gate import RequestGate
 from router_svc.api.tenants import Tenants
+from router_svc.dispatch.stall_timer import StallTimer
 from router_svc.observe.records import logging_refusal
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.size_limits import check_message
@@ -66,12 +67,19 @@ class PublicService:
             async with call as caller:
                 yield caller
 
-    async def _write(self, context: Context, message: object) -> None:
-        seconds = self._client_timeout
+    async def _stream(self, context: Context, messages: AsyncGenerator[M, None]) -> None:
+        """Writes the messages, and gives up on a client that does not read."""
+        seconds, limit = self._client_timeout, asyncio.timeout(None)
         try:
-            async with asyncio.timeout(seconds):
-                await context.write(message)
+            async with aclosing(messages), limit:
+                with closing(StallTimer(seconds, partial(limit.reschedule, 0))) as timer:
+                    async for message in messages:
+                        timer.start()
+                        await context.write(message)
+                        timer.stop()
         except TimeoutError:
+            if not limit.expired():
+                raise
             raise kvrelay.UnavailableError(f"the client read nothing for {seconds:g} s") from None
 
 

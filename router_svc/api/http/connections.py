@@ -1,10 +1,13 @@
 """HTTP/1.1 connections. A client that stalls, or whose headers never end, is dropped."""
 
 import asyncio
-from typing import Any
+from typing import Any, cast
 
 import httptools
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from router_svc.api.http.grouped_writes import GroupedTransport, WriteGroup
 
 _MAX_HEAD_BYTES = 64 << 10
 
@@ -61,12 +64,30 @@ class _NeverUpgrading(HttpToolsProtocol):
             super().on_message_complete()
 
 
+class Chunks:
+    """Adds to a response that has begun and has no content-length, without ASGI's coroutines."""
+
+    __slots__ = ("_flow", "_transport", "_writes")
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl, writes: WriteGroup) -> None:
+        self._transport, self._flow, self._writes = transport, flow, writes
+
+    def is_ready(self) -> bool:
+        """False while the client is behind with its reading."""
+        return not self._flow.write_paused
+
+    def write(self, data: bytes) -> None:
+        self._writes.add(self._transport, b"%x\r\n%b\r\n" % (len(data), data))
+
+
 def protocol_with_timeout(seconds: float) -> type[asyncio.Protocol]:
     """uvicorn's protocol, but a client has `seconds` to send a request or to read a response."""
+    writes = WriteGroup()
 
     class Protocol(_NeverUpgrading):
         def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-            super().connection_made(transport)
+            super().connection_made(cast(asyncio.Transport, GroupedTransport(transport, writes)))
+            self._chunks = Chunks(transport, self.flow, writes)
             self._timers: dict[str, asyncio.TimerHandle] = {}
             self._head_bytes: int | None = 0  # of the headers so far; None within a body
             self._start_timer("request")
@@ -87,6 +108,7 @@ def protocol_with_timeout(seconds: float) -> type[asyncio.Protocol]:
 
         def on_headers_complete(self) -> None:
             self._head_bytes = None
+            self.scope["chunks"] = self._chunks  # type: ignore[typeddict-unknown-key]
             super().on_headers_complete()
 
         def on_message_complete(self) -> None:

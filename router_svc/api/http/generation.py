@@ -7,10 +7,13 @@ import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from common.api.openai.events import Events, event_bytes
 from common.api.openai.gathering import MAX_BYTES, WAY_OUT
 from common.api.openai.replies import Replies
 from common.api.openai.requests import Body
+from kvrelay.v1.inference_pb2 import GenerateResponse
 from router_svc.api.http.bodies import read_json
+from router_svc.api.http.connections import Chunks
 from router_svc.api.http.prompt_lists import PromptList, Responses
 from router_svc.preprocess.tenant_limits import TenantBudget
 from router_svc.router import Router
@@ -30,8 +33,14 @@ def unsent_replies_budget() -> TenantBudget:
     return TenantBudget(_MAX_UNSENT_BYTES, refusal)
 
 
-def _event(body: object) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(body)
+class _EventOutlet:
+    __slots__ = ("_write", "events", "is_ready")
+
+    def __init__(self, events: Events, chunks: Chunks) -> None:
+        self.events, self.is_ready, self._write = events, chunks.is_ready, chunks.write
+
+    def send(self, message: GenerateResponse) -> None:
+        self._write(self.events.of(message))
 
 
 class GenerationRoute:
@@ -64,9 +73,10 @@ class GenerationRoute:
         prompts = PromptList(self._router, body, size, scope["caller"], scope["request_id"])
         await prompts.check()
         replies = self._replies_type(body, self._router.model.vocabulary.special_tokens)
-        async with aclosing(prompts.responses()) as responses:
-            if body.stream:
-                return await _stream(responses, replies, body, send)
+        outlet = _EventOutlet(Events(replies), scope["chunks"]) if body.stream else None
+        async with aclosing(prompts.responses(outlet)) as responses:
+            if outlet:
+                return await _stream(responses, replies, outlet.events, body, send)
             with self._unsent.holding(scope["caller"].tenant.name) as resize:
                 async for response in responses:
                     resize(replies.gather(response))
@@ -82,16 +92,17 @@ async def _send_whole(data: bytes, send: Send) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
 
-async def _stream(responses: Responses, replies: Replies, body: Body, send: Send) -> None:
+async def _stream(
+    responses: Responses, replies: Replies, events: Events, body: Body, send: Send
+) -> None:
     # The headers wait for the first token, so that a refusal still gets its own status.
     replies.event(await anext(responses))
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     while True:
-        if fields := replies.event(await anext(responses)):
-            event = _event(fields)
+        if event := events.of(await anext(responses)):
             if replies.are_complete:
                 break
             await send({"type": "http.response.body", "body": event, "more_body": True})
     if body.stream_options.include_usage:
-        event += _event(replies.usage_event())
+        event += event_bytes(replies.usage_event())
     await send({"type": "http.response.body", "body": event + b"data: [DONE]\n\n"})

@@ -10,6 +10,7 @@ from common.api.openai.requests import Body
 from kvrelay import InvalidRequestError
 from kvrelay.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from router_svc.dispatch.interleaving import interleave
+from router_svc.output.choice import Outlet
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.checks import require
 from router_svc.preprocess.request import ResolvedRequest
@@ -53,10 +54,10 @@ class PromptList:
         if limit := self._exceeded_limit(tokens):
             raise reply_too_large(limit)
 
-    def responses(self) -> Responses:
+    def responses(self, outlet: Outlet | None) -> Responses:
         """Call `check` first. A message's `index` counts through the choices of all the prompts."""
         if self._count == 1:
-            return self._router.generate(self._first, self._caller)
+            return self._router.generate(self._first, self._caller, outlet=outlet)
         parts = [partial(self._part, index) for index in range(self._count)]
         return interleave(parts, max(1, _CHOICES_AT_ONCE // self._n))
 

@@ -35,6 +35,8 @@ class DecodeGenerateRequest(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    FEED_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For logs."""
     prompt_tokens: _builtins.int
@@ -43,6 +45,10 @@ class DecodeGenerateRequest(_message.Message):
     """How many blocks, from the first, the store has or is about to get."""
     choice: _builtins.int
     """Which of the request's choices this is. It keys the random numbers, with seed and position."""
+    feed: _builtins.str
+    """If set, the tokens are sent on this feed and not on the call. Follow may come before or after."""
+    stream: _builtins.int
+    """The reply's number on that feed."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then whatever has been generated."""
@@ -75,14 +81,74 @@ class DecodeGenerateRequest(_message.Message):
         choice: _builtins.int = ...,
         grammar: Global___Grammar | None = ...,
         tiles: _abc.Iterable[_store_pb2.Tile] | None = ...,
+        feed: _builtins.str = ...,
+        stream: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "handoff", b"handoff", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "grammar", b"grammar", "handoff", b"handoff", "prompt_tokens", b"prompt_tokens", "pull_blocks", b"pull_blocks", "request_id", b"request_id", "sampling", b"sampling", "tiles", b"tiles", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "feed", b"feed", "grammar", b"grammar", "handoff", b"handoff", "prompt_tokens", b"prompt_tokens", "pull_blocks", b"pull_blocks", "request_id", b"request_id", "sampling", b"sampling", "stream", b"stream", "tiles", b"tiles", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeGenerateRequest: _TypeAlias = DecodeGenerateRequest  # noqa: Y015
+
+@_typing.final
+class FollowRequest(_message.Message):
+    """Opens a feed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEED_FIELD_NUMBER: _builtins.int
+    feed: _builtins.str
+    """A random name, chosen by the caller and used for one Follow."""
+    def __init__(
+        self,
+        *,
+        feed: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed", b"feed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowRequest: _TypeAlias = FollowRequest  # noqa: Y015
+
+@_typing.final
+class FollowResponse(_message.Message):
+    """What has happened on a feed since its last message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAMS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    ENDED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def streams(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The stream that each of the tokens belongs to."""
+
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is a serialized Token, so that one which waits for a slow client keeps no others alive."""
+
+    @_builtins.property
+    def ended(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Streams that have no more tokens after these. Their Generate calls say why."""
+
+    def __init__(
+        self,
+        *,
+        streams: _abc.Iterable[_builtins.int] | None = ...,
+        tokens: _abc.Iterable[_builtins.bytes] | None = ...,
+        ended: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended", b"ended", "streams", b"streams", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FollowResponse: _TypeAlias = FollowResponse  # noqa: Y015
 
 @_typing.final
 class Grammar(_message.Message):

@@ -20,6 +20,11 @@ class DecodeStub:
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
                 _registered_method=True)
+        self.Follow = channel.unary_stream(
+                '/kvrelay.v1.Decode/Follow',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.FollowResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -34,6 +39,14 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request, context):
+        """A feed: the tokens of every Generate call that names it, in one message for each step. An
+        empty message every 0.1 s without tokens shows that the worker has not frozen.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -41,6 +54,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateResponse.SerializeToString,
+            ),
+            'Follow': grpc.unary_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.FollowRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.FollowResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -71,6 +89,33 @@ class Decode:
             '/kvrelay.v1.Decode/Generate',
             kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateRequest.SerializeToString,
             kvrelay_dot_v1_dot_decode__pb2.DecodeGenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.Decode/Follow',
+            kvrelay_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.FollowResponse.FromString,
             options,
             channel_credentials,
             insecure,

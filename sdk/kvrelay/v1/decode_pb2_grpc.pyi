@@ -35,6 +35,10 @@ class DecodeStub:
     """Reserves pages, pulls what the store has, computes the rest, and samples. The pages are
     held until this stream ends.
     """
+    Follow: _grpc.UnaryStreamMultiCallable[_decode_pb2.FollowRequest, _decode_pb2.FollowResponse]
+    """A feed: the tokens of every Generate call that names it, in one message for each step. An
+    empty message every 0.1 s without tokens shows that the worker has not frozen.
+    """
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
@@ -44,6 +48,10 @@ class DecodeAsyncStub(DecodeStub):
     Generate: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeGenerateRequest, _decode_pb2.DecodeGenerateResponse]  # type: ignore[assignment]
     """Reserves pages, pulls what the store has, computes the rest, and samples. The pages are
     held until this stream ends.
+    """
+    Follow: _aio.UnaryStreamMultiCallable[_decode_pb2.FollowRequest, _decode_pb2.FollowResponse]  # type: ignore[assignment]
+    """A feed: the tokens of every Generate call that names it, in one message for each step. An
+    empty message every 0.1 s without tokens shows that the worker has not frozen.
     """
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
@@ -57,6 +65,16 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeGenerateResponse], _abc.AsyncIterator[_decode_pb2.DecodeGenerateResponse]]:
         """Reserves pages, pulls what the store has, computes the rest, and samples. The pages are
         held until this stream ends.
+        """
+
+    @_abc_1.abstractmethod
+    def Follow(
+        self,
+        request: _decode_pb2.FollowRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.FollowResponse], _abc.AsyncIterator[_decode_pb2.FollowResponse]]:
+        """A feed: the tokens of every Generate call that names it, in one message for each step. An
+        empty message every 0.1 s without tokens shows that the worker has not frozen.
         """
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 
@@ -32,7 +33,26 @@ def give_up_on_grammar_places():
     matchers._LARGE_WAIT_SECONDS = 0
 
 
+STEPS_HELD = threading.Lock()
+
+
+def hinder_hedges():
+    """A router gets a budget of two. A worker's steps stop, and go on at the next signal."""
+    if hedging := sys.modules.get("router_svc.dispatch.hedging"):
+        hedging._MOST_HEDGES = 2
+    elif STEPS_HELD.acquire(blocking=False):
+        change_steps(lambda _: wait_while(STEPS_HELD.locked))
+    else:
+        STEPS_HELD.release()
+
+
+def wait_while(condition):
+    while condition():
+        time.sleep(0.01)
+
+
 FAULTS = {
+    "hedges are hindered": hinder_hedges,
     "grammar places are taken": give_up_on_grammar_places,
     "loop hangs": lambda: threading.Event().wait(),
     "engine hangs": lambda: change_steps(lambda _: threading.Event().wait()),
