@@ -13,6 +13,7 @@ class Feed:
 
     def __init__(self) -> None:
         self.open_streams = 0
+        self.is_followed = asyncio.Event()
         self._streams: list[int] = []
         self._tokens: list[bytes] = []
         self._ended: list[int] = []
@@ -33,6 +34,7 @@ class Feed:
         self._is_due.set()
 
     async def next_message(self) -> FollowResponse:
+        self.is_followed.set()
         heartbeat = asyncio.get_running_loop().call_later(_HEARTBEAT_SECONDS, self._is_due.set)
         await self._is_due.wait()
         heartbeat.cancel()

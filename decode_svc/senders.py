@@ -11,6 +11,8 @@ from kvrelay.v1.decode_pb2 import DecodeGenerateResponse, Token
 
 
 class Sender(Protocol):
+    async def wait_for_reader(self) -> None: ...
+
     async def send(self, event: Sampled) -> None:
         """Is given each token that reaches the call's task."""
 
@@ -31,6 +33,9 @@ class CallSender:
 
     def __init__(self, context: Context) -> None:
         self._context, self._is_first = context, True
+
+    async def wait_for_reader(self) -> None:
+        pass
 
     async def send(self, event: Sampled) -> None:
         token, self._is_first = _token(event, self._is_first), False
@@ -59,6 +64,10 @@ class FeedSender:
                 return
             self._whole_blocks, self._is_over = event.whole_blocks, bool(event.finish_reason)
         self._wake_task(event)
+
+    async def wait_for_reader(self) -> None:
+        """A feed that no call names is dropped, so this call must last until Follow has come."""
+        await self._feed.is_followed.wait()
 
     async def send(self, event: Sampled) -> None:
         """The token is already on the feed."""

@@ -83,6 +83,7 @@ class Decode:
                 recomputed_passages=job.recomputed_passages,
             )
             await context.write(Response(loaded=loaded))
+            await sender.wait_for_reader()
             stored = pulled.end if pulled_blocks else min(handoff.stored_blocks, pulled.end)
             with closing(Publisher(worker, job, handoff, stored)) as publisher:
                 while True:
