@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -68,13 +69,13 @@ async def _cluster(folder: str, decode_workers: int = 1) -> AsyncIterator[kvrela
 
 
 async def _stream(
-    client: kvrelay.AsyncClient, prompt: list[int], fault: int | None, after: int
+    client: kvrelay.AsyncClient, processes: int, prompt: list[int], fault: int | None, after: int
 ) -> tuple[kvrelay.Reply, list[float]]:
     """Returns a reply from cold caches, and the gaps between its tokens.
 
     The signal `fault`, if any, is sent to the reply's decode worker once `after` tokens have come.
     """
-    await _workers(client, 5)
+    await _workers(client, processes)
     times: list[float] = []
     options: kvrelay.GenerateOptions = {
         "max_tokens": _REPLY,
@@ -99,16 +100,24 @@ async def _stream(
 
 
 async def pauses(folder: str) -> None:
-    async with _cluster(folder, decode_workers=2) as client:
+    print("with a second decode worker:")
+    await _pauses(folder, 2, list(_FAULTS))
+    print("with only the prefill worker to spare:")
+    await _pauses(folder, 1, ["frozen"])
+
+
+async def _pauses(folder: str, decode_workers: int, faults: list[str]) -> None:
+    async with _cluster(folder, decode_workers) as client:
         prompt = random_prompt(_CONTEXT - _REPLY_SO_FAR)
-        twin, gaps = await _stream(client, prompt, None, 0)
+        stream = partial(_stream, client, 3 + decode_workers, prompt)
+        twin, gaps = await stream(None, 0)
         assert (twin.trace.fallbacks, twin.trace.resumes) == (0, 0)
         print(f"no fault: {median(gaps) * 1000:.0f} ms between tokens, at most {max(gaps):.2f} s")
-        for name, (fault, runs) in _FAULTS.items():
-            longest = []
+        for name in faults:
+            (fault, runs), longest = _FAULTS[name], []
             for run in range(runs):
                 # Decode publishes every 64 tokens, so this varies how many are computed again.
-                reply, gaps = await _stream(client, prompt, fault, _REPLY_SO_FAR + run * 64 // runs)
+                reply, gaps = await stream(fault, _REPLY_SO_FAR + run * 64 // runs)
                 assert (reply.token_ids, reply.logprobs) == (twin.token_ids, twin.logprobs)
                 assert (reply.trace.resumes, reply.trace.fallbacks) == (1, 0), reply.trace
                 longest.append(max(gaps))
