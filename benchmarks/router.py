@@ -75,6 +75,7 @@ def _cluster(python: str, model: str, streams: int, step_ms: float) -> Iterator[
         running(
             *(python, "-P", "-m", "kvrelay_cli", "router", model, f"--peers={_HOST}:{worker_port}"),
             *(f"--port={port}", f"--grpc-port={grpc_port}", f"--max-queued-requests={streams}"),
+            "--queue-timeout=600",
         ) as router,
         kvrelay.Client(f"{_HOST}:{grpc_port}") as client,
     ):
