@@ -16,6 +16,7 @@ from pathlib import Path
 
 import kvrelay
 from benchmarks.serving import KVRELAY, first_token_seconds, random_prompt, serving
+from common.cluster.settings import DEFAULT_MODEL
 
 _TRANSPORTS = ("shm", "grpc", "mooncake")
 _ROLES = ("prefill", "store", "decode", "router")
@@ -53,7 +54,7 @@ class Meter:
             for role in ("prefill", "decode")
         }
         before = {thread: _thread_seconds(thread) for own in threads.values() for thread in own}
-        self._client.generate(random_prompt(512), max_tokens=48, ignore_eos=True)
+        self._client.generate(random_prompt(256), max_tokens=24, ignore_eos=True)
         gained = {own: _thread_seconds(own) - then for own, then in before.items() if own.exists()}
         return {role: max(own, key=lambda at: gained.get(at, 0)) for role, own in threads.items()}
 
@@ -80,23 +81,24 @@ class Meter:
             assert counters.get(f"transport_bytes.{self._transport}") == moved, counters
 
 
-def _start(name: str, clusters: ExitStack) -> Meter:
+def _start(name: str, model: str, clusters: ExitStack) -> Meter:
     # Variables, since a version that lacks a flag ignores its variable.
     transport = name if name in _TRANSPORTS else None
     variables = ("KVRELAY_ROLES=fixed", f"KVRELAY_KV_TRANSPORT={transport or 'auto'}")
     command = ("env", *variables, *(KVRELAY if transport else [name]))
-    return Meter(clusters.enter_context(serving(*_FLAGS, command=command)), transport)
+    return Meter(clusters.enter_context(serving(model, *_FLAGS, command=command)), transport)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clusters", nargs="*", default=["shm", "grpc"])
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 192])
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     samples = defaultdict(list)
     with ExitStack() as clusters:
-        meters = {name: _start(name, clusters) for name in arguments.clusters}
+        meters = {name: _start(name, arguments.model, clusters) for name in arguments.clusters}
         for tokens in arguments.tokens:
             for _ in range(arguments.turns):
                 for name, meter in meters.items():
