@@ -25,7 +25,8 @@ TINY_BLOCK_BYTES = 6144
 ENDLESS = {"max_tokens": 100_000, "ignore_eos": True}
 SAMPLED = {"max_tokens": 24, "temperature": 0.9, "seed": 7, "logprobs": 3, "ignore_eos": True}
 # Mooncake listens on every address, so only `make test-mooncake` runs it, in a network namespace.
-TRANSPORTS = os.environ.get("TEST_TRANSPORTS", "shm grpc").split()
+_USUAL_TRANSPORTS = "shm grpc" if sys.platform == "linux" else "grpc"
+TRANSPORTS = os.environ.get("TEST_TRANSPORTS", _USUAL_TRANSPORTS).split()
 if "mooncake" in TRANSPORTS:
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run `make test-mooncake`"
 

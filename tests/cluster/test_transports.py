@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import secrets
+import sys
 import threading
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -45,6 +46,7 @@ LAYOUT = KvLayout(layers=4, kv_heads=4, head_dim=64, dtype="bfloat16")
 BLOCKS = range(160)
 LAYERS = range(LAYOUT.layers)
 IN_ARENA = [name for name in TRANSPORTS if name != "grpc"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
 
 def moved_by(counters):
@@ -85,6 +87,7 @@ def test_flipped_bit_in_the_store_changes_no_reply(served):
     assert bits(reply) == bits(served.client.generate(prompt, **SAMPLED))
 
 
+@linux_only
 def test_transport_that_cannot_be_set_up_falls_back_and_status_says_why(launch, tmp_path):
     (tmp_path / "mooncake.py").write_text("raise ImportError('libibverbs.so.1 is missing')")
     peers = [
@@ -350,6 +353,7 @@ def test_worker_that_knows_another_arena_is_given_no_slots(stores, transport):
     asyncio.run(main())
 
 
+@linux_only
 def test_offer_from_another_host_maps_nothing_that_has_its_numbers_here():
     other = SharedMemory.create("kvrelay-arena-ours", 1 << 20)
 

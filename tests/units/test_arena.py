@@ -1,6 +1,7 @@
 """The store's memory."""
 
 import os
+import sys
 import weakref
 from array import array
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from store_svc.holds import Loan
 from store_svc.sharing import SharedChunks
 
 BUDGET = 4 << 20
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 
 
 def allocate(arena, size):
@@ -80,6 +82,7 @@ def test_two_block_sizes_stay_within_the_budget_and_keep_their_bytes(mappings, s
     assert {block.size for block in cache.visible.values()} == {sizes[1]}
 
 
+@linux_only
 def test_shared_blocks_are_where_workers_are_told_and_stay_there_while_lent():
     shared = SharedMemory.create("test", 2 * BUDGET)
     cache = BlockCache(BUDGET, lambda changes: None, SharedChunks(shared))
@@ -107,6 +110,7 @@ def test_shared_blocks_are_where_workers_are_told_and_stay_there_while_lent():
             assert shared.view[block.offset :][: block.size] == name * (block.size // 8)
 
 
+@linux_only
 def test_shared_chunk_goes_back_to_the_system_with_its_last_view():
     chunks = SharedChunks(shared := SharedMemory.create("test", BUDGET))
     slot = chunks.map(BUDGET).view[:100]
@@ -116,6 +120,7 @@ def test_shared_chunk_goes_back_to_the_system_with_its_last_view():
     assert chunks.map(BUDGET).offset == 0
 
 
+@linux_only
 def test_blocks_are_private_once_the_shared_memory_is_used_up():
     arena = Arena(BUDGET, SharedChunks(SharedMemory.create("test", BUDGET // 2)))
     owners = [SimpleNamespace(lent=0) for _ in range(4)]

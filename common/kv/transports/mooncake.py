@@ -6,6 +6,7 @@ them between that and the arena: by RDMA if the machine has a device for it, and
 
 import asyncio
 import ctypes
+import logging
 import mmap
 import os
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -20,6 +21,8 @@ from common.kv.pieces import PieceSet, Sink, Source
 from common.kv.transports.interface import Transport, TransportError, offsets_within
 from common.kv.transports.threads import copy_aside
 from kvrelay.v1 import store_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # The engine refuses a batch of thousands of ranges.
 _RANGES_AT_ONCE = 128
@@ -50,6 +53,7 @@ class Engine:
         if code := self._engine.initialize(host, "P2PHANDSHAKE", "rdma", ""):
             raise TransportError(f"Mooncake's engine did not start on {host} (error {code})")
         self.segment = f"{host}:{self._engine.get_rpc_port()}"
+        log.warning("Mooncake listens on every address, and lets anyone read and change KV")
 
     def register(self, memory: memoryview) -> int:
         """Opens memory to the engine and its peers for good, and returns its address."""
