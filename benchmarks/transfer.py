@@ -4,7 +4,8 @@ Each argument starts a cluster of the default model: `shm`, `grpc`, `mooncake`, 
 another version's `kvrelay`. The clusters take turns to serve cold prompts through prefill.
 
 A figure is the median CPU time of every thread of every service during one request, except the two
-threads that run the model, and less what an idle cluster uses in as long. Linux only.
+threads that run the model, and less what an idle cluster uses in as long. The figure for one block
+is what a request costs however little it moves. Linux only.
 """
 
 import argparse
@@ -93,7 +94,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("clusters", nargs="*", default=["shm", "grpc"])
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 192])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[2048, 192, 16])
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     samples = defaultdict(list)

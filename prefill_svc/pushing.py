@@ -8,6 +8,7 @@ from itertools import groupby
 
 from common.engine.client import Job
 from common.engine.core.events import Progress
+from common.kv.frames import MAX_PLACED_BYTES
 from common.kv.pieces import Grid
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
@@ -65,10 +66,11 @@ async def push_as_computed(
     """
     layout, held = worker.engine.decoder.layout, partial(job.locked_pages, page_generation)
     backlog = _Backlog(blocks, layout.pieces)
-    enough = await worker.transfers.batch_bytes(handoff) // layout.piece_bytes
+    last_batch = await worker.transfers.batch_bytes(handoff)
 
     def is_due() -> bool:
-        return backlog.finishes_blocks or backlog.pieces >= max(enough, 1)
+        enough = last_batch if backlog.is_in_last_step else MAX_PLACED_BYTES
+        return backlog.finishes_blocks or backlog.pieces * layout.piece_bytes >= enough
 
     async def gather(until: Callable[[], bool]) -> None:
         while not (until() and job.events.empty()):

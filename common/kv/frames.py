@@ -15,8 +15,9 @@ from google.protobuf.message import DecodeError
 from common.kv.pieces import CHECKSUM_BYTES, Grid
 from kvrelay.v1 import store_pb2 as pb
 
-# Python's gRPC moves about 1 GB/s in messages of this size, and an eighth of that at 12 KiB.
-MAX_FRAME_BYTES = 1 << 20
+# A message costs Python's gRPC about as much as a MiB of data does. From 4 MiB on, though, malloc
+# maps new pages for each copy: see keep_freed_memory.
+MAX_FRAME_BYTES = 3 << 20
 # The most that one message names in an arena. A job's pages are locked while that much is copied.
 MAX_PLACED_BYTES = 8 << 20
 NO_SLOT = -1

@@ -46,7 +46,7 @@ class Transfers:
         return sink
 
     async def batch_bytes(self, handoff: Handoff) -> int:
-        """How much KV is worth gathering before it is sent to this store."""
+        """How much of a fill's last step is worth gathering before it is sent to this store."""
         if (transport := await self._stores(handoff.store_address).transport()) is None:
             raise StoreError("store_lost")
         return transport.batch_bytes

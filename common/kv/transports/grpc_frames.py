@@ -13,7 +13,7 @@ class GrpcTransport:
     name = "grpc"
     access: pb.Access | None = None
     message_bytes = MAX_FRAME_BYTES
-    batch_bytes = 2 * MAX_FRAME_BYTES
+    batch_bytes = 2 << 20
 
     def __init__(self) -> None:
         self._buffer = memoryview(bytearray())

@@ -18,7 +18,7 @@ class Transport(Protocol):
     name: str
     access: pb.Access | None  # set if it reads and writes the store's arena itself
     message_bytes: int  # the most KV that one message of a push stands for
-    batch_bytes: int  # how much KV is worth waking the store and its readers for
+    batch_bytes: int  # how much KV is worth a message of its own, near the end of a fill
 
     async def send(self, pieces: PieceSet, slots: Sequence[int], source: Source) -> bytes:
         """Takes pieces from `source`, and returns the serialised PushRequest that delivers them."""

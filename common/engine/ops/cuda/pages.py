@@ -14,7 +14,7 @@ from common.engine.ops.cuda.device import Device, Event
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import KvLayout
 
-_STAGING_BYTES = 1 << 20  # the size of one frame
+_STAGING_BYTES = 1 << 20  # a larger transfer goes in several parts
 
 
 class LayerKv(NamedTuple):
