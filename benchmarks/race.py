@@ -1,6 +1,7 @@
-"""Five loads on any OpenAI-compatible server: python -m benchmarks.race BASE_URL [ROUNDS]
+"""Five loads on OpenAI-compatible servers: python -m benchmarks.race URL,... [ROUNDS] [LOAD,...]
 
-Prompts are new random tokens each time, so a cache helps only in the load that is about it.
+The servers take turns. Prompts are new random tokens each time, so a cache helps only in the load
+that is about it.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from benchmarks.serving import random_prompt
 Figures = dict[str, float]
 
 _LONG = 2048
+_LOADS = "one_user,sixteen_users,long_prompt,cached_prompt,mixed"
 
 
 class Racer:
@@ -76,20 +78,28 @@ class Racer:
         }
 
 
-async def main(url: str, rounds: str = "3") -> None:
+async def _racer(http: aiohttp.ClientSession, url: str) -> Racer:
     url = url.rstrip("/").removesuffix("/v1") + "/v1"
+    async with http.get(f"{url}/models") as response:
+        racer = Racer(http, url, (await response.json())["data"][0]["id"])
+    await racer.first_token_ms(random_prompt(64))
+    return racer
+
+
+async def main(urls: str, rounds: str = "3", loads: str = _LOADS) -> None:
     async with aiohttp.ClientSession(raise_for_status=True) as http:
-        async with http.get(f"{url}/models") as response:
-            racer = Racer(http, url, (await response.json())["data"][0]["id"])
-        await racer.first_token_ms(random_prompt(64))
-        loads = racer.one_user, racer.sixteen_users, racer.long_prompt, racer.cached_prompt
-        for load in (*loads, racer.mixed):
-            runs = defaultdict(list)
+        racers = [await _racer(http, url) for url in urls.split(",")]
+        for load in loads.split(","):
+            runs: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in racers])
             for _ in range(int(rounds)):
-                for name, figure in (await load()).items():
-                    runs[name].append(figure)
-            for name, figures in runs.items():
-                print(f"{load.__name__.replace('_', ' ')}: {name}: {median(figures):,.1f}")
+                for turn, racer in enumerate(racers):
+                    for name, figure in (await getattr(racer, load)()).items():
+                        runs[name][turn].append(figure)
+            for name, by_server in runs.items():
+                shown = (
+                    f"{median(own):,.1f} ({min(own):,.0f}-{max(own):,.0f})" for own in by_server
+                )
+                print(f"{load.replace('_', ' ')}: {name}: {' | '.join(shown)}", flush=True)
 
 
 if __name__ == "__main__":
