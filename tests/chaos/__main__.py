@@ -36,7 +36,9 @@ def main():
 
     say(f"seed {arguments.seed}; logs are in {folder}, and stay there if the run fails")
     faults = plan(arguments.faults, random.Random(arguments.seed))
-    with Launcher(folder, folder / "packed", save_tiny_llama(folder / "tiny")) as launcher:
+    with Launcher(
+        folder, folder / "packed", save_tiny_llama(folder / "tiny"), ttft_target_ms=None
+    ) as launcher:
         running = run_chaos(
             launcher, redis, arguments.requests, faults, arguments.seed, TRANSPORTS, say
         )

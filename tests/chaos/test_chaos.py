@@ -26,7 +26,9 @@ SHORT_PLAN = [
 
 def test_no_fault_changes_a_reply(tmp_path, program):
     faults = [Fault(*card, seed) for seed, card in enumerate(SHORT_PLAN)]
-    with Launcher(tmp_path, tmp_path / "packed", save_tiny_llama(tmp_path / "tiny")) as launcher:
+    with Launcher(
+        tmp_path, tmp_path / "packed", save_tiny_llama(tmp_path / "tiny"), ttft_target_ms=None
+    ) as launcher:
         redis = program("redis-server")
         outcome = asyncio.run(run_chaos(launcher, redis, 100, faults, 1, TRANSPORTS))
     print(outcome)

@@ -183,10 +183,12 @@ class Cluster:
 class Launcher(ExitStack):
     """Starts processes, and ends them when it is closed."""
 
-    def __init__(self, folder, cache, model):
+    def __init__(self, folder, cache, model, ttft_target_ms=3_600_000):
         super().__init__()
         self.folder, self.model = folder, model
         self._env = {"KVRELAY_CACHE_DIR": str(cache), "XDG_DATA_HOME": str(folder)}
+        # Tests count what prefill computes. A slow machine must not make decode help with that.
+        self._env["KVRELAY_TTFT_TARGET_MS"] = str(ttft_target_ms or "")
         self._numbers = count()
 
     def start(self, *command, env=None):
