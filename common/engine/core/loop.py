@@ -24,7 +24,7 @@ from common.kv.blocks import BLOCK_TOKENS
 log = logging.getLogger(__name__)
 
 # Each report of a fill's progress wakes the event loop, which takes a core from the next layer.
-_REPORT_SECONDS = 0.04
+_REPORT_SECONDS = 0.1
 _NO_MEMORY = "the worker is out of device memory; lower its --gpu-memory-utilization"
 
 
@@ -121,6 +121,8 @@ class StepLoop:
         """
         runner, reported = self._runner, -math.inf
         fills = [scheduled for scheduled in step if scheduled.sequence.goal.is_fill]
+        # An earlier step's KV travels during the next step. Only the last step's cannot wait.
+        ending = [fill for fill in fills if fill.count == fill.sequence.remaining]
         by_layer = fills or self.pacing.is_long(step)
         for layer in runner.forward(chunks):
             if not by_layer:
@@ -131,9 +133,11 @@ class StepLoop:
             unwanted = self.stopping or all(scheduled.sequence.abandoned for scheduled in step)
             if unwanted and runner.can_abandon:
                 return False
-            if layer == runner.pieces - 1 or time.perf_counter() - reported >= _REPORT_SECONDS:
-                reported = time.perf_counter()
+            if layer == runner.pieces - 1:
                 self._report_layers(fills, layer + 1)
+            elif ending and time.perf_counter() - reported >= _REPORT_SECONDS:
+                reported = time.perf_counter()
+                self._report_layers(ending, layer + 1)
         return True
 
     def _report_layers(self, fills: Step, layers: int) -> None:
