@@ -82,6 +82,7 @@ chaos: .venv/installed-dev programs
 bench: .venv/installed programs
 	$(RUN) python -m benchmarks.kernels
 	$(RUN) python -m benchmarks.transfer
+	$(RUN) python -m benchmarks.router
 	$(RUN) python -m benchmarks.scale
 	$(RUN) python -m benchmarks.faults
 	$(RUN) python -m benchmarks.large_requests

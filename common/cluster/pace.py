@@ -17,6 +17,7 @@ class Pace:
     step_tokens: int = _USUAL_STEP_TOKENS
     gap_target: float = math.inf  # in seconds; infinite if only `step_tokens` limits a step
     machine: str = ""  # equal for workers that share cores
+    is_guess: bool = False  # it has computed no prompt yet, and has only its trials to go by
 
     def to_proto(self) -> pb.Pace:
         return pb.Pace(
@@ -32,7 +33,8 @@ class Pace:
         if not (pace := status.pace).step_tokens:
             return _by_rate(status.prompt_tokens_per_second or UNMEASURED_TOKENS_PER_SECOND)
         speed = Speed(_costs(pace.alone), _costs(pace.shared))
-        return cls(speed, pace.step_tokens, pace.itl_target_ms / 1000 or math.inf, pace.machine)
+        gap_target, is_guess = pace.itl_target_ms / 1000, not status.prompt_tokens_per_second
+        return cls(speed, pace.step_tokens, gap_target or math.inf, pace.machine, is_guess)
 
 
 def _by_rate(tokens_per_second: float) -> Pace:

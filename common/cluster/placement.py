@@ -4,7 +4,7 @@ Routers and `kvrelay simulate` both run these. A function that chooses returns a
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 from typing import TypeVar
 
@@ -142,7 +142,15 @@ def finish_seconds(worker: WorkerLoad, prompt: Prompt) -> float:
 
 
 def choose_prefill(workers: Sequence[WorkerLoad], prompt: Prompt) -> int:
-    """The worker that would finish the prompt soonest."""
+    """The worker that would finish the prompt soonest.
+
+    A new worker is taken to be as fast as the fastest. If a busy start made its trials slow, it
+    would otherwise never get the prompt that corrects them.
+    """
+    if any(worker.pace.is_guess for worker in workers):
+        speeds = (worker.step_time for worker in workers)
+        fastest = min(speeds, key=lambda costs: costs.of_prompt(0, prompt.tokens, prompt.tokens))
+        workers = [replace(own, step_time=fastest) if own.pace.is_guess else own for own in workers]
     return min(range(len(workers)), key=lambda index: finish_seconds(workers[index], prompt))
 
 

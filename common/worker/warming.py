@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import SamplingParams
 from common.engine.runner.decoder import Decoder
-from common.kv.blocks import blocks_covering
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.step_time import Work
 
 _TRIES = 5
 _ROWS = 6
+_CONTEXT = 2048
 # Steps that tell a step's costs apart, the cheapest first: sequences, context, and tokens in each.
-_TRIALS = ((1, 0, 1), (1, 0, 16), (8, 0, 1), (1, 2048, 1), (1, 0, 64), (1, 2048, 32), (1, 0, 256))
+_TRIALS = (
+    *((1, 0, 1), (1, 0, 16), (8, 0, 1), (1, _CONTEXT, 1)),
+    *((1, 0, 64), (1, _CONTEXT, 32), (1, 0, 256)),
+)
 # No trial begins after this. A slow worker learns the rest from its first requests.
 _TRIAL_SECONDS = 0.4
 
@@ -26,8 +30,10 @@ def _step_seconds(decoder: Decoder, chunks: Sequence[ScheduledChunk]) -> float:
 
 def time_first_steps(decoder: Decoder, pages: int) -> list[tuple[Work, float]]:
     """Warms the decoder up, and times steps of several shapes."""
-    _step_seconds(decoder, [ScheduledChunk([0], 0, [0], 1)])
     capacity, timed = decoder.capacity, list[tuple[Work, float]]()
+    # This step reads all the pages that the trials will, so that no trial times page faults.
+    reach = min(_CONTEXT + 32, capacity.context, pages * BLOCK_TOKENS)
+    _step_seconds(decoder, [ScheduledChunk([0], reach - 1, list(range(blocks_covering(reach))), 1)])
     for sequences, context, count in _TRIALS:
         start = max(0, min(context, capacity.context - count))
         blocks = blocks_covering(start + count)

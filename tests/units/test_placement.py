@@ -108,6 +108,14 @@ def worker(streams=0, queued_seconds=0.0, **more):
     return WorkerLoad(streams=streams, queued_seconds=queued_seconds, step_time=COSTS, **more)
 
 
+def test_new_worker_gets_a_prompt_although_its_trials_were_slow():
+    def choice(is_guess):
+        slow = WorkerLoad(step_time=COSTS.times(5), pace=replace(PACE, is_guess=is_guess))
+        return choose_prefill([worker(queued_seconds=0.1), slow], Prompt(1000))
+
+    assert [choice(True), choice(False)] == [1, 0]
+
+
 def test_decode_helps_only_once_the_first_token_is_at_risk_and_it_would_be_sooner():
     def helps(policy, streams, queued):
         return policy.decode_helps(worker(streams), worker(queued_seconds=queued), Prompt(500))
