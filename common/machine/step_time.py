@@ -13,7 +13,7 @@ PROMPT_SHARE = 0.25
 
 # By default, a gap may be as long as this many steps of a lone stream. Prompts then come in chunks
 # large enough that little of their time goes to reading the weights.
-_DEFAULT_GAP_STEPS = 20
+_DEFAULT_GAP_STEPS = 16
 _LEAST_DEFAULT_GAP_SECONDS = 0.05
 
 

@@ -42,6 +42,7 @@ def shared_fleet(module_launch, program, data):
         redis_url=None,
         data_dir=data,
         prefill_workers=2,
+        roles="fixed",
         store_nodes=2,
         kv_cache_dtype="int8",
         **sizes,

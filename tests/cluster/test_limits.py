@@ -40,7 +40,7 @@ ways = pytest.mark.parametrize("waiting", [over_grpc, over_http, over_http_strea
 
 @pytest.fixture(scope="module")
 def one_at_a_time(module_launch):
-    return module_launch.serve(max_num_seqs=1, queue_timeout=3)
+    return module_launch.serve(max_num_seqs=1, queue_timeout=3, roles="fixed")
 
 
 @ways

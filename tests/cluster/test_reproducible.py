@@ -121,7 +121,7 @@ def test_reply_is_the_same_for_any_chunk_size_threads_and_isa(launch, expected, 
 
 
 def test_preempted_reply_is_the_same(launch, colocated):
-    tight = launch.serve(kv_cache_memory=32 * TINY_BLOCK_BYTES)
+    tight = launch.serve(kv_cache_memory=32 * TINY_BLOCK_BYTES, roles="fixed")
     prompts = [tokens(100 + extra) for extra in range(6)]
     assert_same(batched(tight, prompts, max_tokens=300), alone(colocated, prompts, max_tokens=300))
     assert (before := tight.counters("decode")["preemptions"]) > 0

@@ -103,7 +103,7 @@ def test_reply_with_guesses_survives_its_decode_worker(guessing, unguessed):
 
 
 def test_hidden_states_travel_with_each_block_and_survive_preemption(launch, head, cluster):
-    tight = launch.serve(speculate=head, kv_cache_memory="512KiB", **SPLIT)
+    tight = launch.serve(speculate=head, kv_cache_memory="512KiB", roles="fixed", **SPLIT)
     tight.client.generate(tokens(17), max_tokens=1)
     assert tight.counters("store")["pulled_bytes"] == 16 * 2 * (3 * 2 * 2 * 16 + 64)
 

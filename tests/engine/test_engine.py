@@ -318,12 +318,12 @@ async def test_policy_that_is_slow_to_prepare_holds_up_only_its_own_job(llama, r
 
 
 @on_a_loop
-async def test_prefill_reports_each_layer_of_each_chunk(llama, monkeypatch):
+async def test_prefill_reports_each_chunk_and_each_layer_of_the_last(llama, monkeypatch):
     monkeypatch.setattr("common.engine.core.loop._REPORT_SECONDS", 0)  # as if layers were slow
     async with running(llama, step_tokens=40) as engine:
         _, events = await prefill(engine, random_tokens(70))
-    chunks = [Progress(*blocks, layers) for blocks in [(0, 2), (2, 4)] for layers in (1, 2, 3)]
-    assert events == [*chunks, Progress(4, 4, 0)]
+    last_chunk = [Progress(2, 4, layers) for layers in (1, 2, 3)]
+    assert events == [Progress(0, 2, 3), *last_chunk, Progress(4, 4, 0)]
 
 
 @on_a_loop
