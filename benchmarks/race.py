@@ -19,6 +19,7 @@ from benchmarks.serving import random_prompt
 Figures = dict[str, float]
 
 _LONG = 2048
+_SETTLE_SECONDS = 1  # after a reply, a server may still store its KV, or spin its threads
 _LOADS = "one_user,sixteen_users,long_prompt,cached_prompt,mixed"
 
 
@@ -93,6 +94,7 @@ async def main(urls: str, rounds: str = "3", loads: str = _LOADS) -> None:
             runs: dict[str, list[list[float]]] = defaultdict(lambda: [[] for _ in racers])
             for _ in range(int(rounds)):
                 for turn, racer in enumerate(racers):
+                    await asyncio.sleep(_SETTLE_SECONDS)
                     for name, figure in (await getattr(racer, load)()).items():
                         runs[name][turn].append(figure)
             for name, by_server in runs.items():

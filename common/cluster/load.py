@@ -1,5 +1,6 @@
 """How busy a worker or a store is: a router's account of it, and that as plain data."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from common.machine.step_time import StepTime
 
 # A prompt that is overdue is still taken to have this share of its work left.
 _LEAST_LEFT = 0.25
+# A machine counts as crowded for this long after a prompt was helped because others were waiting.
+_CROWDED_SECONDS = 10.0
 
 
 @dataclass(slots=True)
@@ -25,6 +28,7 @@ class WorkerLoad:
     fullness: float = 0.0  # the share of its KV memory that is in use
     pace: Pace = UNMEASURED
     step_time: StepTime = UNMEASURED.speed.alone  # with the share of the cores that it has now
+    is_crowded: bool = False  # it shares cores with prefill workers, and has lately had to help
 
 
 @dataclass(eq=False, slots=True)
@@ -48,6 +52,7 @@ class Ledger:
         self._prompts: set[QueuedPrompt] = set()
         self._seconds = 0.0  # of them all
         self._working_since = 0.0  # when it is thought to have begun its present prompt
+        self._is_helping, self._crowded_until = False, -math.inf
 
     @contextmanager
     def claim(self, requests: int = 0, streams: int = 0, starting: int = 0) -> Iterator[None]:
@@ -81,6 +86,13 @@ class Ledger:
         self.tokens += tokens - prompt.tokens
         self._seconds += seconds - prompt.seconds
         prompt.tokens, prompt.seconds, prompt.due = tokens, seconds, now + seconds
+        self._is_helping &= self.has_prompts
+
+    def note_help(self) -> None:
+        """This decode worker is about to be given a prompt that was meant for prefill."""
+        self._is_helping = True
+        if self.has_prompts or any(other.has_prompts for other in self.neighbours):
+            self._crowded_until = self._clock() + _CROWDED_SECONDS
 
     @property
     def has_prompts(self) -> bool:
@@ -104,6 +116,7 @@ class Ledger:
             self.fullness,
             self.pace,
             step_time,
+            bool(self.neighbours) and (self._is_helping or self._clock() < self._crowded_until),
         )
 
     def seconds_until_done(self, prompt: QueuedPrompt) -> float:

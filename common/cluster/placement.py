@@ -92,7 +92,13 @@ class Policy:
         return self.min_prefill_tokens or default
 
     def decode_helps(self, decode: WorkerLoad, prefill: WorkerLoad, prompt: Prompt) -> bool:
-        """Whether a request's decode worker should compute its prompt, and not that prefill."""
+        """Whether a request's decode worker should compute its prompt, and not that prefill.
+
+        On shared cores, a second worker adds no capacity and only halves each prompt's speed. So
+        while such a machine is crowded, its decode worker keeps all the prompts and all the cores.
+        """
+        if decode.is_crowded and decode.pace.machine == prefill.pace.machine:
+            return True
         return self.takes_over(decode, prefill, prompt, 0.0, finish_seconds(prefill, prompt))
 
     def takes_over(

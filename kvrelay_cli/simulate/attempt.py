@@ -105,6 +105,7 @@ class Attempt:
         load = prefill.load(self._cached.get(prefill, 0))
         if cluster.policy.decode_helps(self._worker.load(cached // BLOCK_TOKENS), load, prompt):
             cluster.counters["prompt"] += 1
+            self._worker.ledger.note_help()
             return None
         cluster.offers[self._worker].append(self._take_over_if_sooner)
         tokens = self._sequence.tokens[: prompt.tokens]

@@ -125,6 +125,7 @@ class Handoff:
             loads = decode.load(self._cached_blocks), fill.load_of(worker)
             if self._policy.decode_helps(*loads, fill.prompt):
                 self._dispatcher.counters["helped.prompt"] += 1
+                decode.ledger.note_help()
                 return False
             self._offer.enter_context(self._dispatcher.takeovers.offer(decode, self))
         fill.assign(worker)

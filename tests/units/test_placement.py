@@ -131,6 +131,29 @@ def test_lone_prompt_stays_with_prefill_by_default_however_long_it_is():
     assert not any(Policy().decode_helps(worker(4), worker(), Prompt(n)) for n in (99, 99_999))
 
 
+@pytest.mark.parametrize("shares_cores", [True, False])
+def test_decode_keeps_all_prompts_while_a_machine_that_it_shares_is_crowded(shares_cores):
+    now = [0.0]
+    decode, prefill = Ledger(lambda: now[0]), Ledger(lambda: now[0])
+    decode.pace = prefill.pace = replace(PACE, machine="one" * shares_cores)
+    decode.neighbours = [prefill] * shares_cores
+
+    def keeps_next():
+        return Policy(ttft_target=600).decode_helps(decode.load(), prefill.load(), Prompt(500))
+
+    decode.note_help()
+    with decode.queue(0, 500):
+        assert keeps_next() == shares_cores
+    assert not keeps_next()  # a lone prompt is no crowd
+    with prefill.queue(0, 500):
+        decode.note_help()
+    with decode.queue(0, 500):
+        now[0] = 1.0
+    assert keeps_next() == shares_cores
+    now[0] = 60.0
+    assert not keeps_next()
+
+
 def test_fill_that_is_nearly_done_is_not_taken_over():
     def is_taken(left):
         return Policy().takes_over(worker(1), worker(), Prompt(2000), waited=9.0, left=left)

@@ -30,8 +30,10 @@ class OwnCores:
 
 
 def time_limit(speed: Speed, cores: Cores, gap_target: float) -> TimeLimit:
-    # Another worker may wake during the step, and take its share of the cores.
-    return TimeLimit(speed.among(min(cores.busy_workers() + 1, cores.workers)), gap_target)
+    # Another worker may wake during the step, and take its share of the cores. The only other one
+    # will not, since routers give prefill nothing while a decode worker beside it is helping.
+    expected = cores.busy_workers() + (cores.workers > 2)
+    return TimeLimit(speed.among(min(expected, cores.workers)), gap_target)
 
 
 class Pacing:
