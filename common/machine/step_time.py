@@ -14,7 +14,10 @@ PROMPT_SHARE = 0.25
 # By default, a gap may be as long as this many steps of a lone stream. Prompts then come in chunks
 # large enough that little of their time goes to reading the weights.
 _DEFAULT_GAP_STEPS = 16
-_LEAST_DEFAULT_GAP_SECONDS = 0.05
+# It is kept within these bounds, the upper of which is about a reader's pace, unless the worker is
+# so slow that fewer than `_LEAST_GAP_STEPS` would fit.
+_LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.05, 0.2
+_LEAST_GAP_STEPS = 4
 
 
 class Work(NamedTuple):
@@ -90,7 +93,9 @@ class Speed:
 
     @property
     def default_gap_target(self) -> float:
-        return max(_DEFAULT_GAP_STEPS * self.alone.of_streams(1, 0), _LEAST_DEFAULT_GAP_SECONDS)
+        step = self.alone.of_streams(1, 0)
+        bounded = min(max(_DEFAULT_GAP_STEPS * step, _LEAST_GAP_SECONDS), _MOST_GAP_SECONDS)
+        return max(bounded, _LEAST_GAP_STEPS * step)
 
 
 def seconds_for_prompts(streams_seconds: float, gap_target: float) -> float:

@@ -8,7 +8,7 @@ import pytest
 from common.engine.core.page_pool import PagePool
 from common.engine.core.scheduler import Limits, Scheduler, TimeLimit
 from common.engine.core.step_fit import StepFit
-from common.machine.step_time import PLANNED_SHARE, StepTime, Work
+from common.machine.step_time import PLANNED_SHARE, Speed, StepTime, Work
 from tests.units.test_scheduler import add, run_step, start
 
 COSTS = StepTime(step=0.01, token=1e-3, sample=3e-4, pair=5e-7, read=1e-6)
@@ -52,6 +52,12 @@ def test_stalled_step_hardly_moves_the_fit():
 @pytest.mark.parametrize(("first", "count"), [(0, 1), (0, 256), (5000, 40)])
 def test_longest_chunk_is_the_inverse_of_a_chunks_time(first, count):
     assert COSTS.longest_chunk(first, COSTS.of_chunk(first, count)) == pytest.approx(count)
+
+
+@pytest.mark.parametrize(("step", "gap"), [(0.001, 0.05), (0.01, 0.16), (0.02, 0.2), (0.5, 2)])
+def test_default_gap_follows_the_workers_speed_within_bounds(step, gap):
+    costs = StepTime(step, 0, 0, 0, 0)
+    assert Speed(costs, costs).default_gap_target == pytest.approx(gap)
 
 
 def steps_of_a_long_prompt(gap_target, streams):
