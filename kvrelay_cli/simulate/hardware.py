@@ -76,7 +76,11 @@ def measured(status: StatusResponse) -> Hardware:
             "the cluster has no ready decode worker that reports its speed; start one of this "
             "release, or state the hardware with --tflops, --memory-bandwidth and --memory"
         )
-    kinds = _kind_of(by_role.get("prefill", decode)), _kind_of(decode)
+    prefill = by_role.get("prefill", decode)
+    # On a crowded machine decode computes most prompts, and prefill learns little of its own speed.
+    if decode is timed[-1] and decode.pace.machine and decode.pace.machine == prefill.pace.machine:
+        prefill = decode
+    kinds = _kind_of(prefill), _kind_of(decode)
     per_token = decode.kv_bytes_total / decode.kv_tokens_total
     hardware = Hardware(decode.model, *kinds, decode.max_model_len, per_token)
     if not decode.pace.machine:
