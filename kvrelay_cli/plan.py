@@ -12,7 +12,7 @@ from rich.table import Table
 from common.cluster.settings import Flag, ModelSettings
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.errors import StartupError
-from common.machine.sizes import format_size, parse_size
+from common.machine.sizes import format_size, size_of
 from common.model.plans import PLAN_VERSION, cut_layers
 from common.model.shards import Grid, Shard, even_cuts
 from common.model.spec import ModelSpec
@@ -38,10 +38,7 @@ class PlanSettings:
 def _read_memory(settings: PlanSettings) -> list[int]:
     if settings.memory is None:
         return []
-    try:
-        sizes = [parse_size(each) for each in settings.memory.split(",")]
-    except ValueError as error:
-        raise StartupError(f"--memory: {error}") from None
+    sizes = [size_of(each, "--memory") for each in settings.memory.split(",")]
     if settings.pipeline_parallel_size not in (None, len(sizes)):
         raise StartupError(f"--memory has {len(sizes)} sizes; leave out --pipeline-parallel-size")
     return sizes

@@ -17,12 +17,16 @@ def parse_size(text: str) -> int:
     return int(float(number) * (1024 if binary else 1000) ** _POWERS[unit.lower()])
 
 
-def size_or_auto(setting: str, flag: str) -> int | None:
-    """None for `auto`."""
+def size_of(setting: str, flag: str) -> int:
     try:
-        return None if setting == "auto" else parse_size(setting)
+        return parse_size(setting)
     except ValueError as error:
         raise StartupError(f"{flag}: {error}") from None
+
+
+def size_or_auto(setting: str, flag: str) -> int | None:
+    """None for `auto`."""
+    return None if setting == "auto" else size_of(setting, flag)
 
 
 def format_size(size: float) -> str:

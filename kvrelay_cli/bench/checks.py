@@ -59,3 +59,9 @@ def output(flag: str, path: Path, others: list[Path]) -> None:
     writable = os.access(path if path.exists() else path.parent, os.W_OK)
     if path.is_dir() or not path.parent.is_dir() or not writable:
         raise StartupError(f"cannot write {path}; give {flag} a file in a writable folder")
+
+
+def plot(path: Path, others: list[Path]) -> None:
+    if path.suffix.lower() not in (".png", ".svg"):
+        raise StartupError(f"--plot is {path}; give a name that ends in .png or .svg")
+    output("--plot", path, others)

@@ -110,9 +110,7 @@ def bench(
     elif not compare:
         raise StartupError("--plot-only has nothing to plot; add --compare RESULT.json")
     plot = plot or result_path.parent / f"{result_path.stem}.png"
-    if plot.suffix.lower() not in (".png", ".svg"):
-        raise StartupError(f"--plot is {plot}; give a name that ends in .png or .svg")
-    checks.output("--plot", plot, [*inputs, result_path])
+    checks.plot(plot, [*inputs, result_path])
     shown = [results.load(path) for path in compare]
 
     if not plot_only:

@@ -41,6 +41,10 @@ def draw(results: list[Result], path: Path) -> None:
         lines.append(Line2D([], [], color="grey", linestyle="", marker="o", fillstyle="none"))
         labels.append("stopped early: partial figures")
     figure.legend(lines, labels, loc="outside lower center", ncols=2, frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     try:
         figure.savefig(path, dpi=130)
     except OSError as error:

@@ -18,8 +18,7 @@ class Prompts:
 
     def tokens(self, request: Request) -> list[int]:
         shared = bytearray()
-        for count, piece in enumerate(request.pieces, 1):
-            end = min(round(count * request.piece_len), request.input_len)
+        for piece, end in request.piece_ends():
             # SHAKE's shorter outputs are prefixes of its longer ones, so a cut piece still matches.
             source = hashlib.shake_128(f"{self._salt}:{piece}".encode())
             shared += source.digest(4 * end - len(shared))

@@ -1,6 +1,7 @@
 """Requests as lengths and arrival times, before they have any content."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from common.machine.errors import StartupError
@@ -17,6 +18,11 @@ class Request:
     pieces: tuple[int, ...] = ()  # equal ids mean equal tokens
     piece_len: float = 0.0  # fractional after scaling, so that rounding doesn't add up
     clipped: bool = False
+
+    def piece_ends(self) -> Iterator[tuple[int, int]]:
+        """Each piece's id, and the position in the prompt at which it ends."""
+        for count, piece in enumerate(self.pieces, 1):
+            yield piece, min(round(count * self.piece_len), self.input_len)
 
 
 def synthetic(load: Load) -> list[Request]:

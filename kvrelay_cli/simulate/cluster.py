@@ -81,7 +81,8 @@ class Cluster:
         """A worker publishes what it computes, so it is asked only for blocks that are stored."""
         if not stored or max(len(self.prefills), len(self.decodes)) <= 1:
             return {}
-        return {own: own.cached_blocks(hashes[:stored]) for own in self.prefills + self.decodes}
+        prefix = hashes[:stored]
+        return {own: own.cached_blocks(prefix) for own in self.prefills + self.decodes}
 
     def place(
         self, prompt: Prompt, cached: CachedBlocks, preferred: Worker | None

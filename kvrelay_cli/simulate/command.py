@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 from common.cluster.placement import Policy
 from common.cluster.settings import Flag, ModelSettings, Roles
 from common.machine.errors import StartupError
-from common.machine.sizes import parse_size
+from common.machine.sizes import size_of
 from kvrelay.v1.cluster_pb2 import StatusRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
 from kvrelay_cli.bench import checks, workload
@@ -83,13 +83,6 @@ class OutputFlags:
     json: Annotated[bool, Flag("Print every run, as JSON.")] = False
 
 
-def _size(flag: str, text: str) -> int:
-    try:
-        return parse_size(text)
-    except ValueError as error:
-        raise StartupError(f"{flag}: {error}") from None
-
-
 def _workers_hardware(
     flags: HardwareFlags, model: ModelSettings, connection: Connection
 ) -> Hardware:
@@ -97,7 +90,7 @@ def _workers_hardware(
     if not flags.status and tflops is not None and bandwidth is not None and memory is not None:
         flops = checks.positive("--tflops", tflops) * 1e12
         bandwidth = checks.positive("--memory-bandwidth", bandwidth) * 1e9
-        return hardware.stated(model, flops, bandwidth, _size("--memory", memory))
+        return hardware.stated(model, flops, bandwidth, size_of(memory, "--memory"))
     if (tflops, bandwidth, memory) != (None, None, None) or model.model != ModelSettings.model:
         raise StartupError(
             "to state the hardware, give MODEL with all of --tflops, --memory-bandwidth and "
@@ -117,7 +110,7 @@ def _hardware(flags: HardwareFlags, model: ModelSettings, connection: Connection
     if flags.cores != "auto":
         found = replace(found, shares_cores=flags.cores == "shared", store_bytes=None)
     if flags.store_memory:
-        found = replace(found, store_bytes=_size("--store-memory", flags.store_memory))
+        found = replace(found, store_bytes=size_of(flags.store_memory, "--store-memory"))
     return replace(found, link_bytes_per_second=link)
 
 
@@ -169,9 +162,7 @@ def simulate(
     connection: Connection,
 ) -> None:
     """Find how many prefill and decode workers a load needs, by replaying a trace."""
-    if output.plot.suffix.lower() not in (".png", ".svg"):
-        raise StartupError(f"--plot is {output.plot}; give a name that ends in .png or .svg")
-    checks.output("--plot", output.plot, [flags.trace, *filter(None, [machines.status])])
+    checks.plot(output.plot, [flags.trace, *filter(None, [machines.status])])
     targets = Targets(
         checks.positive("--ttft-target-ms", flags.ttft_target_ms),
         checks.positive("--itl-target-ms", flags.itl_target_ms),

@@ -44,8 +44,7 @@ def repeated(requests: list[Request], count: int) -> list[Request]:
 def _tokens(request: Request, own_ids: Iterator[int]) -> list[int]:
     """A piece is one id many times over, and so is the request's own part."""
     tokens: list[int] = []
-    for count, piece in enumerate(request.pieces, 1):
-        end = min(round(count * request.piece_len), request.input_len)
+    for piece, end in request.piece_ends():
         tokens += [piece % _TOKEN_IDS] * (end - len(tokens))
     return tokens + [next(own_ids)] * (request.input_len - len(tokens))
 

@@ -4,7 +4,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from common.machine.errors import StartupError
 from kvrelay_cli.bench.settings import Targets
 from kvrelay_cli.simulate.search import Split
 
@@ -62,6 +61,8 @@ def to_json(splits: list[Split]) -> dict[str, Any]:
 def draw(splits: list[Split], title: str, wanted_rate: float | None, path: Path) -> None:
     from matplotlib.figure import Figure  # which is slow to import
 
+    from kvrelay_cli.bench.plot import save
+
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes, rates = figure.subplots(), [_goodput(split) for split in splits]
     names = [f"{split.prefill_workers} + {split.decode_workers}" for split in splits]
@@ -73,7 +74,4 @@ def draw(splits: list[Split], title: str, wanted_rate: float | None, path: Path)
     axes.set(xlabel="prefill + decode workers", ylabel="simulated goodput, requests a second")
     axes.set_title(title, parse_math=False)
     axes.margins(y=0.1)
-    try:
-        figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}; change --plot") from None
+    save(figure, path)

@@ -40,9 +40,8 @@ class StoreLink:
         )
         self.pull: Any = channel.unary_stream(f"/{_SERVICE}/Pull", pb.PullRequest.SerializeToString)
         self.grpc = GrpcTransport()
-        self.in_use = self.problem = (
-            ""  # the last transport chosen, and why it was not a better one
-        )
+        self.in_use = ""  # the last transport chosen
+        self.problem = ""  # why it was not a better one
         self._channel, self._connector = channel, connector
         self._chosen: asyncio.Future[Transport | None] | None = None
         self._attachment: asyncio.Task[None] | None = None
