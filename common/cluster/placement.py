@@ -3,19 +3,12 @@
 Routers and `kvrelay simulate` both run these. A function that chooses returns an index.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from random import Random
-from typing import TypeVar
 
 from common.cluster.load import WorkerLoad
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.step_time import seconds_for_prompts
-
-Worker = TypeVar("Worker")
-
-# In a large cluster, a choice is among this many workers drawn at random, and the best cached one.
-_SHORTLIST = 16
 
 # Costs in units of the time that it takes to compute one token of a prompt.
 _PULL_COST = 0.05  # of pulling one token's KV from a store
@@ -113,14 +106,6 @@ class Policy:
             done = int((1 - left / own) * (prompt.tokens - prompt.stored))
             prompt = Prompt(prompt.tokens, prompt.stored + done - done % prefill.pace.step_tokens)
         return finish_seconds(decode, prompt) < left
-
-
-def shortlist(workers: list[Worker], cached: Mapping[Worker, int], rng: Random) -> list[Worker]:
-    """The workers whose loads to weigh. Weighing hundreds is slow, and chooses hardly better."""
-    if len(workers) <= _SHORTLIST:
-        return workers
-    drawn = rng.sample(workers, _SHORTLIST)
-    return [*drawn, max(drawn + workers, key=lambda own: cached.get(own, 0))] if cached else drawn
 
 
 def _own_seconds(worker: WorkerLoad, prompt: Prompt) -> float:

@@ -82,6 +82,7 @@ class Attempt:
         local_part = ledger.queue(len(tokens) - self._place.local_tokens, len(tokens))
         self._local_part = self._prompt_claims.enter_context(local_part)
         self._fill: _Fill | None = None
+        self._offer = ExitStack()  # open while the worker may take the fill over
         self._is_fill_decided = self._has_token = False
         self._next_return = 0.0
         self._worker.add(sequence, Owner(self._on_reserved, self._on_step))
@@ -101,18 +102,18 @@ class Attempt:
         is_short = prompt.tokens - max(prompt.stored, cached) < self._place.least_fill
         if is_short or self._worker.is_prefill or not cluster.prefills:
             return None
-        prefill = cluster.pick_prefill(prompt, self._cached)
+        prefill = cluster.picker.for_prompt(cluster.prefills, prompt, self._cached)
         load = prefill.load(self._cached.get(prefill, 0))
         if cluster.policy.decode_helps(self._worker.load(cached // BLOCK_TOKENS), load, prompt):
             cluster.counters["prompt"] += 1
             self._worker.ledger.note_help()
             return None
-        cluster.offers[self._worker].append(self._take_over_if_sooner)
+        self._offer.enter_context(cluster.takeovers.offer(self._worker, self))
         tokens = self._sequence.tokens[: prompt.tokens]
         start = max(prompt.stored, load.cached_tokens)
         return _Fill(cluster, prefill, tokens, start, self._end_fill)
 
-    def _take_over_if_sooner(self) -> bool:
+    def take_over_if_sooner(self) -> bool:
         assert self._fill
         fill, cluster = self._fill, self._cluster
         decode = self._worker.load(self._sequence.computed // BLOCK_TOKENS)
@@ -127,7 +128,7 @@ class Attempt:
     def _end_fill(self) -> None:
         assert self._fill
         fill, self._fill = self._fill, None
-        self._cluster.offers[self._worker].remove(self._take_over_if_sooner)
+        self._offer.close()
         fill.stop()
         self._load(overlapped=self._cluster.clock.now - fill.began)
 
@@ -149,7 +150,7 @@ class Attempt:
             self._has_token = True
             self._prompt_claims.close()
             cluster.store.add(sequence.hashes)
-            cluster.reconsider(self._worker)
+            cluster.takeovers.reconsider(self._worker)
         if reply.token_events == reply.request.output_len:
             self._leave()
             reply.ended = cluster.clock.now
@@ -165,7 +166,7 @@ class Attempt:
         if ledger.requests == ledger.streams or now < self._next_return:
             return None
         self._next_return = now + RETURN_SECONDS
-        return self._cluster.pick_return(len(self._sequence.tokens))
+        return self._cluster.picker.for_return(self._cluster.decodes, len(self._sequence.tokens))
 
     def _leave(self) -> None:
         self._worker.remove(self._sequence)

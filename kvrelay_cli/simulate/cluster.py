@@ -1,21 +1,14 @@
 """The simulated workers, their store, and the choices that a router makes among them."""
 
 import math
-from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable
+from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from random import Random
 
-from common.cluster.load import WorkerLoad
 from common.cluster.pace import Pace
-from common.cluster.placement import (
-    Place,
-    Policy,
-    Prompt,
-    choose_prefill,
-    choose_return,
-    shortlist,
-)
+from common.cluster.picking import Picker
+from common.cluster.placement import Place, Policy, Prompt
+from common.cluster.takeovers import Takeovers
 from common.kv.blocks import BLOCK_TOKENS, prefix_length
 from kvrelay_cli.simulate.clock import Clock, Machine
 from kvrelay_cli.simulate.hardware import Hardware
@@ -57,9 +50,7 @@ class Cluster:
     def __init__(self, setup: Setup) -> None:
         self.clock, self.policy, self.hardware = Clock(), setup.policy, setup.hardware
         self.counters: Counter[str] = Counter()
-        # By decode worker, the fills that it might take over. Each says whether it did.
-        self.offers: dict[Worker, list[Callable[[], bool]]] = defaultdict(list)
-        self._rng = Random(0)
+        self.picker, self.takeovers = Picker[Worker](self.policy, Random(0)), Takeovers()
         count = setup.prefill_workers + setup.decode_workers
         self.store = Store(self.hardware.store_tokens_for(count))
         shared = Machine(self.clock, count) if self.hardware.shares_cores and count > 1 else None
@@ -87,25 +78,6 @@ class Cluster:
     def place(
         self, prompt: Prompt, cached: CachedBlocks, preferred: Worker | None
     ) -> tuple[Worker, Place]:
-        decodes = [preferred] if preferred else shortlist(self.decodes, cached, self._rng)
-        may_help = self.policy.is_adaptive and not preferred
-        guests = shortlist(self.prefills, cached, self._rng) if may_help else []
-        loads = _loads(decodes, cached), _loads(guests, cached)
-        place = self.policy.place(*loads, prompt, can_fill=bool(self.prefills))
-        return (decodes + guests)[place.index], place
-
-    def pick_prefill(self, prompt: Prompt, cached: CachedBlocks) -> Worker:
-        workers = shortlist(self.prefills, cached, self._rng)
-        return workers[choose_prefill(_loads(workers, cached), prompt)]
-
-    def pick_return(self, tokens: int) -> Worker | None:
-        workers = shortlist(self.decodes, {}, self._rng)
-        index = choose_return(_loads(workers, {}), tokens)
-        return None if index is None else workers[index]
-
-    def reconsider(self, decode: Worker) -> None:
-        any(take_over() for take_over in self.offers[decode][::-1])
-
-
-def _loads(workers: list[Worker], cached: CachedBlocks) -> list[WorkerLoad]:
-    return [worker.load(cached.get(worker, 0)) for worker in workers]
+        decodes = [preferred] if preferred else self.decodes
+        guests = self.prefills if self.policy.is_adaptive and not preferred else []
+        return self.picker.place(decodes, guests, prompt, cached, can_fill=bool(self.prefills))

@@ -4,15 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from random import Random
 
-from common.cluster.load import WorkerLoad
-from common.cluster.placement import (
-    Policy,
-    Prompt,
-    choose_prefill,
-    choose_return,
-    choose_store,
-    shortlist,
-)
+from common.cluster.picking import Picker, loads_of
+from common.cluster.placement import Policy, Prompt, choose_store
 from common.cluster.settings import RouterSettings
 from common.kv.blocks import BLOCK_TOKENS
 from router_svc.cluster.member import Member
@@ -37,7 +30,7 @@ class Balancer:
         self.policy = Policy(settings.roles == "adaptive", ttft_target, settings.min_prefill_tokens)
         self._is_round_robin = settings.routing == "round-robin"
         self._picks: Counter[str] = Counter()  # by role, for round-robin
-        self._rng = Random()
+        self._picker = Picker[Member](self.policy, Random())
 
     async def locate(self, fingerprint: str, hashes: list[bytes]) -> CachedBlocks:
         """Who has how much of a prompt. Nobody is asked if there is no choice to make."""
@@ -59,20 +52,20 @@ class Balancer:
 
         The caller must claim them before it awaits anything, or others would miss their load.
         """
-        store, stored, decodes = None, 0, self._candidates(decodes, cached)
+        store, stored, decodes = None, 0, self._candidates(decodes)
         if stores:
-            store = self._in_turn(stores) or stores[choose_store(_loads(stores, cached), tokens)]
+            store = self._in_turn(stores) or stores[choose_store(loads_of(stores, cached), tokens)]
             stored = cached.get(store, 0) * BLOCK_TOKENS
-        first, guests = decodes[0], shortlist(guests, cached, self._rng)
+        first = decodes[0]
         prefills = self._members.ready("prefill", first.status.system_fingerprint)
-        place = self.policy.place(
-            _loads(decodes, cached),
-            _loads(guests, cached),
+        worker, place = self._picker.place(
+            decodes,
+            guests,
             Prompt(tokens, stored),
+            cached,
             can_fill=bool(store and prefills and not first.is_prefill),
             are_silent=first.is_silent,
         )
-        worker = (decodes + guests)[place.index]
         return Placement(worker, store, place.local_tokens, place.least_fill)
 
     def guests(self, fingerprint: str, room: int) -> list[Member]:
@@ -81,23 +74,19 @@ class Balancer:
         return [own for own in prefills if own.status.takes_streams and self.policy.is_adaptive]
 
     def pick_return(self, decodes: list[Member], tokens: int) -> Member | None:
-        """A decode worker to take a stream back from a prefill worker, if one has room."""
-        decodes = shortlist(decodes, {}, self._rng)
-        index = choose_return(_loads(decodes, {}), tokens)
-        return None if index is None else decodes[index]
+        return self._picker.for_return(decodes, tokens)
 
     def pick_for_prompt(
         self, workers: list[Member], tokens: int, stored: int, cached: CachedBlocks
     ) -> Member:
         """Picks a worker to compute a prompt, whose first `stored` tokens a store has."""
-        workers = self._candidates(workers, cached)
-        return workers[choose_prefill(_loads(workers, cached), Prompt(tokens, stored))]
+        return self._picker.for_prompt(self._candidates(workers), Prompt(tokens, stored), cached)
 
-    def _candidates(self, workers: list[Member], cached: CachedBlocks) -> list[Member]:
+    def _candidates(self, workers: list[Member]) -> list[Member]:
         """The workers to choose among. They are silent only if all are."""
         workers = [worker for worker in workers if not worker.is_silent] or workers
         chosen = self._in_turn(workers)
-        return [chosen] if chosen else shortlist(workers, cached, self._rng)
+        return [chosen] if chosen else workers
 
     def _in_turn(self, members: list[Member]) -> Member | None:
         """The next member under `--routing round-robin`, and otherwise None."""
@@ -111,7 +100,3 @@ class Balancer:
 def least_busy(decodes: list[Member]) -> Member:
     """While workers differ in their weights, a new request gets this one's."""
     return min(decodes, key=lambda worker: worker.load().active_requests)
-
-
-def _loads(members: list[Member], cached: CachedBlocks) -> list[WorkerLoad]:
-    return [member.load(cached.get(member, 0)) for member in members]

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from common.cluster.pace import UNMEASURED_TOKENS_PER_SECOND
 from common.cluster.settings import RouterSettings
+from common.cluster.takeovers import Takeovers
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.dispatch.admission import Admission, Capacity
@@ -16,7 +17,6 @@ from router_svc.dispatch.feeds import Feeds
 from router_svc.dispatch.hedging import Hedges
 from router_svc.dispatch.prefixes import Prefixes
 from router_svc.dispatch.retry import RetryBudget
-from router_svc.dispatch.takeovers import Takeovers
 from router_svc.preprocess.caller import Caller
 
 T = TypeVar("T")

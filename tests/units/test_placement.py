@@ -8,6 +8,7 @@ import pytest
 
 from common.cluster.load import Ledger, WorkerLoad
 from common.cluster.pace import Pace
+from common.cluster.picking import shortlist
 from common.cluster.placement import (
     Policy,
     Prompt,
@@ -15,7 +16,6 @@ from common.cluster.placement import (
     choose_prefill,
     choose_return,
     choose_store,
-    shortlist,
 )
 from common.machine.step_time import Speed, StepTime
 

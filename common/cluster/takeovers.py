@@ -1,11 +1,9 @@
 """A decode worker that runs out of prompts takes over those of its own that wait for prefill."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
-
-from router_svc.cluster.member import Member
 
 
 class Fill(Protocol):
@@ -14,10 +12,10 @@ class Fill(Protocol):
 
 class Takeovers:
     def __init__(self) -> None:
-        self._fills: dict[Member, list[Fill]] = defaultdict(list)  # by their decode worker
+        self._fills: dict[Hashable, list[Fill]] = defaultdict(list)  # by their decode worker
 
     @contextmanager
-    def offer(self, decode: Member, fill: Fill) -> Iterator[None]:
+    def offer(self, decode: Hashable, fill: Fill) -> Iterator[None]:
         self._fills[decode].append(fill)
         try:
             yield
@@ -26,7 +24,7 @@ class Takeovers:
             if not self._fills[decode]:
                 del self._fills[decode]
 
-    def reconsider(self, decode: Member) -> None:
+    def reconsider(self, decode: Hashable) -> None:
         """The latest fill is tried first, since prefill has done the least of it."""
         for fill in reversed(self._fills.get(decode, ())):
             if fill.take_over_if_sooner():
