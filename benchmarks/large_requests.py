@@ -185,7 +185,7 @@ def _measure(name: str, model: str, peer: str) -> None:
         psutil.Process(router.pid).rlimit(psutil.RLIMIT_DATA, (_CAP_BYTES, _CAP_BYTES))
         send = partial(_send, route, port=port, grpc_port=grpc_port)
         data = make()
-        wait_for_processes(client, 2)
+        wait_for_processes(client, 2, router)
         client.generate([{"role": "user", "content": "Hi"}], max_tokens=1)
         with (gauge := _Gauge(router.pid, port)).watching():
             began = time.perf_counter()

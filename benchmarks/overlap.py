@@ -78,10 +78,9 @@ def _cluster(model: str, far: str, port: int, overlap: int) -> Iterator[kvrelay.
         ],
     ]
     with ExitStack() as stack:
-        for command in commands:
-            stack.enter_context(running(*command))
+        started = [stack.enter_context(running(*command)) for command in commands]
         client = stack.enter_context(kvrelay.Client(f"127.0.0.1:{port}"))
-        wait_for_processes(client, 4)
+        wait_for_processes(client, 4, *started)
         yield client
 
 

@@ -79,7 +79,7 @@ def _cluster(python: str, model: str, streams: int, step_ms: float) -> Iterator[
         ) as router,
         kvrelay.Client(f"{_HOST}:{grpc_port}") as client,
     ):
-        wait_for_processes(client, 2)
+        wait_for_processes(client, 2, worker, router)
         yield _Cluster(port, grpc_port, psutil.Process(router.pid), psutil.Process(worker.pid))
 
 

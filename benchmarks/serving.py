@@ -34,9 +34,15 @@ def running(*command: object, log: IO[str] | None = None) -> Iterator[subprocess
             process.terminate()
 
 
-def wait_for_processes(client: kvrelay.Client, count: int) -> None:
+def wait_for_processes(
+    client: kvrelay.Client, count: int, *started: subprocess.Popen[bytes]
+) -> None:
+    """Until the cluster has `count` ready processes. It gives up if one of `started` exits."""
     deadline = time.monotonic() + 300
     while time.monotonic() < deadline:
+        for process in started:
+            if (code := process.poll()) is not None:
+                raise subprocess.CalledProcessError(code, process.args)
         with suppress(kvrelay.UnavailableError):
             if [worker["state"] for worker in client.status()["workers"]] == ["ready"] * count:
                 return
@@ -60,10 +66,10 @@ def serving(
         tempfile.TemporaryDirectory() as folder,
         running(
             *command, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder, log=log
-        ),
+        ) as serve,
         kvrelay.Client(f"127.0.0.1:{port}") as client,
     ):
-        wait_for_processes(client, processes)
+        wait_for_processes(client, processes, serve)
         yield client
 
 

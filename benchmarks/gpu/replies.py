@@ -28,10 +28,10 @@ def _colocated(folder: Path, cluster: kvrelay.Client) -> Iterator[kvrelay.Client
     ports = ("--port", free_port(), "--grpc-port", port := free_port())
     peers = ("--peers", _workers(cluster, "decode")[0]["address"])
     with (
-        running(*KVRELAY, "router", folder, *ports, *peers),
+        running(*KVRELAY, "router", folder, *ports, *peers) as router,
         kvrelay.Client(f"127.0.0.1:{port}") as client,
     ):
-        wait_for_processes(client, 2)
+        wait_for_processes(client, 2, router)
         yield client
 
 

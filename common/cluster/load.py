@@ -29,6 +29,7 @@ class WorkerLoad:
     pace: Pace = UNMEASURED
     step_time: StepTime = UNMEASURED.speed.alone  # with the share of the cores that it has now
     is_crowded: bool = False  # it shares cores with prefill workers, and has lately had to help
+    queued_beside: float = 0.0  # the seconds of prompts on the workers that share its cores
 
 
 @dataclass(eq=False, slots=True)
@@ -104,24 +105,29 @@ class Ledger:
         return self.streams > self.starting or self.other_streams > 0 or self.has_prompts
 
     def load(self, cached_blocks: int = 0) -> WorkerLoad:
-        step_time, requests = self._step_time(), self.requests + self.other_requests
+        requests = self.requests + self.other_requests
         return WorkerLoad(
             cached_blocks * BLOCK_TOKENS,
             requests,
-            self._left_of(self._seconds, step_time) + self.other_tokens * step_time.token,
+            self._queued_seconds(),
             self.streams + self.other_streams,
             self.starting,
             self.mean_context,
             self.free_tokens if requests < self.most_requests else 0,
             self.fullness,
             self.pace,
-            step_time,
+            self._step_time(),
             bool(self.neighbours) and (self._is_helping or self._clock() < self._crowded_until),
+            sum(other._queued_seconds() for other in self.neighbours if other.has_prompts),
         )
 
     def seconds_until_done(self, prompt: QueuedPrompt) -> float:
         ahead = sum(other.seconds for other in self._prompts if other.due <= prompt.due)
         return self._left_of(ahead, self._step_time())
+
+    def _queued_seconds(self) -> float:
+        step_time = self._step_time()
+        return self._left_of(self._seconds, step_time) + self.other_tokens * step_time.token
 
     def _step_time(self) -> StepTime:
         if not self.neighbours:

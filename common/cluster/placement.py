@@ -44,6 +44,7 @@ class Place:
     index: int  # among the decode workers, followed by the guests
     local_tokens: int  # what that worker is expected to compute itself
     least_fill: int  # fewer uncached tokens than this are not sent to prefill
+    keeps_prompt: bool  # it is known already that the worker will compute the prompt itself
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Policy:
         is_full = are_silent or not _has_room(worker, tokens, _GAP_BEFORE_HELP)
         if is_full and self.is_adaptive and (guest := choose_guest(guests, tokens)) is not None:
             index, worker, available = len(decodes) + guest, guests[guest], stored
-        return Place(index, tokens - max(available, worker.cached_tokens), least_fill)
+        keeps_prompt = bool(guests) and all(_is_crowded_beside(worker, own) for own in guests)
+        return Place(index, tokens - max(available, worker.cached_tokens), least_fill, keeps_prompt)
 
     def _least_fill(self, decode: WorkerLoad | None = None) -> int:
         """Fewer uncached tokens than this are not worth sending to a prefill worker."""
@@ -85,14 +87,11 @@ class Policy:
         return self.min_prefill_tokens or default
 
     def decode_helps(self, decode: WorkerLoad, prefill: WorkerLoad, prompt: Prompt) -> bool:
-        """Whether a request's decode worker should compute its prompt, and not that prefill.
-
-        On shared cores, a second worker adds no capacity and only halves each prompt's speed. So
-        while such a machine is crowded, its decode worker keeps all the prompts and all the cores.
-        """
-        if decode.is_crowded and decode.pace.machine == prefill.pace.machine:
+        """Whether a request's decode worker should compute its prompt, and not that prefill."""
+        if _is_crowded_beside(decode, prefill):
             return True
-        return self.takes_over(decode, prefill, prompt, 0.0, finish_seconds(prefill, prompt))
+        left = finish_seconds(prefill, prompt) + prefill.queued_beside
+        return self.takes_over(decode, prefill, prompt, 0.0, left)
 
     def takes_over(
         self, decode: WorkerLoad, prefill: WorkerLoad, prompt: Prompt, waited: float, left: float
@@ -106,6 +105,14 @@ class Policy:
             done = int((1 - left / own) * (prompt.tokens - prompt.stored))
             prompt = Prompt(prompt.tokens, prompt.stored + done - done % prefill.pace.step_tokens)
         return finish_seconds(decode, prompt) < left
+
+
+def _is_crowded_beside(decode: WorkerLoad, prefill: WorkerLoad) -> bool:
+    """On shared cores, a second worker adds no capacity and only halves each prompt's speed.
+
+    So while such a machine is crowded, its decode worker keeps all the prompts and all the cores.
+    """
+    return decode.is_crowded and decode.pace.machine == prefill.pace.machine
 
 
 def _own_seconds(worker: WorkerLoad, prompt: Prompt) -> float:
@@ -158,7 +165,15 @@ def choose_decode(workers: Sequence[WorkerLoad], prompt: Prompt) -> int:
         seconds = sharing + worker.queued_seconds + _own_seconds(worker, prompt)
         return worker.free_tokens < prompt.tokens, seconds
 
-    return min(range(len(workers)), key=cost)
+    return min(_one_of_each_crowd(workers, prompt.tokens), key=cost)
+
+
+def _one_of_each_crowd(workers: Sequence[WorkerLoad], tokens: int) -> list[int]:
+    """On a crowded machine, one decode worker takes every request for which it has room."""
+    crowded = [at for at, own in enumerate(workers) if own.is_crowded and own.free_tokens >= tokens]
+    crowded.sort(key=lambda at: workers[at].active_requests)
+    busiest = {workers[at].pace.machine: at for at in crowded}
+    return [at for at, own in enumerate(workers) if busiest.get(own.pace.machine, at) == at]
 
 
 def _has_room(worker: WorkerLoad, tokens: int, share_of_target: float) -> bool:

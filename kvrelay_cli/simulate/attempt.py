@@ -26,6 +26,7 @@ class _Fill:
         self._claims.enter_context(worker.ledger.claim(requests=1))
         self.queued = self._claims.enter_context(worker.ledger.queue(start, len(tokens)))
         self.began = cluster.clock.now
+        self._sequence.starts_with = cluster.store.match(self._sequence.hashes)
         worker.add(self._sequence, Owner(self._pull, self._on_step))
 
     def _pull(self) -> None:
@@ -85,6 +86,8 @@ class Attempt:
         self._offer = ExitStack()  # open while the worker may take the fill over
         self._is_fill_decided = self._has_token = False
         self._next_return = 0.0
+        awaits_fill = self._is_worth_prefill(0) and not self._place.keeps_prompt
+        sequence.starts_with = len(hashes) if awaits_fill else stored
         self._worker.add(sequence, Owner(self._on_reserved, self._on_step))
 
     def _on_reserved(self) -> None:
@@ -97,14 +100,19 @@ class Attempt:
         else:
             self._load()
 
+    def _is_worth_prefill(self, cached: int) -> bool:
+        uncached = self._prompt.tokens - max(self._prompt.stored, cached)
+        is_elsewhere = bool(self._cluster.prefills) and not self._worker.is_prefill
+        return uncached >= self._place.least_fill and is_elsewhere
+
     def _start_fill(self) -> _Fill | None:
         cluster, prompt, cached = self._cluster, self._prompt, self._sequence.computed
-        is_short = prompt.tokens - max(prompt.stored, cached) < self._place.least_fill
-        if is_short or self._worker.is_prefill or not cluster.prefills:
+        if not self._is_worth_prefill(cached):
             return None
         prefill = cluster.picker.for_prompt(cluster.prefills, prompt, self._cached)
         load = prefill.load(self._cached.get(prefill, 0))
-        if cluster.policy.decode_helps(self._worker.load(cached // BLOCK_TOKENS), load, prompt):
+        decode = self._worker.load(cached // BLOCK_TOKENS)
+        if self._place.keeps_prompt or cluster.policy.decode_helps(decode, load, prompt):
             cluster.counters["prompt"] += 1
             self._worker.ledger.note_help()
             return None

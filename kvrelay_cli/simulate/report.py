@@ -41,7 +41,8 @@ def _goodput(split: Split) -> float:
 
 
 def verdict(splits: list[Split], targets: Targets) -> str:
-    best = max(splits, key=_goodput)
+    # Of equals, the one with the most prefill workers has the smoothest streams at lower rates.
+    best = max(splits, key=lambda split: (_goodput(split), split.prefill_workers))
     if not (rate := _goodput(best)):
         return "No split meets the targets at any rate tried. Raise the one that limits it."
     text = (

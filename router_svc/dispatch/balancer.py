@@ -21,6 +21,7 @@ class Placement:
     store: Member | None
     local_tokens: int  # what that worker is expected to compute itself
     min_prefill_tokens: int  # fewer uncached tokens than this are not sent to prefill
+    keeps_prompt: bool  # it is known already that the worker will compute the prompt itself
 
 
 class Balancer:
@@ -66,7 +67,7 @@ class Balancer:
             can_fill=bool(store and prefills and not first.is_prefill),
             are_silent=first.is_silent,
         )
-        return Placement(worker, store, place.local_tokens, place.least_fill)
+        return Placement(worker, store, place.local_tokens, place.least_fill, place.keeps_prompt)
 
     def guests(self, fingerprint: str, room: int) -> list[Member]:
         """The prefill workers that may be given a stream."""

@@ -44,7 +44,7 @@ class Handoff:
         self._expected_blocks = 0  # decode has had a fallback if it loads fewer
         self._cached_blocks = 0  # that the decode worker has itself
         self._hold: Hold | None = None
-        self._is_fill_decided = False
+        self._may_fill = self._is_fill_decided = False
         self._fill_task: asyncio.Task[None] | None = None
         self._fill_error: ServerError | None = None
         self._fill_began = 0.0
@@ -79,7 +79,10 @@ class Handoff:
         if self._leader:
             self._leader.on_held(message.stored_blocks)
         self.pull_blocks = self._expected_blocks = message.stored_blocks
-        if self.is_worth_prefill(message.stored_blocks):
+        self._may_fill = self.is_worth_prefill(message.stored_blocks)
+        # A pull that waits for a fill costs the decode worker a step, even if none comes.
+        is_kept = self._placement.keeps_prompt and not self._has_new_tile(message.stored_blocks)
+        if self._may_fill and not is_kept:
             self.pull_blocks = self._prompt_blocks
 
     def is_worth_prefill(self, cached_blocks: int) -> bool:
@@ -104,7 +107,7 @@ class Handoff:
         if self._is_fill_decided:
             return
         self._is_fill_decided, self._cached_blocks = True, cached_blocks
-        is_filled = self.pull_blocks > stored and self._start_fill()
+        is_filled = self._may_fill and self._start_fill()
         self._expect_locally(self._prompt_blocks if is_filled else stored)
         if self._leader:
             self._leader.on_reserved(cached_blocks, is_filled=is_filled)
@@ -123,7 +126,7 @@ class Handoff:
         worker = fill.best_worker()
         if not self._has_new_tile(self.message.stored_blocks):
             loads = decode.load(self._cached_blocks), fill.load_of(worker)
-            if self._policy.decode_helps(*loads, fill.prompt):
+            if self._placement.keeps_prompt or self._policy.decode_helps(*loads, fill.prompt):
                 self._dispatcher.counters["helped.prompt"] += 1
                 decode.ledger.note_help()
                 return False

@@ -131,6 +131,30 @@ def test_lone_prompt_stays_with_prefill_by_default_however_long_it_is():
     assert not any(Policy().decode_helps(worker(4), worker(), Prompt(n)) for n in (99, 99_999))
 
 
+def test_one_decode_worker_takes_a_crowded_machines_requests_while_it_has_room():
+    here, there = (WorkerLoad(pace=replace(PACE, machine=name)) for name in ("here", "there"))
+    crowded = replace(here, active_requests=9, is_crowded=True)
+
+    def choice(*workers):
+        return choose_decode(workers, Prompt(500))
+
+    assert choice(here, crowded, replace(crowded, active_requests=2)) == 1
+    assert choice(here, replace(crowded, is_crowded=False)) == 0
+    assert choice(here, replace(crowded, free_tokens=499)) == 0
+    assert choice(here, crowded, there) == 2
+
+
+@pytest.mark.parametrize("shares_cores", [True, False])
+def test_prompt_on_another_prefill_worker_is_in_the_way_only_on_shared_cores(shares_cores):
+    decode, idle, busy = ledgers = [Ledger(lambda: 0.0) for _ in range(3)]
+    for ledger in ledgers:
+        ledger.pace = replace(PACE, machine="one" * shares_cores)
+        ledger.neighbours = [other for other in ledgers if other is not ledger and shares_cores]
+    assert not Policy().decode_helps(decode.load(), idle.load(), Prompt(2000))
+    with busy.queue(0, 2000):
+        assert Policy().decode_helps(decode.load(), idle.load(), Prompt(2000)) == shares_cores
+
+
 @pytest.mark.parametrize("shares_cores", [True, False])
 def test_decode_keeps_all_prompts_while_a_machine_that_it_shares_is_crowded(shares_cores):
     now = [0.0]
@@ -139,7 +163,10 @@ def test_decode_keeps_all_prompts_while_a_machine_that_it_shares_is_crowded(shar
     decode.neighbours = [prefill] * shares_cores
 
     def keeps_next():
-        return Policy(ttft_target=600).decode_helps(decode.load(), prefill.load(), Prompt(500))
+        policy, prompt = Policy(ttft_target=600), Prompt(500)
+        place = policy.place([decode.load()], [prefill.load()], prompt, can_fill=True)
+        assert place.keeps_prompt == policy.decode_helps(decode.load(), prefill.load(), prompt)
+        return place.keeps_prompt
 
     decode.note_help()
     with decode.queue(0, 500):

@@ -26,6 +26,7 @@ class Reservation:
 
     page_generation: int
     cached_blocks: int
+    is_started: bool = False  # it had nothing to load, so it is running already
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,10 +30,9 @@ class OwnCores:
 
 
 def time_limit(speed: Speed, cores: Cores, gap_target: float) -> TimeLimit:
-    # Another worker may wake during the step, and take its share of the cores. The only other one
-    # will not, since routers give prefill nothing while a decode worker beside it is helping.
-    expected = cores.busy_workers() + (cores.workers > 2)
-    return TimeLimit(speed.among(min(expected, cores.workers)), gap_target)
+    # No other worker is expected to wake during the step, since routers give a decode worker's
+    # neighbours nothing while it is helping with a prompt.
+    return TimeLimit(speed.among(cores.busy_workers()), gap_target)
 
 
 class Pacing:
