@@ -12,8 +12,8 @@ PLANNED_SHARE = 0.8
 PROMPT_SHARE = 0.25
 
 # By default, a gap may be as long as this many steps of a lone stream. Prompts then come in chunks
-# large enough that little of their time goes to reading the weights.
-_DEFAULT_GAP_STEPS = 16
+# large enough that a twentieth of their time goes to reading the weights.
+_DEFAULT_GAP_STEPS = 24
 # It is kept within these bounds, the upper of which is about a reader's pace, unless the worker is
 # so slow that fewer than `_LEAST_GAP_STEPS` would fit.
 _LEAST_GAP_SECONDS, _MOST_GAP_SECONDS = 0.05, 0.2

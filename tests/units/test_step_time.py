@@ -54,7 +54,7 @@ def test_longest_chunk_is_the_inverse_of_a_chunks_time(first, count):
     assert COSTS.longest_chunk(first, COSTS.of_chunk(first, count)) == pytest.approx(count)
 
 
-@pytest.mark.parametrize(("step", "gap"), [(0.001, 0.05), (0.01, 0.16), (0.02, 0.2), (0.5, 2)])
+@pytest.mark.parametrize(("step", "gap"), [(0.001, 0.05), (0.005, 0.12), (0.02, 0.2), (0.5, 2)])
 def test_default_gap_follows_the_workers_speed_within_bounds(step, gap):
     costs = StepTime(step, 0, 0, 0, 0)
     assert Speed(costs, costs).default_gap_target == pytest.approx(gap)
