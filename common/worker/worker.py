@@ -166,17 +166,17 @@ class Worker:
         on_reserved: Callable[[Reservation], Awaitable[None]] | None = None,
     ) -> tuple[Reservation, Pulled]:
         """Waits for pages, pulls what it lacks of the first `blocks` blocks, and starts the job."""
-        queried = job.reusable  # read now, since it grows once the job runs
-        end = min(blocks, queried) if handoff.store_address else 0
 
         async def pull(reservation: Reservation) -> Pulled:
             if on_reserved:
                 await on_reserved(reservation)
-            if wanted := range(reservation.cached_blocks, end):
+            wanted = range(reservation.cached_blocks, min(blocks, job.reusable))
+            if wanted and handoff.store_address:
                 return await self.transfers.pull(job, reservation.page_generation, handoff, wanted)
             return Pulled(wanted.start)
 
-        reservation, pulled = await self._start(job, handoff, pull, starts_with=end)
+        queried = job.reusable  # read now, since it grows once the job runs
+        reservation, pulled = await self._start(job, handoff, pull)
         self.service.counters["queried_blocks"] += queried
         self.service.counters["hit_blocks.pages"] += reservation.cached_blocks
         return reservation, pulled
@@ -202,21 +202,17 @@ class Worker:
         handoff: Handoff,
         pull: Callable[[Reservation], Awaitable[Pulled]],
         reservation: Reservation | None = None,
-        starts_with: int | None = None,
     ) -> tuple[Reservation, Pulled]:
         """Loads the job's pages and starts it. If it loses them meanwhile, this begins again."""
         async with AsyncExitStack() as claims:
             loads = [load for own in self.loaders if (load := own.begin(job, handoff, claims))]
-            job.starts_with = None if loads else starts_with
             while True:
                 event, reservation = reservation or await job.next_event(), None
                 assert isinstance(event, Reservation)
                 tracing.event("reserved", cached_blocks=event.cached_blocks)
                 pulled, generation = await pull(event), event.page_generation
                 kept_pages = all([await load(generation, pulled.end) for load in loads])
-                if event.is_started or (
-                    kept_pages and await self.engine.start(job, generation, pulled.end)
-                ):
+                if kept_pages and await self.engine.start(job, generation, pulled.end):
                     self.service.counters["pulled_blocks"] += pulled.end - event.cached_blocks
                     if pulled.shortfall == "checksum":
                         self.service.counters["checksum_failures"] += 1

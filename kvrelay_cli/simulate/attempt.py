@@ -26,7 +26,6 @@ class _Fill:
         self._claims.enter_context(worker.ledger.claim(requests=1))
         self.queued = self._claims.enter_context(worker.ledger.queue(start, len(tokens)))
         self.began = cluster.clock.now
-        self._sequence.starts_with = cluster.store.match(self._sequence.hashes)
         worker.add(self._sequence, Owner(self._pull, self._on_step))
 
     def _pull(self) -> None:
@@ -86,8 +85,6 @@ class Attempt:
         self._offer = ExitStack()  # open while the worker may take the fill over
         self._is_fill_decided = self._has_token = False
         self._next_return = 0.0
-        awaits_fill = self._is_worth_prefill(0) and not self._place.keeps_prompt
-        sequence.starts_with = len(hashes) if awaits_fill else stored
         self._worker.add(sequence, Owner(self._on_reserved, self._on_step))
 
     def _on_reserved(self) -> None:

@@ -89,7 +89,6 @@ class Worker:
         for command in commands:
             command()
         for sequence in self._scheduler.reserve():
-            self._scheduler.start_if_cached(sequence)
             if owner := self._owners.get(sequence):
                 self._clock.after(0, owner.on_reserved)
         self._report()

@@ -212,21 +212,6 @@ async def test_reply_is_unchanged_when_its_prompt_is_cached(llama, replies):
 
 
 @on_a_loop
-async def test_job_starts_without_its_owner_only_if_it_has_nothing_to_load(llama, replies):
-    async def reply_if_started(starts_with):
-        job = new_job(PROMPTS[5])
-        job.starts_with = starts_with
-        with engine.admit(job):
-            return (await job.next_event()).is_started and await samples_of(engine, job)
-
-    async with running(llama) as engine:
-        assert not await reply_if_started(None)
-        assert not await reply_if_started(2)
-        assert await reply_if_started(0) == replies[5]
-        assert await reply_if_started(2) == replies[5]  # its two blocks are now cached
-
-
-@on_a_loop
 async def test_twins_in_one_batch_share_work_and_get_the_same_reply(llama, replies):
     async with running(llama, step_tokens=100) as engine:
         twins = [new_job(PROMPTS[-1]) for _ in range(3)]

@@ -26,7 +26,6 @@ class Reservation:
 
     page_generation: int
     cached_blocks: int
-    is_started: bool = False  # it had nothing to load, so it is running already
 
 
 @dataclass(frozen=True, slots=True)

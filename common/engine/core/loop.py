@@ -82,8 +82,7 @@ class StepLoop:
         self._mailbox.run_commands()
         for sequence in self._scheduler.reserve():
             cached_blocks = sequence.computed // BLOCK_TOKENS
-            is_started = self._scheduler.start_if_cached(sequence)
-            self.emit(sequence, Reservation(sequence.page_generation, cached_blocks, is_started))
+            self.emit(sequence, Reservation(sequence.page_generation, cached_blocks))
 
     def _run(self, step: Step) -> list[Sample] | None:
         """Returns each sequence's samples in turn, or None if the step was given up."""

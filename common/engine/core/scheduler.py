@@ -118,15 +118,9 @@ class Scheduler:
         if sequence.state is not State.LOADING or sequence.page_generation != page_generation:
             return False
         self.advance(sequence, blocks * BLOCK_TOKENS - sequence.computed)
-        sequence.due, sequence.starts_with = self._clock + sequence.remaining, None
+        sequence.due = self._clock + sequence.remaining
         self._move(sequence, State.RUNNING)
         return True
-
-    def start_if_cached(self, sequence: Sequence) -> bool:
-        """Runs a reserved sequence that has nothing to load. Its owner would be a step later."""
-        blocks = sequence.computed // BLOCK_TOKENS
-        is_cached = sequence.starts_with is not None and sequence.starts_with <= blocks
-        return is_cached and self.start(sequence, sequence.page_generation, blocks)
 
     def plan(self) -> Plan:
         """Chooses the next step, within one budget of tokens and the streams' time limit.

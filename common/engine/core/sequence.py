@@ -27,8 +27,7 @@ class Sequence:
     """It belongs to the engine's thread.
 
     Its owner may set `abandoned` and `paused` at any time. Until the sequence is started, no step
-    has it, so its owner may also load its pages and `features`, set `starts_with`, and add to
-    `computed_here`.
+    has it, so its owner may also load its pages and `features`, and add to `computed_here`.
     """
 
     tokens: list[int]
@@ -47,8 +46,6 @@ class Sequence:
     state: State = State.WAITING
     arrival: int = 0  # its place in the order in which sequences were added
     due: int = 0  # the scheduler's clock when it would be done, if it had the engine to itself
-    # With this many blocks cached, its owner has nothing to load. None leaves the start to it.
-    starts_with: int | None = None
     paused: bool = False  # it is left out of steps, and keeps its pages
     abandoned: bool = False  # its owner has left, and its removal is on the way
     # Rises each time the sequence loses its pages. Another thread may use the pages while it
