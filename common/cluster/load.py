@@ -105,28 +105,28 @@ class Ledger:
         return self.streams > self.starting or self.other_streams > 0 or self.has_prompts
 
     def load(self, cached_blocks: int = 0) -> WorkerLoad:
-        requests = self.requests + self.other_requests
+        step_time, requests = self._step_time(), self.requests + self.other_requests
+        with_prompts = (other for other in self.neighbours if other.has_prompts)
         return WorkerLoad(
             cached_blocks * BLOCK_TOKENS,
             requests,
-            self._queued_seconds(),
+            self._queued_seconds(step_time),
             self.streams + self.other_streams,
             self.starting,
             self.mean_context,
             self.free_tokens if requests < self.most_requests else 0,
             self.fullness,
             self.pace,
-            self._step_time(),
+            step_time,
             bool(self.neighbours) and (self._is_helping or self._clock() < self._crowded_until),
-            sum(other._queued_seconds() for other in self.neighbours if other.has_prompts),
+            sum(other._queued_seconds(other._step_time()) for other in with_prompts),
         )
 
     def seconds_until_done(self, prompt: QueuedPrompt) -> float:
         ahead = sum(other.seconds for other in self._prompts if other.due <= prompt.due)
         return self._left_of(ahead, self._step_time())
 
-    def _queued_seconds(self) -> float:
-        step_time = self._step_time()
+    def _queued_seconds(self, step_time: StepTime) -> float:
         return self._left_of(self._seconds, step_time) + self.other_tokens * step_time.token
 
     def _step_time(self) -> StepTime:

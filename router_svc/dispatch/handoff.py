@@ -80,7 +80,7 @@ class Handoff:
             self._leader.on_held(message.stored_blocks)
         self.pull_blocks = self._expected_blocks = message.stored_blocks
         self._may_fill = self.is_worth_prefill(message.stored_blocks)
-        # A pull that waits for a fill costs the decode worker a step, even if none comes.
+        # A prompt that decode keeps needs no pull that waits for a fill, and so no seal.
         is_kept = self._placement.keeps_prompt and not self._has_new_tile(message.stored_blocks)
         if self._may_fill and not is_kept:
             self.pull_blocks = self._prompt_blocks
