@@ -183,7 +183,7 @@ class Cluster:
 class Launcher(ExitStack):
     """Starts processes, and ends them when it is closed."""
 
-    def __init__(self, folder, cache, model, ttft_target_ms=10**12):
+    def __init__(self, folder, cache, model, ttft_target_ms=3_600_000):
         super().__init__()
         self.folder, self.model = folder, model
         self._env = {"KVRELAY_CACHE_DIR": str(cache), "XDG_DATA_HOME": str(folder)}

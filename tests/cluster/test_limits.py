@@ -64,9 +64,17 @@ def test_request_that_finds_no_room_in_time_is_refused_as_overload(one_at_a_time
     one_at_a_time.assert_untroubled()
 
 
+@pytest.fixture(scope="module")
+def fixed_roles(module_launch):
+    """A decode worker has room for one long prompt. With adaptive roles, a status that still counts
+    the last one would send the next request whole to the prefill worker, and nothing would move."""
+    return module_launch.serve(roles="fixed")
+
+
 @ways
 @pytest.mark.parametrize("phase", ["prefill", "transfer"])
-def test_prefill_stops_when_its_client_leaves(cluster, waiting, phase):
+def test_prefill_stops_when_its_client_leaves(fixed_roles, waiting, phase):
+    cluster = fixed_roles
     computed, pulled = cluster.counters("prefill"), cluster.counters("store")["pulled_bytes"]
     reached = {
         "prefill": lambda: cluster.worker("prefill")["active_requests"],
@@ -76,6 +84,7 @@ def test_prefill_stops_when_its_client_leaves(cluster, waiting, phase):
         wait_for(reached[phase], phase)
     cluster.wait_until_idle()
     assert (cluster.counters("prefill") - computed)["computed_tokens"] < LONG_PROMPT // 2
+    cluster.assert_untroubled()
 
 
 @ways
