@@ -12,14 +12,15 @@ from common.machine.step_time import Work
 _TRIES = 5
 _ROWS = 6
 _CONTEXT = 2048
-# Steps that tell a step's costs apart: sequences, context, and tokens in each. The first three give
-# the time of a long prompt. One token on a long context cannot tell attention from reading the KV.
+# Steps that tell a step's costs apart: sequences, context, and tokens in each. The first four give
+# the times of a batch and of a long prompt. One token on a long context cannot tell attention from
+# reading the KV.
 _TRIALS = (
-    *((1, 0, 1), (1, 0, 16), (1, _CONTEXT, 32)),
-    *((1, _CONTEXT, 1), (8, 0, 1), (1, 0, 64), (1, 0, 256)),
+    *((1, 0, 1), (8, 0, 1), (1, 0, 16), (1, _CONTEXT, 32)),
+    *((1, _CONTEXT, 1), (1, 0, 64), (1, 0, 256)),
 )
 # No trial begins after this. A slow worker learns the rest from its first requests.
-_TRIAL_SECONDS = 0.4
+_TRIAL_SECONDS = 0.6
 
 
 def _step_seconds(decoder: Decoder, chunks: Sequence[ScheduledChunk]) -> float:

@@ -49,6 +49,32 @@ def test_stalled_step_hardly_moves_the_fit():
     assert worst_error(fit.solve(), COSTS) < 0.15
 
 
+def trials_slowed_by(slowdown, rng):
+    shapes = ([(0, 1)], [(0, 1)] * 8, [(0, 16)], [(2048, 32)])
+    works = [Work.of(chunks, len(chunks)) for chunks in shapes]
+    return [(work, slowdown * COSTS.seconds(work) * rng.uniform(0.95, 1.05)) for work in works]
+
+
+@pytest.mark.parametrize("slowdown", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(5))
+def test_worker_that_started_slowly_learns_from_prompts_alone_what_streams_cost(slowdown, seed):
+    rng = random.Random(seed)
+    fit = StepFit(trials_slowed_by(slowdown, rng))
+    for first in [*range(0, 2048, 256)] * 20:
+        work = Work.of([(first, 256)], 0)
+        fit.add(work, COSTS.seconds(work) * rng.uniform(0.95, 1.05))
+        learned = fit.solve()
+    for streams in (1, 16):
+        batch = streams, streams * 200
+        assert learned.of_streams(*batch) == pytest.approx(COSTS.of_streams(*batch), rel=0.3)
+
+
+def test_stall_in_the_first_step_of_a_trials_shape_is_bounded():
+    fit, work = StepFit(trials_slowed_by(1, random.Random(0))), Work.of([(0, 1)], 1)
+    fit.add(work, 600.0)
+    assert fit.solve().seconds(work) < 3 * COSTS.seconds(work)
+
+
 @pytest.mark.parametrize(("first", "count"), [(0, 1), (0, 256), (5000, 40)])
 def test_longest_chunk_is_the_inverse_of_a_chunks_time(first, count):
     assert COSTS.longest_chunk(first, COSTS.of_chunk(first, count)) == pytest.approx(count)

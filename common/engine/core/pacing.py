@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
 from common.engine.core.scheduler import TimeLimit
@@ -40,16 +40,13 @@ class Pacing:
 
     def __init__(
         self,
-        trials: Iterable[tuple[Work, float]] = (),
+        trials: Collection[tuple[Work, float]] = (),
         gap_target: float | None = math.inf,
         cores: Cores | None = None,
     ) -> None:
         """`trials` are steps that were timed at start. A `gap_target` of None is the default."""
         self._gap_target, self._cores = gap_target, cores or OwnCores()
-        self._alone, self._shared = StepFit(), StepFit()
-        for work, seconds in trials:
-            self._alone.add(work, seconds)
-            self._shared.add(work, seconds)
+        self._alone, self._shared = StepFit(trials), StepFit(trials)
         self._refit()
         self.step_seconds = math.inf  # of the last step
         self.last_gap = 0.0  # the time of the last step that had a stream
