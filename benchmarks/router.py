@@ -36,7 +36,7 @@ save_tiny_llama(sys.argv[1])
 """
 _PACED_KVRELAY = """
 import runpy, sys, time
-from common.engine.runner.decoder import Decoder
+from common.worker.loading import Decoder  # every release has it here
 seconds, sample = float(sys.argv.pop(1)) / 1000, Decoder.sample
 Decoder.sample = lambda *arguments: (time.sleep(seconds), sample(*arguments))[1]
 runpy.run_module("kvrelay_cli", run_name="__main__")

@@ -4,8 +4,8 @@ Each argument starts a cluster of the default model: `shm`, `grpc`, `mooncake`, 
 another version's `kvrelay`. The clusters take turns to serve cold prompts through prefill.
 
 A figure is the median CPU time of every thread of every service during one request, except the two
-threads that run the model, and less what an idle cluster uses in as long. The figure for one block
-is what a request costs however little it moves. Linux only.
+threads that run the model, and less what they use when idle for as long just after it. The figure
+for one block is what a request costs however little it moves. Linux only.
 """
 
 import argparse
@@ -26,7 +26,6 @@ _FLAGS = (
     *("--kv-cache-memory=256MiB", "--store-memory=256MiB"),
 )
 _SETTLE_SECONDS = 0.05  # for the calls that end after the reply
-_IDLE_SECONDS = 2.0
 
 
 def _process_seconds(pid: int) -> float:
@@ -42,11 +41,6 @@ class Meter:
         self._client, self._transport = client, transport
         self._pids = {worker["role"]: worker["pid"] for worker in client.status()["workers"]}
         self._engines = self._find_engines()
-        before = self._used()
-        time.sleep(_IDLE_SECONDS)
-        self._idle = {
-            role: (now - before[role]) / _IDLE_SECONDS for role, now in self._used().items()
-        }
 
     def _find_engines(self) -> dict[str, Path]:
         """In each worker, the thread that is busiest during a reply."""
@@ -70,8 +64,11 @@ class Meter:
         before, began = self._used(), time.monotonic()
         first_token_seconds(self._client, random_prompt(tokens + 1))
         time.sleep(_SETTLE_SECONDS)
-        after, seconds = self._used(), time.monotonic() - began
-        return {role: after[role] - before[role] - self._idle[role] * seconds for role in _ROLES}
+        after = self._used()
+        # Idling for that long can cost more than the transfer, and its cost drifts.
+        time.sleep(time.monotonic() - began)
+        later = self._used()
+        return {role: (after[role] - before[role]) - (later[role] - after[role]) for role in _ROLES}
 
     def check_transport(self) -> None:
         (store,) = [own for own in self._client.status()["workers"] if own["role"] == "store"]
