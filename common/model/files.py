@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common.machine.errors import StartupError
+from common.model.tokenizer_files import read_tokenizer
 
 # transformers loads the first of these that a folder has.
 CHECKPOINTS = (
@@ -84,13 +85,11 @@ class ModelFiles:
         yield self.folder
 
     def load_tokenizer(self) -> Any:
-        from transformers import AutoTokenizer
-
         if self.tokenizer:
             return self.tokenizer.load_tokenizer()
         try:
             with self._tokenizer_folder() as folder:
-                tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                tokenizer = read_tokenizer(folder)
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             raise StartupError(f"cannot load the tokenizer in {self.location}: {reason}") from None

@@ -4,12 +4,14 @@ huggingface_hub is imported late, because that takes a third of a second and a l
 need it.
 """
 
+import glob
 import hashlib
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from filelock import FileLock
 
 from common.machine.errors import StartupError
 from common.machine.folders import replacing
+from common.model.tokenizer_files import TEMPLATES_FOLDER
 
 COMMIT = re.compile(r"[0-9a-f]{40}")
 _CHUNK_BYTES = 1 << 20
@@ -105,7 +108,27 @@ def _current_commit(model: str, revision: str | None) -> str | None:
 def download(
     model: str, revision: str | None, patterns: list[str], *, nested: bool = False
 ) -> Path:
-    """Returns the snapshot's folder. Unless `nested`, patterns match nothing in subfolders."""
+    """Returns the snapshot's folder.
+
+    Unless `nested`, a wildcard matches nothing in a subfolder, other than that of chat templates.
+    """
+    snapshot = _download(model, revision, patterns, None if nested else ["*/*"])
+    in_subfolders = [
+        glob.escape(path)
+        for path in (() if nested else file_sizes(model, snapshot))
+        if "/" in path and _is_wanted(path, patterns) and not (snapshot / path).exists()
+    ]
+    return _download(model, snapshot.name, in_subfolders, None) if in_subfolders else snapshot
+
+
+def _is_wanted(path: str, patterns: list[str]) -> bool:
+    is_template = path.startswith(f"{TEMPLATES_FOLDER}/")
+    return path in patterns or (is_template and any(fnmatch(path, each) for each in patterns))
+
+
+def _download(
+    model: str, revision: str | None, patterns: list[str], ignored: list[str] | None
+) -> Path:
     from huggingface_hub import snapshot_download
 
     logging.getLogger(snapshot_download.__module__).addFilter(_matched_something)
@@ -115,7 +138,7 @@ def download(
                 model,
                 revision=_current_commit(model, revision),
                 allow_patterns=patterns,
-                ignore_patterns=None if nested else ["*/*"],
+                ignore_patterns=ignored,
                 tqdm_class=_bars_only_for_downloads(),
             )
         )

@@ -8,6 +8,7 @@ from common.machine.errors import StartupError
 from common.model.files import ModelFiles
 from common.model.generation import configured_end_tokens, generation_config
 from common.model.spec import ModelSpec
+from common.model.tokenizer_files import TEMPLATES_FOLDER
 
 
 def _digest(value: object) -> str:
@@ -26,8 +27,9 @@ def _vocabulary(tokenizer: dict[str, Any], vocab_size: int) -> list[tuple[int, s
 
 
 def _chat_template(files: ModelFiles) -> object:
-    if template := files.read("chat_template.jinja"):
-        return template.decode(errors="replace").replace("\r\n", "\n")
+    names = ("chat_template.jinja", f"{TEMPLATES_FOLDER}/tool_use.jinja")
+    if templates := b"".join(files.read(name) or b"" for name in names):
+        return templates.decode(errors="replace").replace("\r\n", "\n")
     configs = ("tokenizer_config.json", "chat_template.json")
     found = (files.json(name, required=False).get("chat_template") for name in configs)
     return next(filter(None, found), None)

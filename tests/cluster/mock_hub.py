@@ -19,10 +19,10 @@ COMMIT = "c0ffee" + "0" * 34
 def mock_hub(folder, host=HOST, *, sent=None, ranges=True, reported=COMMIT):
     """Serves `folder` as test/open, and as test/gated without access. Yields its URL.
 
-    Of the files in subfolders, it serves only GGUF. `sent` is a Counter of each file's bytes sent.
+    It serves subfolders one level deep. `sent` is a Counter of each file's bytes sent.
     `reported` is the commit that the model info names.
     """
-    paths = (path for path in (*folder.iterdir(), *folder.glob("*/*.gguf")) if path.is_file())
+    paths = (path for path in (*folder.iterdir(), *folder.glob("*/*")) if path.is_file())
     files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
     etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
 
