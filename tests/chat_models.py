@@ -19,7 +19,7 @@ _CALLS = {
     "mistral": "[TOOL_CALLS] [{{ f | tojson }}]",
     "mistral-by-name": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
     "granite": "{# <|start_of_role|> #}<|tool_call|>[{{ f | tojson }}]",
-    "xml": "<tool_call><function={{ f.name }}></function></tool_call>",
+    "unknown": "<invocation of={{ f.name }} with={{ f.arguments | tojson }}>",
 }
 TEMPLATES = {name: _TURNS.replace("CALL{", call + "{") for name, call in _CALLS.items()}
 # It reasons only if `thinking` is "open", where the prompt begins it, or "may".

@@ -255,6 +255,9 @@ class RouterSettings:
     peers: Annotated[
         str, Flag("Comma-separated HOST:PORT of workers and stores, besides those in Redis.")
     ] = ""
+    chat_template: Annotated[
+        str | None, Flag("A Jinja file to use instead of the model's chat template.")
+    ] = None
     min_prefill_tokens: Annotated[
         int | None, Flag("Skip prefill below this many uncached tokens. Default: by load.", min=1)
     ] = None
@@ -296,7 +299,7 @@ class RouterSettings:
     wait_for_peers: Annotated[bool, Flag("Be ready only once all are.", hidden=True)] = False
 
     def __post_init__(self) -> None:
-        _refuse_blank(self, "api_key", "api_keys_file", "ssl_certfile")
+        _refuse_blank(self, "api_key", "api_keys_file", "ssl_certfile", "chat_template")
 
     @property
     def has_keys(self) -> bool:

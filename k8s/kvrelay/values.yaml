@@ -15,6 +15,8 @@ model:
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
   # A hub id, or the absolute path of a folder, whose tokenizer and chat template to use instead.
   tokenizer: ""
+  # The absolute path of a Jinja file in one of extraVolumes, to use instead of the chat template.
+  chatTemplate: ""
   # q8_0 or q4_0, to quantise a float checkpoint's weights at load.
   quantization: ""
   # A Secret whose `token` opens a gated or private model.

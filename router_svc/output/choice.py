@@ -37,18 +37,16 @@ class Choice:
     """Its state follows from the request and the tokens so far, so any router can resume it."""
 
     def __init__(self, request: ResolvedRequest, vocabulary: Vocabulary) -> None:
-        sampling, markers = request.sampling, request.reply_format.markers
+        sampling, form = request.sampling, request.reply_format
         self.token_count = 0
         self._ending: pb.GenerateResponse | None = None
         self._vocabulary, self._index = vocabulary, request.choice
         self._min_tokens = sampling.min_tokens
         self._with_logprobs = sampling.HasField("logprobs")
         self._text = ReplyText(sampling.stop)
-        self._parser = (
-            ReplyParser(request.reply_format, partial(_call_id, request)) if markers else None
-        )
+        self._parser = None if form.is_plain else ReplyParser(form, partial(_call_id, request))
         self._hidden_tokens = vocabulary.special_tokens
-        if markers:  # the parser must see these, even where they are special tokens
+        if markers := form.markers:  # the parser must see these, even where they are special tokens
             self._hidden_tokens -= {vocabulary.added_token(marker) for marker in markers}
         for earlier in request.so_far:
             if self.message(Token(id=earlier)).finish_reason:

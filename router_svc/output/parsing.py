@@ -4,134 +4,33 @@ The parser is a generator that waits whenever it needs more text, so the parts a
 the text was cut. What turns out not to be a call of a known tool is part of the answer.
 """
 
-import json
-import re
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from typing import TypeVar
+from collections.abc import Callable
 
 from kvrelay.v1.inference_pb2 import GenerateResponse
-from router_svc.output.reply_text import possible_start
+from router_svc.output.arguments import arguments_are_next, read_arguments
+from router_svc.output.channels import read_body, read_header
+from router_svc.output.scanning import SPACE, Scanner, Waiting
 from router_svc.preprocess.chat.formats import CallFormat, Thinking
 from router_svc.preprocess.chat.prompt import ReplyFormat
 
-T = TypeVar("T")
-Waiting = Generator[None, None, T]  # yields whenever it needs more text, and returns a T
-Sink = Callable[[str], object]
-
-_SPACE = " \t\r\n"
 _ARGUMENTS_KEYS = ("arguments", "parameters")
 _OTHER_KEYS = ("id", "type")
-_WORD = re.compile(r"[\w.:+-]*")
-
-
-class _Input:
-    """Text that has arrived and has not been read."""
-
-    def __init__(self) -> None:
-        self.text, self.has_ended = "", False
-        self.tentative: list[str] = []  # read, but answer text if it proves to be no call
-
-    def take(self, count: int) -> str:
-        taken, self.text = self.text[:count], self.text[count:]
-        self.tentative.append(taken)
-        return taken
-
-    def unread(self) -> None:
-        """Puts the tentative text back, to be read again."""
-        self.text = "".join(self.tentative) + self.text
-        self.tentative.clear()
-
-    def starts_with(self, literal: str) -> Waiting[bool]:
-        while len(self.text) < len(literal) and literal.startswith(self.text):
-            if self.has_ended:
-                return False
-            yield
-        return self.text.startswith(literal)
-
-    def skip(self, characters: str) -> Waiting[None]:
-        while True:
-            self.take(len(self.text) - len(self.text.lstrip(characters)))
-            if self.text or self.has_ended:
-                return
-            yield
-
-    def accept(self, literal: str) -> Waiting[bool]:
-        """Reads any whitespace, and then the literal. False if the literal is not next."""
-        yield from self.skip(_SPACE)
-        return (yield from self.starts_with(literal)) and bool(self.take(len(literal)))
-
-    def word(self) -> Waiting[str]:
-        while (match := _WORD.match(self.text)) and match[0] == self.text and not self.has_ended:
-            yield
-        return self.take(match.end() if match else 0)
-
-    def until(self, marker: str, sink: Sink) -> Waiting[bool]:
-        """Sends `sink` the text before the marker, without trailing space. False if none comes."""
-        while (end := self.text.find(marker)) < 0:
-            if self.has_ended:
-                sink(self.take(len(self.text)))
-                return False
-            certain = len(self.text[: possible_start(self.text, marker)].rstrip(_SPACE))
-            sink(self.text[:certain])
-            self.text = self.text[certain:]
-            yield
-        before = self.text[:end].rstrip(_SPACE)
-        sink(before)
-        self.text, self.tentative = self.text[len(before) :], []
-        self.take(end - len(before) + len(marker))
-        return True
-
-    def value(self, sink: Sink) -> Waiting[bool]:
-        """Sends `sink` one JSON value, found by brackets and quotes. False if it is cut short."""
-        yield from self.skip(_SPACE)
-        if not self.text.startswith(("{", "[", '"')):
-            sink(word := (yield from self.word()))
-            return bool(word)
-        depth, quoted, escaped = 0, False, False
-        while True:
-            for count, character in enumerate(self.text, 1):
-                if quoted:
-                    quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-                else:
-                    quoted = character == '"'
-                    depth += (character in "{[") - (character in "}]")
-                if depth == 0 and not quoted:
-                    sink(self.take(count))
-                    return True
-            sink(self.take(len(self.text)))
-            if self.has_ended:
-                return False
-            yield
-
-    def whole_value(self) -> Waiting[str]:
-        """One JSON value's text, or "" if it is cut short."""
-        pieces: list[str] = []
-        return "".join(pieces) if (yield from self.value(pieces.append)) else ""
-
-    def string(self) -> Waiting[str | None]:
-        yield from self.skip(_SPACE)
-        return _unquoted((yield from self.whole_value())) if self.text.startswith('"') else None
-
-
-def _unquoted(text: str) -> str | None:
-    with suppress(ValueError):  # bad JSON, or half a surrogate pair that cannot be encoded
-        return str(json.loads(text, strict=False)).encode().decode()
-    return None
 
 
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, call_id: Callable[[int], str]) -> None:
         self.calls = self.whole_calls = 0
         self._reply_format, self._call_id = reply_format, call_id
-        self._names = {tool.name for tool in reply_format.use.callable}
-        self._input, self._out = _Input(), GenerateResponse()
+        self._schemas = {tool.name: tool.parameters or {} for tool in reply_format.use.callable}
+        self._awaits_results = False
+        self._input, self._out = Scanner(), GenerateResponse()
         self._reading = self._read()
 
     @property
     def is_done(self) -> bool:
-        """Whether the reply may have only one call, and has finished it."""
-        return self.whole_calls > 0 and not self._reply_format.use.is_parallel
+        """Whether the reply has finished the last call that it may have."""
+        is_last = self._awaits_results or not self._reply_format.use.is_parallel
+        return self.whole_calls > 0 and is_last
 
     def add(self, text: str, response: GenerateResponse, *, last: bool) -> None:
         """Puts the parts that are now certain in `response`."""
@@ -158,24 +57,45 @@ class ReplyParser:
         self.calls += 1
 
     def _read(self) -> Waiting[None]:
-        if thinking := self._reply_format.thinking:
+        if self._reply_format.has_channels:
+            yield from self._read_messages()
+        elif thinking := self._reply_format.thinking:
             yield from self._read_reasoning(thinking)
-        if call_format := self._reply_format.calls:
+        if (call_format := self._reply_format.calls) and not self._reply_format.has_channels:
             yield from self._read_calls_and_answer(call_format)
-            return
-        while True:
+        while not self.is_done:
             self._emit_text(self._input.text)
             self._input.text = ""
             yield
+
+    def _read_messages(self) -> Waiting[None]:
+        """Reads gpt-oss's messages, up to a call or to text that is in no message."""
+        source, begun = self._input, set[bool]()
+        while header := (yield from read_header(source)):
+            if header.function in self._schemas:
+                self._begin_call(header.function)
+                if (yield from source.value(self._emit_arguments)):
+                    self.whole_calls, self._awaits_results = 1, True
+                return
+            emit = self._emit_reasoning if header.is_reasoning else self._emit_text
+            emit("\n" if header.is_reasoning in begun else "")
+            begun.add(header.is_reasoning)
+            yield from read_body(source, emit)
 
     def _read_reasoning(self, thinking: Thinking) -> Waiting[None]:
         source = self._input
         if not thinking.is_open and not (yield from source.accept(thinking.opener)):
             return source.unread()
-        yield from source.skip(_SPACE)
+        yield from source.skip(SPACE)
         yield from source.until(thinking.closer, self._emit_reasoning)
-        yield from source.skip("\n")
+        yield from source.skip(thinking.gap)
         source.tentative.clear()
+        if thinking.around_answer:
+            opener, closer = thinking.around_answer
+            if not (yield from source.accept(opener)):
+                return source.unread()
+            yield from source.until(closer, self._emit_text)
+            source.tentative.clear()
 
     def _read_calls_and_answer(self, call_format: CallFormat) -> Waiting[None]:
         source = self._input
@@ -188,38 +108,43 @@ class ReplyParser:
     def _read_calls(self, call_format: CallFormat) -> Waiting[bool]:
         """Reads the calls that follow one opener. False if there were none."""
         source, before = self._input, self.calls
-        if call_format.is_list:
-            yield from source.accept("[")
-        read = self._read_named_call if call_format.before_arguments else self._read_object
+        yield from source.accept_all(call_format.start)
+        read = self._read_object if call_format.is_object else self._read_named_call
         while (yield from read(call_format)):
             self.whole_calls += 1
             source.tentative.clear()
-            if self.is_done:
-                return True
-            if not ((yield from source.accept(",")) or (yield from source.accept(";"))):
-                if closer := "]" if call_format.is_list else call_format.closer:
-                    yield from source.accept(closer)
-                yield from source.skip(_SPACE)
+            if self.is_done or not (yield from self._may_have_another_call(call_format)):
                 return True
         if self.calls > before and self.calls == self.whole_calls:
-            self._emit_text(
-                "".join(source.tentative)
-            )  # what followed the last call was not another
+            self._emit_text("".join(source.tentative))  # what followed the last call was no other
         return self.calls > before
+
+    def _may_have_another_call(self, call_format: CallFormat) -> Waiting[bool]:
+        """Reads what follows a call. False if another call would need an opener."""
+        source = self._input
+        if (yield from source.accept(",")) or (yield from source.accept(";")):
+            return True
+        has_ended = yield from source.accept_all(call_format.end)
+        yield from source.skip(SPACE)
+        if call_format.handover:
+            self._awaits_results = yield from source.accept(call_format.handover)
+        source.tentative.clear()
+        return not (has_ended or call_format.reopens or call_format.between.strip())
 
     def _read_named_call(self, call_format: CallFormat) -> Waiting[bool]:
         source = self._input
-        yield from source.skip(_SPACE)
-        if (name := (yield from source.word())) not in self._names:
+        if not (yield from source.accept_all(call_format.before_name)):
             return False
-        if (yield from source.accept(call_format.before_id)):
+        yield from source.skip(SPACE)
+        if (name := (yield from source.word())) not in self._schemas:
+            return False
+        if call_format.before_id and (yield from source.accept(call_format.before_id)):
             yield from source.word()
-        yield from source.accept(call_format.before_arguments)
-        yield from source.skip(_SPACE)
-        if not source.text.startswith("{"):
+        if not (yield from arguments_are_next(source, call_format)):
             return False
         self._begin_call(name)
-        return (yield from source.value(self._emit_arguments))
+        schema = self._schemas[name]
+        return (yield from read_arguments(source, call_format, schema, self._emit_arguments))
 
     def _read_object(self, call_format: CallFormat) -> Waiting[bool]:
         """Reads a call that is a JSON object. Its arguments stream if its name came first."""
@@ -233,11 +158,11 @@ class ReplyParser:
                 return begun  # models sometimes leave out the last brace
             if not begun and key not in ("name", *_ARGUMENTS_KEYS, *_OTHER_KEYS):
                 return False
-            yield from source.skip(_SPACE)
+            yield from source.skip(SPACE)
             if begun or key in _OTHER_KEYS:
                 yield from source.whole_value()
             elif key == "name":
-                if (name := (yield from source.string())) not in self._names:
+                if (name := (yield from source.string())) not in self._schemas:
                     return False
             elif source.text.startswith('"'):
                 arguments = (yield from source.string()) or ""

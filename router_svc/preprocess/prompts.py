@@ -75,8 +75,8 @@ async def _read_prompt(
             wire, size, model, keep_last, now or datetime.now()
         )
     else:
-        for field in ("tools", "chat_template_kwargs"):
-            require(not getattr(wire, field), field, "can only be used with messages")
+        for field in ("tools", "chat_template_kwargs", "reasoning_effort"):
+            require(not getattr(wire, field, None), field, "can only be used with messages")
         read_tool_use(wire)  # refuses a tool_choice that needs tools
     # Nested messages are walked only here, where their lists are known to be short.
     await offload_if_large(size, partial(refuse_unknown_fields, wire, nested=True))

@@ -14,6 +14,7 @@ from common.model.text import text_digests
 from kvrelay import NotFoundError, UnavailableError
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 from kvrelay.v1.inference_pb2 import Sampling
+from router_svc.preprocess.chat.template_file import read_template
 from router_svc.preprocess.images import ImageReader
 from router_svc.preprocess.sampling_defaults import sampling_defaults
 from router_svc.preprocess.vocabulary import Vocabulary
@@ -92,7 +93,7 @@ def load_served_model(settings: ModelSettings, router: RouterSettings) -> Served
             "tokenizer_config.json from the model that it was made from, or name that model with "
             "--tokenizer"
         )
-    vocabulary = Vocabulary(files)
+    vocabulary = Vocabulary(files, read_template(router.chat_template))
     ends = {*configured_end_tokens(files), vocabulary.eos_token_id}
     end_tokens = sorted(end for end in ends if end is not None and 0 <= end < spec.vocab_size)
     defaults = sampling_defaults(generation_config(files))

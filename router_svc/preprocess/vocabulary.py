@@ -35,9 +35,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 class Vocabulary:
-    def __init__(self, files: ModelFiles) -> None:
+    def __init__(self, files: ModelFiles, chat_template: str | None = None) -> None:
+        """`chat_template` replaces every template that the model has."""
         self._tokenizer = files.load_tokenizer()
         self._backend = self._tokenizer.backend_tokenizer
+        self._tokenizer.chat_template = chat_template or self._tokenizer.chat_template
         if not self._tokenizer.chat_template:  # transformers 4 saved a processor's in its own file
             legacy = files.text_files.json("chat_template.json", required=False)
             self._tokenizer.chat_template = legacy.get("chat_template")
@@ -48,9 +50,8 @@ class Vocabulary:
         self.special_tokens = frozenset(id_ for id_, token in self._added.items() if token.special)
         arguments = inspect.signature(self._tokenizer.apply_chat_template).parameters
         special = self._tokenizer.SPECIAL_TOKENS_ATTRIBUTES
-        self.reserved_variables = frozenset(
-            [*arguments, *special, *self._tokenizer.special_tokens_map, *_TEMPLATE_NAMES]
-        )
+        reserved = [*arguments, *special, *self._tokenizer.special_tokens_map, *_TEMPLATE_NAMES]
+        self.reserved_variables = frozenset(reserved) - {"documents"}
         byte_level = "ByteLevel" in repr(self._backend.decoder)
         self._alphabet = _byte_level_alphabet() if byte_level else {}
         self.eos_token_id: int | None = self._tokenizer.eos_token_id

@@ -31,6 +31,7 @@ class GenerateOptions(_PromptOptions, total=False):
 
     logprobs: int | None
     n: int | None
+    reasoning_effort: str | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None

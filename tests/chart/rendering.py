@@ -36,7 +36,13 @@ VARIANTS = {
     "external-redis": {"redis": {"externalSecret": "redis", "prefix": "blue"}},
     "colocated": {"prefill": {"replicas": 0}, "store": {"replicas": 0}},
     "own-secrets": OWN_SECRETS,
-    "quantized": {"model": {"tokenizer": "org/original", "quantization": "q4_0"}},
+    "quantized": {
+        "model": {
+            "tokenizer": "org/original",
+            "quantization": "q4_0",
+            "chatTemplate": "/templates/chat.jinja",
+        }
+    },
 }
 
 

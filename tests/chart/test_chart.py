@@ -80,6 +80,13 @@ def test_every_service_gets_the_redis_prefix():
         assert {variables(pod).get("KVRELAY_REDIS_PREFIX") for pod in pods} == {prefix}
 
 
+def test_only_routers_get_the_chat_template():
+    for variant, expected in (("default", None), ("quantized", "/templates/chat.jinja")):
+        for pod in services_of(rendered(variant)).values():
+            is_router = container_of(pod)["args"] == ["router"]
+            assert variables(pod).get("KVRELAY_CHAT_TEMPLATE") == (expected if is_router else None)
+
+
 def test_every_service_with_a_model_gets_the_tokenizer_and_the_quantization():
     for variant, expected in (("default", (None, None)), ("quantized", ("org/original", "q4_0"))):
         for pod in services_of(rendered(variant)).values():

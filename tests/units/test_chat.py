@@ -132,8 +132,8 @@ def test_template_that_ignores_tools_gets_them_as_text(models):
 
 def test_calls_that_could_not_be_read_must_be_required(models):
     with refused("tool_choice", "cannot read"):
-        models("xml").resolve(tools=[CLOCK])
-    assert models("xml").resolve(tools=[CLOCK], tool_choice="required").grammar
+        models("unknown").resolve(tools=[CLOCK])
+    assert models("unknown").resolve(tools=[CLOCK], tool_choice="required").grammar
 
 
 @pytest.mark.parametrize(

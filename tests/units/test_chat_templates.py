@@ -25,7 +25,8 @@ ALTERNATING = (
     "{{ raise_exception('roles must alternate') }}{% endif %}{% endfor %}" + CHAT_TEMPLATE
 )
 ONLY_OBJECTS = TEMPLATES["hermes"].replace(
-    "{{ f | tojson }}", "{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}{% endfor %})"
+    "{{ f | tojson }}",
+    "{{ f.name }}({% for k, v in f.arguments | items %}{{ k }}={{ v }}{% endfor %})",
 )
 ONE_CALL_A_TURN = (
     "{% for m in messages if m.tool_calls is defined and m.tool_calls | length > 1 %}"
@@ -63,7 +64,7 @@ def test_any_arguments_that_a_model_wrote_are_taken_back(model):
     for text in ("null", "", None):
         assert '"arguments": {}' in hermes.prompt(exchange(text), tools=[CLOCK])
     prompt = model(ONLY_OBJECTS).prompt(exchange('{"zone', '{"zone": 1}'), tools=[CLOCK])
-    assert re.findall(r"get_time\((\w*)\)", prompt) == ["", "zone"]
+    assert re.findall(r"get_time\((.*?)\)", prompt) == ['arguments={"zone', "zone=1"]
 
 
 def test_several_calls_are_taken_back_by_a_template_that_wants_one_a_turn(model):

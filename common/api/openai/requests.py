@@ -124,7 +124,6 @@ class Body(_Strict):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: int | None = None
-    reasoning_effort: Literal["none"] | None = None
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
@@ -233,6 +232,7 @@ class CompletionBody(Body):
     prompt: str | list[Any]
     max_tokens: int | None = 16
     logprobs: int | None = None
+    reasoning_effort: Literal["none"] | None = None
     echo: bool | None = None
 
     @field_validator("logprobs", mode="before")
@@ -270,7 +270,7 @@ class CompletionBody(Body):
 class ChatBody(Body):
     copied: ClassVar[tuple[str, ...]] = (
         *Body.copied,
-        *("messages", "tools", "tool_choice", "parallel_tool_calls"),
+        *("messages", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
     )
 
     messages: list[Any]
@@ -280,6 +280,8 @@ class ChatBody(Body):
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "high", "xhigh"] | None = None
+    documents: list[Any] | None = None
 
     def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
         if not self.messages:
@@ -287,8 +289,8 @@ class ChatBody(Body):
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         variables = self.chat_template_kwargs or {}
-        if self.reasoning_effort:
-            variables = {"reasoning_effort": "none", "enable_thinking": False} | variables
+        if self.documents:
+            variables = {"documents": self.documents} | variables
         return self._request(
             _LONG_OPTIONS * omit_long_options,
             chat_template_kwargs=variables,

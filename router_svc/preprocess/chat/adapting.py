@@ -1,32 +1,33 @@
-"""Finds out what a chat template would leave out or refuse, and writes that into the turns."""
+"""Finds out which parts of any chat a template has no place for, and writes those as text."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kvrelay import InvalidRequestError
-from router_svc.preprocess.chat.formats import HERMES, CallFormat
+from router_svc.preprocess.chat.call_text import as_json, calls_text, tools_guide
+from router_svc.preprocess.chat.families import Family
+from router_svc.preprocess.chat.formats import HERMES, CallFormat, Thinking
 from router_svc.preprocess.chat.tools import Tool
 
 Turn = dict[str, Any]
 Render = Callable[[list[Turn], Sequence[Tool]], str]
 
-_TOOLS_PREAMBLE = "You can call these functions:"
-_TOOLS_INSTRUCTION = "To call one, write:"
-
 
 @dataclass(frozen=True)
 class TemplateSupport:
-    """Which parts of a chat a template puts in the prompt."""
+    """Which parts of a chat a template puts in the prompt, and what stands in for the others."""
 
+    call_format: CallFormat | None
     system: bool
-    tools: bool
-    calls: bool  # an assistant's earlier tool calls
-    results: bool  # turns with the role `tool`
+    tools: bool = False
+    tools_key: str = ""  # failing that, the key of a system turn that it takes them from
+    calls: bool = False  # an assistant's earlier tool calls
+    result_role: str = ""  # the role under which it takes a tool's result, if it does
+    thinking: Thinking | None = None  # how to write earlier reasoning into a turn's text, if at all
 
 
-def probe_template(render: Render) -> TemplateSupport:
+def probe_template(render: Render, family: Family, thinking: Thinking | None) -> TemplateSupport:
     """Renders sample chats. Reading would not do: many templates mention tools but ignore them."""
 
     def shows(word: str, turns: list[Turn], tools: Sequence[Tool] = ()) -> bool:
@@ -40,50 +41,76 @@ def probe_template(render: Render) -> TemplateSupport:
     tools, call_id = [Tool("probe_tool", "A tool.", schema, False)], "abcdefghi"
     function = {"name": "probe_call", "arguments": {"text": "a"}}
     call = {"id": call_id, "type": "function", "function": function}
-    question = {"role": "user", "content": "Hi"}
-    exchange: list[Turn] = [
-        question,
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "probe_result", "tool_call_id": call_id},
-    ]
-    system = shows("probe_system", [{"role": "system", "content": "probe_system"}, question])
-    if not shows("probe_tool", [question], tools):
-        return TemplateSupport(system, tools=False, calls=False, results=False)
-    calls, results = (shows(word, exchange, tools) for word in ("probe_call", "probe_result"))
-    return TemplateSupport(system, True, calls, results)
+    question, answer = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hi"}
+    system = {"role": "system", "content": "probe_system"}
 
+    has_system = shows("probe_system", [system, question])
+    reasoned = [question, answer | reasoning_fields("probe_thought"), question]
+    if not (thinking and thinking.stays_in_chat) or shows("probe_thought", reasoned):
+        thinking = None
+    has_tools, key = shows("probe_tool", [question], tools), family.tools_key
+    if has_tools or not shows("probe_tool", [system | {key: "probe_tool"}, question]):
+        key = ""
+    if not (has_tools or key or family.needs_calls_as_text):
+        return TemplateSupport(HERMES, has_system, thinking=thinking)
 
-def adapt(
-    turns: list[Turn], tools: Sequence[Tool], support: TemplateSupport, call_format: CallFormat
-) -> list[Turn]:
-    """The turns, with whatever the template does not support written out as plain text."""
-    if not support.calls:
-        turns = [_with_calls_as_text(turn, call_format) for turn in turns]
-    elif call_format.is_bare:
-        turns = list(_one_call_per_turn(turns))
-    if not support.results:
-        turns = _with_results_as_text(turns)
-    return _with_tools_as_text(turns, tools, support) if tools and not support.tools else turns
+    def exchange(turn: Turn, role: str) -> list[Turn]:
+        return [question, turn, {"role": role, "content": "probe_result", "tool_call_id": call_id}]
 
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _calls_text(functions: list[dict[str, Any]], call_format: CallFormat) -> str:
-    if call_format.is_list:
-        return call_format.opener + _json(functions)
-    return "\n".join(
-        f"{HERMES.opener}\n{_json(function)}\n{HERMES.closer}" for function in functions
+    tools = tools if has_tools else []
+    calling: Turn = {"role": "assistant", "content": "", "tool_calls": [call]}
+    has_calls = not family.needs_calls_as_text and shows(
+        "probe_call", exchange(calling, "tool"), tools
+    )
+    before = calling if has_calls or not family.calls else answer
+    roles = (
+        role
+        for role in (family.result_role, "tool")
+        if shows("probe_result", exchange(before, role), tools)
+    )
+    return TemplateSupport(
+        family.calls, has_system, has_tools, key, has_calls, next(roles, ""), thinking
     )
 
 
-def _with_calls_as_text(turn: Turn, call_format: CallFormat) -> Turn:
-    if "tool_calls" not in turn:
+def reasoning_fields(reasoning: str) -> Turn:
+    """Templates know an assistant's reasoning by different names."""
+    return dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning)
+
+
+def adapt(turns: list[Turn], tools: Sequence[Tool], support: TemplateSupport) -> list[Turn]:
+    """The turns, with whatever the template does not support written out as plain text."""
+    call_format = support.call_format or HERMES
+    if support.thinking:
+        turns = [_with_reasoning_as_text(turn, support.thinking) for turn in turns]
+    if not support.calls:
+        turns = with_calls_as_text(turns, call_format)
+    elif call_format.is_bare:
+        turns = list(_one_call_per_turn(turns))
+    if role := support.result_role:
+        turns = [turn | {"role": role} if turn["role"] == "tool" else turn for turn in turns]
+    else:
+        turns = with_results_as_text(turns)
+    if not tools or support.tools:
+        return turns
+    if support.tools_key:
+        return _with_tools_under(support.tools_key, turns, tools)
+    return _with_guide(turns, tools_guide(tools, call_format), support)
+
+
+def _with_reasoning_as_text(turn: Turn, marks: Thinking) -> Turn:
+    if "reasoning" not in turn:
         return turn
-    turn = dict(turn)
-    text = _calls_text([call["function"] for call in turn.pop("tool_calls")], call_format)
-    return turn | {"content": "\n".join(filter(None, (turn["content"], text)))}
+    return turn | {"content": marks.opener + turn["reasoning"] + marks.closer + turn["content"]}
+
+
+def with_calls_as_text(turns: list[Turn], call_format: CallFormat) -> list[Turn]:
+    def written(turn: Turn) -> Turn:
+        turn = dict(turn)
+        text = calls_text([call["function"] for call in turn.pop("tool_calls")], call_format)
+        return turn | {"content": "\n".join(filter(None, (turn["content"], text)))}
+
+    return [written(turn) if "tool_calls" in turn else turn for turn in turns]
 
 
 def _one_call_per_turn(turns: list[Turn]) -> Iterator[Turn]:
@@ -95,7 +122,7 @@ def _one_call_per_turn(turns: list[Turn]) -> Iterator[Turn]:
             yield {"role": turn["role"], "content": "", "tool_calls": [call]}
 
 
-def _with_results_as_text(turns: list[Turn]) -> list[Turn]:
+def with_results_as_text(turns: list[Turn]) -> list[Turn]:
     """Tool results and the user's next message make one turn, as roles may have to alternate."""
     runs: list[list[Turn]] = []
     for turn in turns:
@@ -117,13 +144,14 @@ def _with_results_as_text(turns: list[Turn]) -> list[Turn]:
     ]
 
 
-def _with_tools_as_text(
-    turns: list[Turn], tools: Sequence[Tool], support: TemplateSupport
-) -> list[Turn]:
+def _with_tools_under(key: str, turns: list[Turn], tools: Sequence[Tool]) -> list[Turn]:
+    if turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": "You are an assistant that has tools."}, *turns]
+    return [turns[0] | {key: as_json([tool.for_template() for tool in tools])}, *turns[1:]]
+
+
+def _with_guide(turns: list[Turn], guide: str, support: TemplateSupport) -> list[Turn]:
     """Describes the tools in the system turn, or in the first user turn if there can be none."""
-    listed = (_json(tool.for_template()["function"]) for tool in tools)
-    example = _calls_text([{"name": "FUNCTION", "arguments": {"PARAMETER": "VALUE"}}], HERMES)
-    guide = "\n".join([_TOOLS_PREAMBLE, *listed, _TOOLS_INSTRUCTION, example])
     first, *rest = turns
     if support.system and first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{guide}"}, *rest]

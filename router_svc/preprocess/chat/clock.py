@@ -33,13 +33,17 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def parse_template(template: str) -> nodes.Template:
+    return Environment(extensions=[loopcontrols, _GenerationTag]).parse(template)
+
+
 @lru_cache(maxsize=8)
 def _clock_formats(template: str) -> frozenset[str]:
     """The literal formats in the template's calls of `strftime_now`."""
     if _FUNCTION not in template:
         return frozenset()
     try:
-        tree = Environment(extensions=[loopcontrols, _GenerationTag]).parse(template)
+        tree = parse_template(template)
     except TemplateSyntaxError:
         return frozenset()  # rendering it will say what is wrong
     return frozenset(

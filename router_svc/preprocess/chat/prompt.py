@@ -1,26 +1,19 @@
 """Puts a chat through the model's template, and says how the reply is to be read."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from functools import lru_cache, partial
 from itertools import groupby
 from typing import Any
 
 from common.api.limits import check_message_count
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.preprocess.chat.adapting import TemplateSupport, Turn, adapt, probe_template
-from router_svc.preprocess.chat.clock import pin_clock
-from router_svc.preprocess.chat.formats import (
-    HERMES,
-    CallFormat,
-    Thinking,
-    call_format,
-    thinking_after,
-)
-from router_svc.preprocess.chat.tools import Tool, ToolUse, read_tool_use
+from router_svc.preprocess.chat.adapting import Turn, reasoning_fields
+from router_svc.preprocess.chat.families import family_of, thinking_after, thinking_of
+from router_svc.preprocess.chat.formats import HARMONY, HERMES, CallFormat, Thinking
+from router_svc.preprocess.chat.template import IMAGE, load_template
+from router_svc.preprocess.chat.tools import ToolUse, read_tool_use
 from router_svc.preprocess.checks import (
     MAX_FORM_CHARACTERS,
     read_object,
@@ -29,8 +22,7 @@ from router_svc.preprocess.checks import (
 from router_svc.preprocess.size_limits import JsonCount
 from router_svc.preprocess.vocabulary import Vocabulary
 
-# Stands for an image in a turn's text. No request can contain it, since UTF-8 cannot encode it.
-_IMAGE = "\ud800"
+_LEVELS = ("minimal", "low", "high", "xhigh")
 
 
 @dataclass(frozen=True)
@@ -40,11 +32,16 @@ class ReplyFormat:
     use: ToolUse
     calls: CallFormat | None = None
     thinking: Thinking | None = None
+    has_channels: bool = False  # all of the reply is in gpt-oss's messages
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.calls or self.thinking or self.has_channels)
 
     @property
     def markers(self) -> list[str]:
-        thinking = [self.thinking.opener, self.thinking.closer] if self.thinking else []
-        return thinking + (self.calls.markers if self.calls else [])
+        forms = (self.thinking, HARMONY if self.has_channels else self.calls)
+        return [marker for form in forms if form for marker in form.markers]
 
 
 PLAIN_REPLY = ReplyFormat(ToolUse([], []))
@@ -72,47 +69,22 @@ def render_chat(
         # Arguments that are longer than this are never parsed, so the rest need not be counted.
         count.add_whole(call.arguments[:MAX_FORM_CHARACTERS].encode())
     use = read_tool_use(request)
-    variables = _variables(request.chat_template_kwargs, vocabulary)
-    template = vocabulary.chat_template(with_tools=bool(use.shown))
-    support = _template_support(vocabulary, template, in_parts)
-    calls = call_format(template) if support.tools else HERMES
+    source = vocabulary.chat_template(with_tools=bool(use.shown))
+    effort = request.reasoning_effort if isinstance(request, pb.GenerateRequest) else ""
+    variables = _for_effort(effort, source) | _variables(request.chat_template_kwargs, vocabulary)
+    template = load_template(vocabulary, source, in_parts)
+    calls = template.support.call_format
     rule = "cannot be auto: this model writes calls in a form that kvrelay cannot read; require one"
     require(calls or use.is_required or not use.callable, "tool_choice", rule)
-    turns = [_turn(message, template) for message in request.messages]
-    turns = adapt(turns, use.shown, support, calls or HERMES)
-    pinned, clock_variables = pin_clock(template, now)
-    render = partial(_render, vocabulary, pinned, in_parts, variables | clock_variables)
-    tools = use.shown if support.tools else ()
-    try:
-        text = render(turns, tools)
-    except InvalidRequestError:
-        if not _drop_broken_arguments(turns):
-            raise
-        text = render(turns, tools)
-    thinking = thinking_after(text, template)
+    turns = [_turn(message, source) for message in request.messages]
+    text = template.render(turns, use.shown, variables, now)
+    thinking = thinking_after(text, thinking_of(source))
+    has_channels = family_of(source).calls == HARMONY
     if variables.get("reasoning_effort") == "none":
         rule = "cannot be none: this model's chat template always starts it reasoning; leave it out"
-        require(not (thinking and thinking.is_open), "reasoning_effort", rule)
-    return text, ReplyFormat(use, (calls or HERMES) if use.callable else None, thinking)
-
-
-def _render(
-    vocabulary: Vocabulary,
-    template: str,
-    in_parts: bool,
-    variables: dict[str, Any],
-    turns: list[Turn],
-    tools: Sequence[Tool],
-) -> str:
-    if in_parts:
-        turns = [turn | {"content": _as_parts(turn["content"])} for turn in turns]
-    described = [tool.for_template() for tool in tools] or None
-    return vocabulary.apply_template(template, turns, described, variables)
-
-
-@lru_cache(maxsize=8)
-def _template_support(vocabulary: Vocabulary, template: str, in_parts: bool) -> TemplateSupport:
-    return probe_template(partial(_render, vocabulary, template, in_parts, {}))
+        require(not (has_channels or (thinking and thinking.is_open)), "reasoning_effort", rule)
+    calls = (calls or HERMES) if use.callable else None
+    return text, ReplyFormat(use, calls, thinking, has_channels)
 
 
 def images_in(messages: Sequence[pb.Message]) -> list[pb.Image]:
@@ -124,17 +96,21 @@ def _content(message: pb.Message) -> str:
     require(not (content and message.parts), "messages", "may have content or parts, not both")
     runs = groupby(message.parts, lambda part: part.HasField("image"))
     return content or "".join(
-        _IMAGE * len(list(parts)) if are_images else "\n".join(part.text for part in parts)
+        IMAGE * len(list(parts)) if are_images else "\n".join(part.text for part in parts)
         for are_images, parts in runs
     )
 
 
-def _as_parts(content: str) -> list[dict[str, str]]:
-    pieces = list(filter(None, re.split(f"({_IMAGE})", content))) or [""]
-    return [
-        {"type": "image"} if piece == _IMAGE else {"type": "text", "text": piece}
-        for piece in pieces
-    ]
+def _for_effort(effort: str, template: str) -> dict[str, Any]:
+    field = "reasoning_effort"
+    if effort in ("", "medium"):
+        return {}
+    if effort == "none":
+        return {field: effort, "enable_thinking": False}
+    require(effort in _LEVELS, field, f"must be none, medium or one of {', '.join(_LEVELS)}")
+    rule = f"cannot be {effort}: this model's chat template has no levels of effort; leave it out"
+    require(field in template, field, rule)
+    return {field: effort}
 
 
 def _variables(text: str, vocabulary: Vocabulary) -> dict[str, Any]:
@@ -142,6 +118,10 @@ def _variables(text: str, vocabulary: Vocabulary) -> dict[str, Any]:
     variables = read_object(text, field, "it") if text else {}
     taken = sorted(variables.keys() & vocabulary.reserved_variables)
     require(not taken, field, f"may not set {', '.join(taken)}, which the server sets")
+    documents = variables.get("documents") or []
+    is_list = isinstance(documents, list) and all(isinstance(each, dict) for each in documents)
+    require(is_list, "documents", 'must be a list of objects, such as {"text": "..."}')
+    check_message_count(len(documents))
     return variables
 
 
@@ -158,7 +138,7 @@ def _turn(message: pb.Message, template: str) -> Turn:
     if message.tool_call_id:
         turn["tool_call_id"] = message.tool_call_id
     if message.reasoning:
-        turn["reasoning"] = turn["reasoning_content"] = message.reasoning
+        turn |= reasoning_fields(message.reasoning)
     for call in message.tool_calls:
         function = {"name": call.name, "arguments": _arguments(call.arguments)}
         turn.setdefault("tool_calls", []).append(
@@ -173,12 +153,3 @@ def _arguments(text: str) -> dict[str, Any] | str:
         return read_object(text, "messages", "a call's arguments")
     except InvalidRequestError:
         return {} if text.strip() in ("", "null") else text
-
-
-def _drop_broken_arguments(turns: list[Turn]) -> bool:
-    """Empties arguments that are not objects, which some templates refuse. False if none is."""
-    functions = (call["function"] for turn in turns for call in turn.get("tool_calls", ()))
-    broken = [function for function in functions if isinstance(function["arguments"], str)]
-    for function in broken:
-        function["arguments"] = {}
-    return bool(broken)
