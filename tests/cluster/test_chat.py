@@ -12,7 +12,9 @@ import pytest
 from tests.chat_models import (
     CLOCK,
     END_THINK,
+    TEMPLATES,
     THINK,
+    THINKING,
     TOOL_CALL,
     VOCAB_SIZE,
     WEATHER,
@@ -35,10 +37,15 @@ TOOLS = [WEATHER, CLOCK]
 def shared_chatty(module_launch, tmp_path_factory):
     folder = tmp_path_factory.mktemp("chatty")
     save_tiny_llama(folder, vocab_size=VOCAB_SIZE, max_position_embeddings=16_384)
-    save_chat_tokenizer(folder, "hermes")
+    # The model's own template has calls that cannot be read, so these tests need the flag.
+    save_chat_tokenizer(folder, "unknown")
+    (template := folder / "hermes.txt").write_text(TEMPLATES["hermes"] + THINKING)
     (folder / "generation_config.json").write_text(json.dumps({"repetition_penalty": 1.05}))
     return module_launch.serve(
-        folder, served_model_name="tiny,org/other", env=breakable("grammar places are taken")
+        folder,
+        served_model_name="tiny,org/other",
+        chat_template=template,
+        env=breakable("grammar places are taken"),
     )
 
 

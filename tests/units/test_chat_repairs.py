@@ -96,6 +96,16 @@ def test_text_beside_calls_is_kept():
     assert turns_of(LIKE_NEMO, steps)[-3:-1] == ["First f.\n\nThen g.\n\nDone.", "And now?"]
 
 
+def test_text_beside_calls_stays_before_their_results():
+    like_gemma = (
+        '{# <|tool_call> <|"|> #}'
+        "{{ tools | tojson }}{% for m in messages if m.role != 'tool' %}|{{ m.tool_calls or '' }}"
+        "{{ messages[-1].content if m.tool_calls }}{{ m.content }}{% endfor %}"
+    )
+    turns = turns_of(like_gemma, [*QUESTION, calling("f", text="First f."), result("f")])
+    assert (turns[2], turns[3][-6:]) == ("First f.", "f says")
+
+
 def test_every_system_message_is_kept():
     chat = [SYSTEM, *QUESTION, say("developer", "Be kind."), MORE]
     assert Chat(LIKE_R1).prompt(chat) == "Be brief.\n\nBe kind.|Hi|And now?"

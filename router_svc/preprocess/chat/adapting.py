@@ -1,5 +1,6 @@
 """Finds out which parts of any chat a template has no place for, and writes those as text."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,7 @@ class TemplateSupport:
     tools: bool = False
     tools_key: str = ""  # failing that, the key of a system turn that it takes them from
     calls: bool = False  # an assistant's earlier tool calls
+    text_before_results: bool = True  # it keeps the text beside calls in its place, if at all
     result_role: str = ""  # the role under which it takes a tool's result, if it does
     thinking: Thinking | None = None  # how to write earlier reasoning into a turn's text, if at all
 
@@ -30,9 +32,9 @@ class TemplateSupport:
 def probe_template(render: Render, family: Family, thinking: Thinking | None) -> TemplateSupport:
     """Renders sample chats. Reading would not do: many templates mention tools but ignore them."""
 
-    def shows(word: str, turns: list[Turn], tools: Sequence[Tool] = ()) -> bool:
+    def shows(pattern: str, turns: list[Turn], tools: Sequence[Tool] = ()) -> bool:
         try:
-            return word in render(turns, tools)
+            return bool(re.search(pattern, render(turns, tools), re.DOTALL))
         except InvalidRequestError:
             return False
 
@@ -68,8 +70,11 @@ def probe_template(render: Render, family: Family, thinking: Thinking | None) ->
         for role in (family.result_role, "tool")
         if shows("probe_result", exchange(before, role), tools)
     )
+    # Gemma 4's shows that text last, and then ends the turn that the model is to go on with.
+    with_text = exchange(calling | {"content": "probe_text"}, "tool")
+    in_order = not shows("probe_result.*probe_text", with_text, tools)
     return TemplateSupport(
-        family.calls, has_system, has_tools, key, has_calls, next(roles, ""), thinking
+        family.calls, has_system, has_tools, key, has_calls, in_order, next(roles, ""), thinking
     )
 
 
@@ -83,6 +88,8 @@ def adapt(turns: list[Turn], tools: Sequence[Tool], support: TemplateSupport) ->
     call_format = support.call_format or HERMES
     if support.thinking:
         turns = [_with_reasoning_as_text(turn, support.thinking) for turn in turns]
+    if not support.text_before_results:
+        turns = with_text_apart_from_calls(turns)
     if not support.calls:
         turns = with_calls_as_text(turns, call_format)
     elif call_format.is_bare:
@@ -111,6 +118,16 @@ def with_calls_as_text(turns: list[Turn], call_format: CallFormat) -> list[Turn]
         return turn | {"content": "\n".join(filter(None, (turn["content"], text)))}
 
     return [written(turn) if "tool_calls" in turn else turn for turn in turns]
+
+
+def with_text_apart_from_calls(turns: list[Turn]) -> list[Turn]:
+    repaired = []
+    for turn in turns:
+        if turn["content"] and "tool_calls" in turn:
+            repaired.append({"role": turn["role"], "content": turn["content"]})
+            turn = turn | {"content": ""}
+        repaired.append(turn)
+    return repaired
 
 
 def _one_call_per_turn(turns: list[Turn]) -> Iterator[Turn]:

@@ -15,6 +15,7 @@ from router_svc.preprocess.chat.adapting import (
     Turn,
     with_calls_as_text,
     with_results_as_text,
+    with_text_apart_from_calls,
 )
 from router_svc.preprocess.chat.call_text import as_object
 from router_svc.preprocess.chat.formats import HERMES
@@ -108,16 +109,6 @@ def _with_each_result_after_its_call(turns: list[Turn]) -> list[Turn]:
     return repaired
 
 
-def _with_text_apart_from_calls(turns: list[Turn]) -> list[Turn]:
-    repaired = []
-    for turn in turns:
-        if turn["content"] and "tool_calls" in turn:
-            repaired.append({"role": turn["role"], "content": turn["content"]})
-            turn = turn | {"content": ""}
-        repaired.append(turn)
-    return repaired
-
-
 def _with_one_answer_per_question(turns: list[Turn]) -> list[Turn]:
     """Mistral's templates want questions and answers to alternate, whatever calls lie between."""
     repaired: list[Turn] = []
@@ -152,7 +143,7 @@ def repairs_for(support: TemplateSupport) -> list[Repair]:
         _with_short_ids,
         _with_arguments_as_objects,
         _with_one_system_turn,
-        _with_text_apart_from_calls,
+        with_text_apart_from_calls,
         _with_each_result_after_its_call,
         _with_one_answer_per_question,
         _with_answer_before_next_question,
