@@ -31,7 +31,7 @@ find_package(Threads REQUIRED)
 add_library(ops STATIC
   ${SOURCE}/buffers.cpp ${SOURCE}/checksum.cpp ${SOURCE}/compressor.cpp ${SOURCE}/copies.cpp
   ${SOURCE}/dispatch.cpp ${SOURCE}/experts.cpp ${SOURCE}/formats.cpp ${SOURCE}/pool.cpp
-  ${SOURCE}/products.cpp ${SOURCE}/sampler.cpp ${SOURCE}/stream.cpp)
+  ${SOURCE}/products.cpp ${SOURCE}/recurrences.cpp ${SOURCE}/sampler.cpp ${SOURCE}/stream.cpp)
 target_compile_options(ops PRIVATE ${FIXED_ARITHMETIC})
 target_link_libraries(ops PUBLIC Threads::Threads)
 

@@ -125,7 +125,7 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     inputs = {shape.inputs: ops.operand(512, shape.inputs) for shape in shapes}
     outputs = {shape.outputs: ops.rows(512, shape.outputs) for shape, _ in layer_matrices}
     gated = ops.operand(512, spec.feed_forwards[0].size)
-    width = spec.mixers[0].heads * spec.mixers[0].head_dim
+    width = spec.attentions[0].heads * spec.attentions[0].head_dim
     qkv, attended = outputs[shapes[0].outputs], ops.operand(512, width)
     token_bytes = decoder.layout.block_bytes // BLOCK_TOKENS
     noise = np.random.default_rng(0)

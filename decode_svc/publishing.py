@@ -1,12 +1,13 @@
 """Sends a reply's own blocks to the store, where the next turn or a failover finds them."""
 
 import asyncio
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 from common.engine.client import Job
 from common.engine.core.events import EngineError
 from common.kv.client import StoreError
-from common.kv.pieces import Grid
+from common.worker.tail_pushes import push_kept
+from common.worker.transfers import Route
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
 
@@ -52,12 +53,13 @@ class Publisher:
 
     async def _push(self, first: int, end: int) -> int:
         """Returns where it stopped, which is before `end` if a block has left the pages."""
-        worker, unheld = self._worker, Handoff(store_address=self._handoff.store_address)
+        worker, address = self._worker, self._handoff.store_address
+        # These go first, since a prefix that has been found must be one that can be gone on from.
+        with suppress(StoreError):
+            await push_kept(worker, self._job, address, range(first, end))
         async with worker.engine.pinned(self._job.hashes[first:end]) as pages:
-            blocks = range(first, first + len(pages))
-            layers = range(worker.engine.decoder.layout.pieces)
-            held = nullcontext([0] * first + pages)
-            async with worker.transfers.push(self._job, unheld, blocks, lambda: held) as send:
-                if send:
-                    await send([Grid(blocks, layers)])
+            blocks, held = range(first, first + len(pages)), nullcontext([0] * first + pages)
+            await worker.transfers.push_whole(
+                Route(address, "", self._job.hashes), blocks, lambda: held
+            )
         return blocks.stop

@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 
 from common.cluster.settings import Flag, ModelSettings
-from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+from common.kv.blocks import BLOCK_TOKENS
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, size_of
 from common.model.plans import PLAN_VERSION, cut_layers
-from common.model.shards import Grid, Shard, even_cuts
+from common.model.shards import Grid, Shard, check_cuts, even_cuts
 from common.model.spec import ModelSpec
 from common.model.weight_names import STORED_CONSTANTS
 
@@ -50,7 +50,7 @@ def make_plan(
     """A matrix that `tensors` gives no format is sized as bfloat16."""
     from common.engine.core.cache_groups import block_layout
     from common.engine.runner.footprint import native_weight_bytes
-    from common.engine.runner.memory import page_bytes
+    from common.engine.runner.memory import layer_bytes
     from common.model.weights import plain_name
 
     formats = {plain_name(name): info.format for name, info in tensors.items()}
@@ -58,9 +58,9 @@ def make_plan(
     def weight_bytes(layers: range, model: ModelSpec = spec) -> int:
         return native_weight_bytes(model, Shard(layers), lambda name: formats.get(plain_name(name)))
 
-    layout = block_layout(spec, settings.kv_cache_dtype.replace("auto", "bfloat16"))
-    layer_count, mixer = len(spec.layers), spec.layers[0].mixer
-    kv_bytes = blocks_covering(context) * page_bytes(layout) // layer_count
+    layout = block_layout(spec, dtype := settings.kv_cache_dtype.replace("auto", "bfloat16"))
+    layer_count, mixer = len(spec.layers), spec.attentions[0]
+    kv_bytes = layer_bytes(spec, dtype, context)
     # Each layer is sized in a model with one more layer, so that none of them has the head.
     open_ended = replace(spec, layers=(*spec.layers, spec.layers[-1]))
     first_table = weight_bytes(range(0), open_ended)
@@ -76,7 +76,8 @@ def make_plan(
     if rooms:
         left = [rooms[0] - first_table, *rooms[1:]]
         left[-1] -= weight_bytes(range(layer_count, layer_count))
-        cuts = cut_layers([size + kv_bytes for size in layers], left)
+        cuts = cut_layers(list(map(sum, zip(layers, kv_bytes, strict=True))), left)
+    check_cuts(spec, cuts)
     grid = Grid(cuts)
     shards = [
         {
@@ -84,7 +85,7 @@ def make_plan(
             "first_layer": own.start,
             "end_layer": own.stop,
             "weight_bytes": weight_bytes(own),
-            "kv_bytes": len(own) * kv_bytes,
+            "kv_bytes": sum(kv_bytes[own.start : own.stop]),
             "usable_bytes": rooms[stage] if rooms else None,
         }
         for stage, own in enumerate(grid.stages)

@@ -10,8 +10,10 @@ from common.engine.client import Job
 from common.engine.core.events import Progress
 from common.kv.frames import MAX_PLACED_BYTES
 from common.kv.pieces import Grid
+from common.worker.transfers import Route
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
+from prefill_svc.tails import TailPusher
 
 # In a fill's last step, the longest that a piece waits for others to be sent with.
 _FLUSH_SECONDS = 0.25
@@ -65,7 +67,7 @@ async def push_as_computed(
     pieces wait only briefly, since whatever is left at its end delays the first token.
     """
     layout, held = worker.engine.decoder.layout, partial(job.locked_pages, page_generation)
-    backlog = _Backlog(blocks, layout.pieces)
+    backlog, tails = _Backlog(blocks, layout.pieces), TailPusher(worker, job, handoff, blocks.start)
     last_batch = await worker.transfers.batch_bytes(handoff)
 
     def is_due() -> bool:
@@ -74,14 +76,14 @@ async def push_as_computed(
 
     async def gather(until: Callable[[], bool]) -> None:
         while not (until() and job.events.empty()):
-            progress = await job.next_event()
-            assert isinstance(progress, Progress)
-            backlog.add(progress)
+            backlog.add(await tails.next_progress())
 
-    async with worker.transfers.push(job, handoff, blocks, held) as send:
+    route = Route(handoff.store_address, handoff.request_key, job.hashes)
+    async with worker.transfers.push_group(route, blocks, held) as send:
         while send and not backlog.complete:
             await gather(lambda: is_due() or (backlog.is_in_last_step and backlog.pieces > 0))
             with suppress(TimeoutError):
                 async with asyncio.timeout(_FLUSH_SECONDS):
                     await gather(is_due)
             await send(backlog.take())
+    await tails.finish(page_generation)

@@ -26,11 +26,13 @@ from store_svc import holds
 from store_svc.blocks import BlockCache, StoreFullError, layer_bits
 from store_svc.disk.offload import DiskOffload
 from store_svc.sharing import ArenaSharing
+from store_svc.tail_holds import TailHolds
 from store_svc.transfers import TransferLog
 
 log = logging.getLogger(__name__)
 
 _MAX_LAYERS = 4096
+_MAX_TAIL_GROUPS = 8
 
 _serialize = methodcaller("SerializeToString")
 
@@ -75,6 +77,8 @@ class KVStore:
         self.sharing = ArenaSharing(service.settings.kv_transport, service.advertised_host, budget)
         self.cache = BlockCache(budget, service.note_blocks, self.sharing.memory)
         self.holds: dict[str, holds.Hold] = {}  # by request key
+        self._tail_holds: dict[str, holds.Hold] = {}  # by tail_key
+        self._all_holds = ChainMap(self.holds, self._tail_holds)
         self._shared_pushes: dict[str, holds.Push] = {}  # those that a worker's shards add to
         self.disk: DiskOffload | None = None
         self.problem = ""  # why it has no disk tier
@@ -89,29 +93,40 @@ class KVStore:
         key = opening.request_key
         if not key or key in self.holds:
             raise kvrelay.InvalidRequestError("request_key must be new", "request_key")
+        if len(opening.reaches) > _MAX_TAIL_GROUPS or min(opening.reaches, default=0) < 0:
+            raise kvrelay.InvalidRequestError("no model has these reaches", "reaches")
         hold = self.holds[key] = holds.Hold(self.cache, list(opening.block_hashes))
+        tails = TailHolds(self.cache, self._tail_holds, key, opening.reaches)
+
+        def seal() -> None:
+            hold.seal()
+            tails.seal()
+
         try:
             if self.disk:
                 await self.disk.restore(hold)
-            self._count_hits(hold)
+            stored = await tails.open(hold, self.disk)
+            self._count_hits(hold, stored)
             self._transfers.open(key)
             self._service.note_request(key, hold.layers_committed())
             if opening.seal:
-                hold.seal()
-            await context.write(pb.HoldResponse(stored_blocks=hold.stored_blocks))
+                seal()
+            shared = hold.stored_blocks if hold.stored_blocks > stored else 0
+            await context.write(pb.HoldResponse(stored_blocks=stored, shared_blocks=shared))
             async for message in messages:
                 if message.seal:
-                    hold.seal()
+                    seal()
         finally:
+            tails.close()
             self.holds.pop(key).release()
             self._service.note_request(key, None)
 
-    def _count_hits(self, hold: holds.Hold) -> None:
-        counters, on_disk = self._service.counters, hold.restored_blocks
+    def _count_hits(self, hold: holds.Hold, stored: int) -> None:
+        counters, on_disk = self._service.counters, min(hold.restored_blocks, stored)
         counters["queried_blocks"] += len(hold.hashes)
-        counters["hit_blocks.memory"] += hold.stored_blocks - on_disk
+        counters["hit_blocks.memory"] += stored - on_disk
         counters["hit_blocks.disk"] += on_disk
-        tracing.annotate(blocks=len(hold.hashes), stored=hold.stored_blocks, from_disk=on_disk)
+        tracing.annotate(blocks=len(hold.hashes), stored=stored, from_disk=on_disk)
 
     @handler
     async def Attach(self, request: pb.AttachRequest, context: Context) -> None:
@@ -158,7 +173,8 @@ class KVStore:
         self._count(push.request_key, "push", {grid.layers for grid in grids}, size, transport)
         if push.hold and not push.hold.released:
             push.hold.notify([block for grid in grids for block in grid.blocks])
-            self._service.note_request(push.request_key, push.hold.layers_committed())
+            if push.request_key in self.holds:
+                self._service.note_request(push.request_key, push.hold.layers_committed())
         return size
 
     def _count(
@@ -166,7 +182,10 @@ class KVStore:
     ) -> None:
         self._service.counters[f"{direction}ed_bytes"] += size
         self._service.counters[f"transport_bytes.{transport}"] += size
-        self._transfers.note(request_key, direction, reduce(or_, map(layer_bits, layers), 0), size)
+        # A request's timeline counts its tail groups' bytes, but not their layers.
+        own_key, _, tail = request_key.partition("/")
+        bits = 0 if tail else reduce(or_, map(layer_bits, layers), 0)
+        self._transfers.note(own_key, direction, bits, size)
 
     @contextmanager
     def _push_for(self, header: pb.PushHeader) -> Iterator[holds.Push]:
@@ -190,7 +209,7 @@ class KVStore:
         piece_bytes = sum(part.size for part in header.parts)
         if not (0 < header.layers <= _MAX_LAYERS and piece_bytes > 0 and header.first_block >= 0):
             raise kvrelay.InvalidRequestError("a push begins with a complete header", "header")
-        hold, hashes = self.holds.get(header.request_key), list(header.block_hashes)
+        hold, hashes = self._all_holds.get(header.request_key), list(header.block_hashes)
         try:
             return holds.Push(
                 self.cache, hold, header.first_block, hashes, (header.layers, piece_bytes)
@@ -205,7 +224,7 @@ class KVStore:
 
     @handler
     async def Pull(self, request: pb.PullRequest, context: Context) -> None:
-        if (hold := self.holds.get(key := request.request_key)) is None:
+        if (hold := self._all_holds.get(key := request.request_key)) is None:
             raise kvrelay.NotFoundError("no such request is held")
         blocks = range(request.first_block, request.end_block)
         layers = range(request.first_layer, request.end_layer)

@@ -132,7 +132,7 @@ def prefill_operations(spec: ModelSpec, tokens: int) -> float:
         if matrix.multiplied
     )
     layer, qkv = sum(layers) / len(spec.layers), layers[0]
-    attention = 2 * tokens**2 * spec.mixers[0].heads * spec.mixers[0].head_dim
+    attention = 2 * tokens**2 * spec.attentions[0].heads * spec.attentions[0].head_dim
     return (len(spec.layers) - 1) * (2 * tokens * layer + attention) + 2 * (tokens * qkv + head)
 
 

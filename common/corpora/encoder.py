@@ -17,7 +17,7 @@ from common.engine.goals import Fill
 from common.engine.ops.interface import Floats
 from common.engine.runner.kv_shift import KvShift, Pieces
 from common.kv.client import StoreError
-from common.kv.pieces import Grid
+from common.worker.transfers import Route
 from common.worker.worker import Worker
 from kvrelay.v1 import encoder_pb2 as pb
 from kvrelay.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
@@ -44,12 +44,10 @@ def read_pieces(worker: Worker, layers: Sequence[int], pages: list[int]) -> Piec
 
 async def push_whole(worker: Worker, job: Job, handoff: Handoff) -> str:
     """Pushes all of a job's blocks. Returns why that failed, or an empty string."""
-    blocks, layers = range(len(job.hashes)), range(worker.engine.decoder.layout.pieces)
+    route = Route(handoff.store_address, handoff.request_key, job.hashes)
     held = partial(job.locked_pages, job.page_generation)
     try:
-        async with worker.transfers.push(job, handoff, blocks, held) as send:
-            if send:
-                await send([Grid(blocks, layers)])
+        await worker.transfers.push_whole(route, range(len(job.hashes)), held)
     except StoreError as error:
         return error.cause
     return ""

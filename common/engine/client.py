@@ -16,6 +16,7 @@ from common.engine.core.mailbox import Call, Mailbox
 from common.engine.core.pacing import Pacing
 from common.engine.core.seams import StepPlugin
 from common.engine.core.sequence import Sequence, State
+from common.engine.core.tail_pages import TailGroup
 from common.engine.runner.model_runner import ModelRunner
 
 log = logging.getLogger(__name__)
@@ -149,6 +150,23 @@ class EngineClient:
             yield pages
         finally:
             self._mailbox.send(partial(pool.release, pages))
+
+    @asynccontextmanager
+    async def pinned_tail(
+        self, group: TailGroup, names: list[bytes]
+    ) -> AsyncIterator[dict[bytes, int]]:
+        """Pins whichever of a tail group's blocks are cached, and yields their pages by name."""
+        pool, found = group.pool, dict[bytes, int]()
+
+        def pin() -> None:
+            cached = [name for name in names if name in pool.cached]
+            found.update(zip(cached, pool.acquire_prefix(cached), strict=True))
+
+        try:
+            await self._ask(pin)
+            yield found
+        finally:
+            self._mailbox.send(lambda: pool.release([*reversed(found.values())]))
 
     async def stop(self) -> None:
         self._core.stopping = True

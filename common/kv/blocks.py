@@ -37,6 +37,11 @@ def features_hash(root: bytes, tile_digest: bytes) -> bytes:
     return _digest(b"kvrelay features v1\0" + root + tile_digest)
 
 
+def tail_hash(block_hash: bytes, group: int) -> bytes:
+    """The name of a block's part in a tail group."""
+    return _digest(b"kvrelay tail v1\0%c%b" % (group, block_hash))
+
+
 def blocks_covering(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from common.kv import frames
-from common.kv.layout import BlockLayout, FeatureLayout
+from common.kv.layout import BlockLayout, FeatureLayout, TailLayout
 from common.kv.pieces import Grid, PieceSet, Sink, Source, seed_of
 from common.kv.transports.interface import Transport, TransportError
 from common.kv.transports.links import StoreLink
@@ -59,15 +59,26 @@ class Hold:
 
     def __init__(self, store: "StoreAsyncStub") -> None:
         self._call = store.Hold()
+        self.shared_blocks = 0  # as in HoldResponse, once it is open
 
-    async def open(self, request_key: str, hashes: Sequence[bytes], *, sealed: bool = False) -> int:
+    async def open(
+        self,
+        request_key: str,
+        hashes: Sequence[bytes],
+        reaches: Sequence[int] = (),
+        *,
+        sealed: bool = False,
+    ) -> int:
         """Opens the hold, and returns how many leading blocks of `hashes` the store has."""
         with _store_errors():
-            opening = pb.HoldRequest(request_key=request_key, block_hashes=hashes, seal=sealed)
+            opening = pb.HoldRequest(
+                request_key=request_key, block_hashes=hashes, seal=sealed, reaches=reaches
+            )
             await self._call.write(opening)
             reply = await self._call.read()
         if not isinstance(reply, pb.HoldResponse):
             raise StoreError("store_lost")
+        self.shared_blocks = reply.shared_blocks
         return reply.stored_blocks
 
     async def seal(self) -> None:
@@ -82,12 +93,12 @@ class Hold:
 
 @asynccontextmanager
 async def hold_stored(
-    store: "StoreAsyncStub", request_key: str, hashes: Sequence[bytes]
+    store: "StoreAsyncStub", request_key: str, hashes: Sequence[bytes], reaches: Sequence[int] = ()
 ) -> AsyncIterator[int]:
     """Holds the blocks that the store already has, and yields the length of that prefix."""
     hold = Hold(store)
     try:
-        yield await hold.open(request_key, hashes, sealed=True)
+        yield await hold.open(request_key, hashes, reaches, sealed=True)
     finally:
         hold.release()
 
@@ -105,7 +116,7 @@ class StoreClient:
     link: StoreLink
     request_key: str
     hashes: Sequence[bytes]
-    layout: BlockLayout | FeatureLayout
+    layout: BlockLayout | TailLayout | FeatureLayout
 
     def push(
         self, blocks: range, source: Source, shared_key: str = ""

@@ -1,7 +1,7 @@
 """What a block's bytes are, on the wire and in a store.
 
 A block is a list of pieces of equal size. Each cache group, which is one kind of state that the
-model keeps, has a run of them.
+model keeps, has a run of them. A tail group has blocks of its own instead; see tails.py.
 """
 
 import math
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from common.kv.blocks import BLOCK_TOKENS
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 
 _ITEM_BYTES = {"bfloat16": 2, "float32": 4, "int8": 1}
 
@@ -106,6 +106,62 @@ class BlockLayout:
     @property
     def block_bytes(self) -> int:
         return self.pieces * self.piece_bytes
+
+
+@dataclass(frozen=True)
+class WindowLayout:
+    """The tail group of the layers with a sliding window. Its pieces are as attention's."""
+
+    kv: KvLayout
+    window: int
+
+    @property
+    def reach(self) -> int:
+        """How many of the blocks before a token its window may cover."""
+        return blocks_covering(self.window - 1)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return self.kv.parts
+
+    @property
+    def pieces(self) -> int:
+        return self.kv.pieces
+
+    @cached_property
+    def piece_bytes(self) -> int:
+        return self.kv.piece_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return self.kv.block_bytes
+
+
+@dataclass(frozen=True)
+class StateLayout:
+    """The tail group of the recurrent layers. A piece is one layer's state, as float32.
+
+    Its block is a snapshot: the state after the last token of the block that it is named for.
+    """
+
+    pieces: int
+    floats: int
+    reach = 1
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {"state": self.piece_bytes}
+
+    @property
+    def piece_bytes(self) -> int:
+        return 4 * self.floats
+
+    @property
+    def block_bytes(self) -> int:
+        return self.pieces * self.piece_bytes
+
+
+TailLayout = WindowLayout | StateLayout
 
 
 @dataclass(frozen=True)

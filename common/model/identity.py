@@ -11,6 +11,7 @@ from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from typing import Any
 
 from common.model.spec import (
+    AnyAttentionSpec,
     AttentionSpec,
     ExpertsSpec,
     LatentAttentionSpec,
@@ -31,7 +32,7 @@ _LATENT_FIELDS = ("rank", "rope_dim", "key_dim", "value_dim", "query_rank", "int
 
 def spec_identity(spec: ModelSpec) -> object:
     """Plain data whose repr differs between any two specs that compute differently."""
-    kinds = {type(part) for part in (*spec.mixers, *spec.feed_forwards)}
+    kinds = {type(part) for layer in spec.layers for part in (layer.mixer, layer.feed_forward)}
     if kinds <= _VERSION_1_KINDS and _unflatten(flat := _flatten(spec), spec) == spec:
         return _set_fields(flat)
     return _set_fields(spec, typed=True)
@@ -87,6 +88,8 @@ def _flatten(spec: ModelSpec) -> _Version1:
     """The record that would describe the model if all its layers were like the first."""
     layer, declared = spec.layers[0], spec.declared
     mixer, mlp = layer.mixer, layer.feed_forward
+    assert isinstance(mixer, AnyAttentionSpec)
+    assert isinstance(mlp, MlpSpec | ExpertsSpec)
     flat = _Version1(
         vocab_size=spec.vocab_size,
         hidden_size=spec.hidden_size,

@@ -14,10 +14,12 @@ from common.model.quantization.ggml import FORMATS, unpack
 from common.model.safetensors.configs import already_quantized
 from common.model.spec import ModelSpec
 from common.model.weight_files import FLOAT_TYPES, TensorInfo
+from common.model.weight_names import LAYER_EMBEDDING
 from common.model.weights import Checkpoint, plain_name
 
 Choice = Literal["q8_0", "q4_0"]
 
+_RECURRENT_MATRICES = ("in_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj")
 _WEIGHTS_AT_ONCE = 1 << 16  # so that the quantiser's temporaries stay in the cache
 
 
@@ -32,7 +34,8 @@ def _layer_matrices(spec: ModelSpec) -> re.Pattern[str]:
         *(f"{names.attention}.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b")),
         f"{names.attention}.kv_a_proj_with_mqa",
         *(names.fused_qkv, names.attention_out, names.gate, names.up, names.down, *names.expert),
-        *(f"{names.shared_expert}.{name}_proj" for name in ("gate", "up", "down")),
+        *names.shared_names,
+        *(f"{names.recurrent}.{name}" for name in _RECURRENT_MATRICES if names.recurrent),
     )
     escaped = "|".join(re.escape(plain_name(template)) for template in templates if template)
     return re.compile(re.sub(r"\\\{\d\\\}", r"\\d+", escaped))
@@ -77,7 +80,9 @@ def _chosen_format(spec: ModelSpec, name: str, in_layer: bool, type_name: str) -
     embedding, head = plain_name(spec.names.embedding), plain_name(spec.names.head)
     if name == head or (name == embedding and spec.tied_embeddings):
         return FORMATS["Q8_0"]  # the head's errors go straight into the logits
-    return FORMATS[type_name] if in_layer or name == embedding else None
+    return (
+        FORMATS[type_name] if in_layer or name in (embedding, plain_name(LAYER_EMBEDDING)) else None
+    )
 
 
 def _quantize(key: str, values: NDArray[Any], own: Format) -> Quantized:

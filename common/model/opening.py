@@ -13,13 +13,19 @@ from common.model.lookup import find_model
 from common.model.on_load import Choice, quantize_on_load, tensors_on_load
 from common.model.safetensors.checkpoint import logical_tensors, open_checkpoint
 from common.model.safetensors.configs import check_quantization
+from common.model.safetensors.interleaved import OutputsFirst, outputs_first
 from common.model.spec import ModelSpec
 from common.model.weight_files import TensorInfo, header_info, open_weight_file
 from common.model.weight_names import LLAMA_NAMES
 from common.model.weights import Checkpoint, plain_name
 
-# Where transformers keeps all of a layer's experts in two tensors, and their router's name there.
-_STACKED_EXPERTS = {"model.layers.{0}.mlp": "gate", "model.layers.{0}.block_sparse_moe": "router"}
+# Where transformers keeps all of a layer's experts in two tensors, with the names there of the
+# first tensor and of the router.
+_STACKED_EXPERTS = [
+    ("model.layers.{0}.mlp", "gate_up_proj", "gate"),
+    ("model.layers.{0}.block_sparse_moe", "gate_up_proj", "router"),
+    ("model.layers.{0}.mixer", "up_proj", "gate"),
+]
 
 
 def check_model(
@@ -45,6 +51,8 @@ def open_weights(
     else:
         spec = read_spec(files.json("config.json"))
         checkpoint = open_checkpoint(files, cache, cache_bytes)
+        if spec.names.interleaved_experts:
+            checkpoint = checkpoint.seen_through(OutputsFirst(checkpoint), ())
         spec = _fitted(spec, set(map(plain_name, checkpoint.tensors)), checkpoint.are_equal)
     return quantize_on_load(spec, checkpoint, quantization)
 
@@ -64,6 +72,7 @@ def describe_weights(
         remote = hub.safetensors_headers(model, files.revision)
         headers = {name: header_info(*entry) for name, entry in remote.items()}
     spec, tensors = read_spec(files.json("config.json")), logical_tensors(files, headers)
+    tensors = outputs_first(tensors) if spec.names.interleaved_experts else tensors
     # Headers cannot show that tied tables differ, so config.json is believed.
     spec = _fitted(spec, set(map(plain_name, tensors)), lambda *_: True)
     return tensors_on_load(spec, tensors, quantization)
@@ -97,9 +106,10 @@ def _fit_head(
 
 def _fit_experts(spec: ModelSpec, has: Callable[[str], bool]) -> ModelSpec:
     """Uses the names of stacked experts, if the checkpoint stacks them."""
-    for block, router in _STACKED_EXPERTS.items():
-        stacks = (f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj")
-        if any(has(stacks[0].format(layer)) for layer in range(len(spec.layers))):
+    for block, up, router in _STACKED_EXPERTS:
+        stacks = (f"{block}.experts.{up}", f"{block}.experts.down_proj")
+        is_there = any(has(stacks[0].format(layer)) for layer in range(len(spec.layers)))
+        if is_there and stacks != spec.names.expert:
             names = replace(spec.names, expert=stacks, router=f"{block}.{router}")
             return replace(spec, names=names)
     return spec

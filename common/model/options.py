@@ -1,13 +1,23 @@
 """Reads config.json's options. An option that the decoder would get wrong is refused by name."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
 from common.machine.errors import StartupError
-from common.model.spec import DividedScaling, Llama3Scaling, Rope, YarnScaling
+from common.model.spec import (
+    DividedScaling,
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    Rope,
+    YarnScaling,
+)
 
 Config = Mapping[str, Any]
+
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_NEWER_KINDS = {"attention": FULL, "mamba": LINEAR}
 
 
 def require(config: Config, option: str, *supported: object) -> None:
@@ -69,10 +79,36 @@ def read_rope(config: Config, context: int) -> Rope:
             factor, low, high = (float(options[name]) for name in names)
             original = size(options, "original_max_position_embeddings")
             return Rope(theta, Llama3Scaling(factor, low, high, original))
+        case "linear":
+            return Rope(theta, LinearScaling(float(options["factor"])))
         case "divided":  # our own name, for what a GGUF file has
             return Rope(theta, DividedScaling(tuple(map(float, options["divisors"]))))
     why = ", which changes cached keys as a text grows" if kind in ("dynamic", "longrope") else ""
-    raise StartupError(f"this model uses {kind} rope scaling{why}; only llama3 and yarn work")
+    raise StartupError(
+        f"this model uses {kind} rope scaling{why}; only linear, llama3 and yarn work"
+    )
+
+
+def read_long_scaling(options: Config, context: int, rope_dim: int) -> LongScaling:
+    original = size(options, "original_max_position_embeddings")
+    long, short = (tuple(map(float, options[f"{kind}_factor"])) for kind in ("long", "short"))
+    if not len(long) == len(short) == rope_dim // 2:
+        raise ValueError(f"long_factor and short_factor must each have {rope_dim // 2} values")
+    factor = max(1.0, float(options.get("factor") or context / original))
+    gain = (1 + Decimal(factor).ln() / Decimal(original).ln()).sqrt()
+    return LongScaling(long, short, original, float(options.get("attention_factor") or gain))
+
+
+def layer_kinds(config: Config, usual: Sequence[str], *allowed: str) -> list[str]:
+    """Each layer's entry in `layer_types`, or else in `usual`, under transformers 5's names."""
+    kinds = [_NEWER_KINDS.get(kind, kind) for kind in config.get("layer_types") or usual]
+    if len(kinds) != len(usual) or set(kinds) - set(allowed):
+        raise ValueError(f"layer_types must be {' or '.join(allowed)} for each layer")
+    return kinds
+
+
+def every_nth_is_full(layers: int, nth: int, others: str) -> list[str]:
+    return [others if (layer + 1) % nth else FULL for layer in range(layers)]
 
 
 def read_partial_rope(options: Config, context: int, head_dim: int) -> tuple[Rope, int]:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from common.machine.errors import StartupError
-from common.model.shards import Grid, check_columns, even_cuts
+from common.model.shards import Grid, check_columns, check_cuts, even_cuts
 from common.model.spec import ModelSpec
 
 PLAN_VERSION = 1
@@ -67,4 +67,5 @@ def choose_grid(spec: ModelSpec, stages: int | None, columns: int, plan: str | N
         raise StartupError(
             f"--pipeline-parallel-size is {stages}, but --plan {plan} has {len(cuts) - 1} shards"
         )
+    check_cuts(spec, cuts)
     return Grid(cuts, columns)

@@ -4,7 +4,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from common.machine.errors import StartupError
-from common.model.spec import ExpertsSpec, LatentAttentionSpec, ModelSpec
+from common.model.spec import (
+    AnyAttentionSpec,
+    AttentionSpec,
+    LatentAttentionSpec,
+    ModelSpec,
+    RecurrenceSpec,
+)
 
 
 def even_parts(count: int, parts: int) -> list[range]:
@@ -78,10 +84,25 @@ def even_cuts(spec: ModelSpec, stages: int) -> tuple[int, ...]:
 def check_columns(spec: ModelSpec, columns: int) -> None:
     flag = f"--tensor-parallel-size {columns}"
     for mixer in spec.mixers:
-        if mixer.kv_heads % columns:
+        if isinstance(mixer, AnyAttentionSpec) and mixer.kv_heads % columns:
             is_latent = isinstance(mixer, LatentAttentionSpec)
             heads = "one latent KV head" if is_latent else f"{mixer.kv_heads} KV heads"
             raise StartupError(f"{flag} does not divide this model's {heads}")
-    for experts in spec.feed_forwards:
-        if isinstance(experts, ExpertsSpec) and experts.count < columns:
+        if isinstance(mixer, RecurrenceSpec) and mixer.heads < columns:
+            raise StartupError(f"{flag} exceeds this model's {mixer.heads} recurrent heads")
+    for experts in spec.experts:
+        if experts.count < columns:
             raise StartupError(f"{flag} exceeds this model's {experts.count} experts")
+
+
+def check_cuts(spec: ModelSpec, cuts: tuple[int, ...]) -> None:
+    way_out = "use --tensor-parallel-size, or one process"
+    if spec.layer_input_size and len(cuts) > 2:
+        raise StartupError(f"a model with per-layer embeddings cannot be a pipeline; {way_out}")
+    for index, layer in enumerate(spec.layers):
+        source = layer.mixer.kv_of if isinstance(layer.mixer, AttentionSpec) else None
+        if source is not None and any(source < cut <= index for cut in cuts):
+            raise StartupError(
+                f"layer {index} reads the KV of layer {source}, so one pipeline stage must have "
+                f"both; cut earlier with --plan, or {way_out}"
+            )

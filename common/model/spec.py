@@ -1,12 +1,15 @@
 """A model as data: a list of layer specs, and what comes before and after the layers."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from common.machine.errors import StartupError
 from common.model.weight_names import LLAMA_NAMES, WeightNames
 
-Activation = Literal["swiglu", "gelu", "gelu_erf"]  # "gelu" is the tanh approximation
+# "gelu" and "geglu" use the tanh approximation.
+Activation = Literal["swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_erf", "relu2"]
+GATED = ("swiglu", "geglu", "clamped_swiglu")  # these multiply two products
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,42 @@ class DividedScaling:
 
 
 @dataclass(frozen=True)
+class LinearScaling:
+    factor: float
+    share: float = 1.0  # of the frequencies, from the highest. The others are zero
+
+
+@dataclass(frozen=True)
+class LongScaling:
+    """Phi's longrope. `with_context` chooses between its two sets of divisors."""
+
+    divisors: tuple[float, ...]
+    short_divisors: tuple[float, ...]
+    original_max_position_embeddings: int  # the longest context for the short ones
+    attention_factor: float
+
+
+@dataclass(frozen=True)
 class Rope:
     theta: float
-    scaling: Llama3Scaling | YarnScaling | DividedScaling | None = None
+    scaling: Llama3Scaling | YarnScaling | DividedScaling | LinearScaling | LongScaling | None = (
+        None
+    )
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Multiplies a query by 1 + beta * log(1 + position // period)."""
+
+    beta: float
+    period: int
 
 
 @dataclass(frozen=True)
 class NormSpec:
     eps: float
     centred: bool = False  # a layer norm with a bias, in place of an RMS norm
+    plus_one: bool = False  # the checkpoint stores each gain less one
 
 
 @dataclass(frozen=True)
@@ -60,6 +90,13 @@ class AttentionSpec:
     out_bias: bool = False
     qk_norm: bool = False  # an RMS norm over each query and key head, before rope
     partial_rope: int = 0  # if rope leaves some of a head's dimensions alone, how many it rotates
+    qk_norm_across_heads: bool = False  # `qk_norm` is over all the queries, and all the keys
+    value_norm: bool = False  # an RMS norm without a gain over each value head
+    keys_as_values: bool = False  # the keys' matrix makes the values too
+    kv_of: int | None = None  # the earlier layer whose KV it reads, if it keeps none of its own
+    sinks: bool = False  # each head has a learned score for a key that has no value
+    gated: bool = False  # the queries' matrix also makes a sigmoid gate for the result
+    query_scaling: QueryScaling | None = None
 
     @property
     def rope_dim(self) -> int:
@@ -91,8 +128,50 @@ class LatentAttentionSpec:
 
 
 @dataclass(frozen=True)
+class RecurrenceSpec:
+    """Linear attention: each head's state is a matrix from keys to values, which decays."""
+
+    heads: int
+    key_heads: int  # each has a query and a key, for an equal share of the heads
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution over queries, keys and values
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.width
+
+
+@dataclass(frozen=True)
+class GatedDeltaSpec(RecurrenceSpec):
+    """The gated delta rule, which writes only what the state does not yet recall."""
+
+
+@dataclass(frozen=True)
+class Mamba2Spec(RecurrenceSpec):
+    """Mamba's C, B and x are the queries, keys and values, and its groups are the key heads."""
+
+    bias: bool = False
+    convolution_bias: bool = True
+    step_limits: tuple[float, float] = (0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class ShortConvolutionSpec:
+    """LFM2's gated convolution over the last few tokens."""
+
+    channels: int
+    taps: int
+    bias: bool = False
+
+
+@dataclass(frozen=True)
 class MlpSpec:
-    """SwiGLU has three matrices and no bias. A GELU has two matrices, each with a bias."""
+    """A gated MLP has three matrices, and any other two. Only a plain GELU's have biases."""
 
     size: int
     activation: Activation = "swiglu"
@@ -116,21 +195,45 @@ class ExpertsSpec:
     size: int  # of each expert's MLP
     routing: Routing
     shared_size: int = 0  # of one more MLP, which every token goes through
+    activation: Activation = "swiglu"
+    clamp: tuple[float, float] = (1.0, 0.0)  # clamped_swiglu's slope, and its limit
+    bias: bool = False  # in the router, and in each expert's matrices
+    shared_gate: bool = False  # a sigmoid of the token weights the shared MLP
+    latent: int = 0  # if the experts work on a narrower projection of the token, its width
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec
-FeedForwardSpec = MlpSpec | ExpertsSpec
+@dataclass(frozen=True)
+class MlpAndExpertsSpec:
+    """Gemma 4's MLP beside experts. Each of the two, and the router, has norms of its own."""
+
+    mlp: MlpSpec
+    experts: ExpertsSpec
+
+
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec
+RecurrentSpec = GatedDeltaSpec | Mamba2Spec | ShortConvolutionSpec
+MixerSpec = AnyAttentionSpec | RecurrentSpec
+FeedForwardSpec = MlpSpec | ExpertsSpec | MlpAndExpertsSpec
+
+
+def experts_of(feed_forward: FeedForwardSpec | None) -> ExpertsSpec | None:
+    if isinstance(feed_forward, MlpAndExpertsSpec):
+        return feed_forward.experts
+    return feed_forward if isinstance(feed_forward, ExpertsSpec) else None
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """The mixer looks at other tokens, and the feed-forward at one. Each has a norm before it."""
+    """The mixer looks at other tokens, and the feed-forward at one. A layer may lack either."""
 
-    mixer: MixerSpec
-    feed_forward: FeedForwardSpec
+    mixer: MixerSpec | None
+    feed_forward: FeedForwardSpec | None
     norm: NormSpec
     residual_scale: float = 1.0  # multiplies what each of the two adds to the residual
     parallel: bool = False  # the feed-forward reads the layer's input, not the mixer's result
+    norm_before: bool = True  # each of the two reads a norm of the residual
+    norm_after: bool = False  # what each of the two adds goes through a norm first
+    scaled: bool = False  # a learned number multiplies the layer's output
 
 
 @dataclass(frozen=True)
@@ -174,16 +277,30 @@ class ModelSpec:
     float32_inputs: bool = False  # the native ops do not round activations and queries to bf16
     vision: Vision | None = None
     declared: Declared = Declared()
+    # Whether sliding layers drop the KV before their windows. The families of release 0.1.0 do not,
+    # since the blocks and passages that users have stored have every layer.
+    keeps_only_windows: bool = False
+    logit_cap: float = 0.0  # if set, logits are cap * tanh(logit / cap)
+    layer_input_size: int = 0  # the width of an embedding that each layer has of each token
 
     @property
     def mixers(self) -> list[MixerSpec]:
         """Each different mixer once, in the order of the layers."""
-        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+        return list(dict.fromkeys(layer.mixer for layer in self.layers if layer.mixer))
+
+    @property
+    def attentions(self) -> list[AnyAttentionSpec]:
+        return [mixer for mixer in self.mixers if isinstance(mixer, AnyAttentionSpec)]
 
     @property
     def feed_forwards(self) -> list[FeedForwardSpec]:
         """Each different feed-forward once, in the order of the layers."""
-        return list(dict.fromkeys(layer.feed_forward for layer in self.layers))
+        return list(dict.fromkeys(own.feed_forward for own in self.layers if own.feed_forward))
+
+    @property
+    def experts(self) -> list[ExpertsSpec]:
+        """Each different mixture of experts once."""
+        return [found for own in self.feed_forwards if (found := experts_of(own))]
 
     def context_within(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context:

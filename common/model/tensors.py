@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from common.model.spec import Activation
+from common.model.spec import GATED, Activation
 from common.model.weights import Weights
 
 
@@ -45,7 +45,10 @@ class Part:
         return self.outputs or range(outputs), self.inputs or range(inputs)
 
     def read_bias(self, weights: Weights) -> NDArray[Any]:
-        bias = weights.tensor(self.bias, self.shape[0] if self.rows else self.whole_size[0])
+        if self.index is None:
+            bias = weights.tensor(self.bias, self.shape[0] if self.rows else self.whole_size[0])
+        else:
+            bias = weights.tensor(self.bias, *self.shape[:2], index=self.index)
         bias = bias[list(chain(*self.rows))] if self.rows else bias.copy()
         bias[list(chain(*self.unbiased))] = 0
         return bias[self.kept[0]]
@@ -66,10 +69,20 @@ class Matrix:
     """Parts that are multiplied as one: activation((x @ parts + bias) * scale)."""
 
     parts: tuple[Part, ...]
-    activation: Activation | Literal[""] = ""  # for swiglu, the gate's outputs come first
+    activation: Activation | Literal[""] = ""  # if it is gated, the gate's outputs come first
     scale: float = 1.0
     by_head: ByHead = ByHead()  # noqa: RUF009 (a tuple)
     multiplied: bool = True  # False for a table whose rows are only looked up
+    # These do not change what is packed, so they stay out of the repr.
+    whole_widths: tuple[int, ...] = field(
+        default=(), repr=False
+    )  # of a rank's parts, before the cut
+    clamp: tuple[float, float] = field(default=(1.0, 0.0), repr=False)  # as in ExpertsSpec
+    learned_scale: "Vectors | None" = field(default=None, repr=False)  # one value, times `scale`
+
+    @property
+    def is_gated(self) -> bool:
+        return self.activation in GATED
 
     @property
     def outputs(self) -> int:
@@ -93,18 +106,34 @@ class Matrix:
         biases = (part.read_bias(weights) for part in self.parts if part.bias)
         return [value for bias in biases for value in bias.astype(np.float32).tolist()]
 
+    def read_scale(self, weights: Weights) -> float:
+        return self.scale * (self.learned_scale.read(weights).item() if self.learned_scale else 1)
+
 
 @dataclass(frozen=True)
 class Vectors:
     """Tensors of one axis and one width, such as a norm's gain and bias."""
 
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # an empty name stands for zeros
     width: int
+    plus: float = 0.0  # added to every value
+    kept: range | None = None  # the columns that are wanted, if not all
+    taps: int = 0  # if set, the first tensor is a convolution's, and gives a row for each tap
+
+    @property
+    def values(self) -> int:
+        """How many of the checkpoint's values it has."""
+        rows = sum(map(bool, self.names)) + max(self.taps - 1, 0)
+        return rows * len(self.kept or range(self.width))
 
     def read(self, weights: Weights) -> NDArray[np.float32]:
         """A row for each name."""
-        rows = [weights.tensor(name, self.width).astype(np.float32) for name in self.names]
-        return np.stack(rows)
+        zeros, names = np.zeros(self.width), self.names[bool(self.taps) :]
+        rows = [weights.tensor(name, self.width) if name else zeros for name in names]
+        if self.taps:
+            rows[:0] = weights.tensor(self.names[0], self.width, 1, self.taps)[:, 0].T
+        values = np.stack([row.astype(np.float32) for row in rows])
+        return values[:, self.kept or slice(None)] + np.float32(self.plus)
 
 
 def linear_part(name: str, outputs: int, inputs: int, *rows: range, bias: bool = False) -> Part:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
@@ -25,6 +26,8 @@ from common.model.weight_files import (
 )
 
 _COMPARED_ROWS = 4096
+# A text model inside a multimodal one has `language_model` before `model`, or after it.
+_BASE_MODEL = re.compile(r"^((transformer|backbone|language_model|model)\.)+")
 
 FileOpener = Callable[[Path], WeightFile]
 _Read = TypeVar("_Read")
@@ -49,7 +52,7 @@ class Weights(Protocol):
 
 def plain_name(name: str) -> str:
     """A tensor's name without the base model's prefix, which transformers treats as optional."""
-    return name.removeprefix("transformer.").removeprefix("model.").removesuffix(".weight")
+    return _BASE_MODEL.sub("", name).removesuffix(".weight")
 
 
 def _columns(file: WeightFile, key: str, columns: slice) -> NDArray[Any]:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 
 import kvrelay
 from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
-from common.engine.backends import choose_ops, cuda_ops
-from common.engine.core.cache_groups import block_layout
+from common.engine.backends import choose_ops, cuda_ops, lacking_on_gpus
+from common.engine.core.cache_groups import tail_layouts
 from common.engine.core.page_pool import PagePool
 from common.engine.core.scheduler import Limits, Scheduler
+from common.engine.core.tails import Tails
 from common.engine.core.wide_pool import WIDE_PAGES, WidePool
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.footprint import weight_values
-from common.engine.runner.memory import MOST_PAGES, commit_pages, count_pages
+from common.engine.runner.memory import MOST_PAGES, CacheSizes, commit_pages
 from common.engine.runner.model_runner import ModelRunner
 from common.engine.runner.stored_model import StoredModel, open_model, short_digest
 from common.engine.runner.vision_encoder import VisionEncoder
@@ -25,11 +26,13 @@ from common.engine.speculation.hidden import HiddenDecoder
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Drafter
 from common.kv.blocks import BLOCK_TOKENS
+from common.kv.layout import StateLayout
 from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.gpus import gpus_for
 from common.machine.limits import available_memory, usable_cores
 from common.machine.sizes import format_size
+from common.model.edits import with_context
 from common.model.families import read_spec
 from common.model.files import ModelFiles
 from common.model.lookup import find_model
@@ -59,7 +62,11 @@ class LoadedModel:
 def new_runner(decoder: Decoder, pages: int, limits: Limits, *, speculates: bool) -> ModelRunner:
     """A runner, with the scheduler and the kind of page pool that suit the decoder's back end."""
     if decoder.ops.backend != "cuda":
-        return ModelRunner(decoder, Scheduler(PagePool(pages), limits))
+        spec, dtype, capacity = decoder.spec, decoder.ops.kv_dtype, decoder.capacity
+        counts = CacheSizes(spec, dtype, capacity.context, capacity.step_tokens).tail_pages(pages)
+        step_tokens = min(capacity.step_tokens, capacity.context, pages * BLOCK_TOKENS)
+        tails = Tails(zip(tail_layouts(spec, dtype), counts, strict=True), step_tokens)
+        return ModelRunner(decoder, Scheduler(PagePool(pages), limits, tails))
     from common.engine.gpu.ahead import AheadRunner  # which brings in torch
     from common.engine.gpu.graphs import GraphDecoder
 
@@ -103,6 +110,10 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
         if engine.head:
             raise StartupError(
                 "the cuda back end cannot --speculate with a head; use ngram, or --backend native"
+            )
+        if lacking := lacking_on_gpus(spec):
+            raise StartupError(
+                f"the cuda back end has no kernels for {lacking}; use --backend native"
             )
         return cuda_ops(threads, cache_folder(engine.cache_dir), on_cpu=on_cpu, int8=int8)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # to share blocks with other ops
@@ -188,9 +199,18 @@ def _prepare_backend(
 
         pages, shared = prepare_card(decoder, engine, MOST_PAGES)
     else:
-        commit_pages(decoder, pages := decoder.capacity.pages)
-        shared = numerics_digest(decoder.ops)
+        commit_pages(decoder)
+        pages, shared = decoder.capacity.pages, numerics_digest(decoder.ops)
     return pages, model_numerics(shared, decoder.ops, decoder.spec, formats)
+
+
+def _why_it_cannot_encode(decoder: Decoder) -> str:
+    """A corpus's passages are encoded to, and reused from, every layer's KV of every token."""
+    if decoder.shard != Shard.whole(decoder.spec):
+        return "a sharded worker has no process with all the KV"
+    if decoder.layout.kv.layers < len(decoder.spec.layers):
+        return "some of this model's layers do not keep every token's KV"
+    return ""
 
 
 def _identity(
@@ -201,7 +221,6 @@ def _identity(
     numerics: str,
 ) -> WorkerStatus:
     engine, ops, layout = settings.engine, decoder.ops, decoder.layout
-    is_sharded = decoder.shard != Shard.whole(decoder.spec)
     return WorkerStatus(
         model=settings.model.name,
         revision=files.revision,
@@ -217,11 +236,13 @@ def _identity(
             layout.kv.dtype,
             layout.parts,
             layout.hidden.width if layout.hidden else 0,
+            *(["short rope"] if decoder.spec != stored.spec else []),
         ),
         reproducible=ops.reproducible and not engine.mixed_numerics,
         max_model_len=decoder.capacity.context,
         max_num_seqs=engine.max_num_seqs,
-        cannot_encode="a sharded worker has no process with all the KV" if is_sharded else "",
+        cannot_encode=_why_it_cannot_encode(decoder),
+        reaches=[own.reach for own in tail_layouts(decoder.spec, ops.kv_dtype)],
     )
 
 
@@ -240,8 +261,8 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     """`service` is how the process listens, if it does."""
     model, engine, shards = settings.model, settings.engine, settings.shards
     files, stored = _open_model(model, engine)
-    spec, checkpoint, text = stored.spec, stored.checkpoint, text_digests(files, stored.spec)
-    context = spec.context_within(model.max_model_len)
+    checkpoint, text = stored.checkpoint, text_digests(files, stored.spec)
+    spec = with_context(stored.spec, context := stored.spec.context_within(model.max_model_len))
     grid = choose_grid(
         spec, shards.pipeline_parallel_size, shards.tensor_parallel_size, shards.plan
     )
@@ -258,11 +279,13 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
         log.warning("the %s ops expand quantised weights, which then save no memory", ops.backend)
     weight_bytes = stored.weight_bytes(shard, ops.backend)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
-    own_layout = block_layout(spec, ops.kv_dtype, shard, hidden_states=bool(head))
-    # A GPU starts with one wide page, and gets the rest once it knows what a step needs.
-    pages = WIDE_PAGES if on_gpu else count_pages(engine.kv_cache_memory, own_layout, weight_bytes)
     step_tokens = settings.step_tokens(len(grid.stages), ops.backend)
-    capacity = Capacity(step_tokens, engine.max_num_seqs, context, pages)
+    sizes = CacheSizes(spec, ops.kv_dtype, context, step_tokens)
+    pages = WIDE_PAGES  # a GPU gets the rest once it knows what a step needs
+    if not on_gpu:
+        memory = engine.kv_cache_memory
+        pages = sizes.count_pages(memory, weight_bytes, shard, hidden_states=bool(head))
+    capacity = Capacity(step_tokens, engine.max_num_seqs, context, pages, sizes.tail_pages(pages))
 
     with _loading_errors(ops, weight_bytes, step_tokens):
         decoder, encoder = _make_decoder(settings, spec, grid, (checkpoint, ops, capacity)), None
@@ -277,8 +300,18 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     log.info(
         "%s ops (%s, %d threads); %s of KV holds %s tokens",
         *(ops.backend, ops.isa, engine.threads or usable_cores()),
-        *(format_size(pages * own_layout.block_bytes), f"{pages * BLOCK_TOKENS:,}"),
+        *(
+            format_size(sizes.size(pages, shard, hidden_states=bool(head))),
+            f"{pages * BLOCK_TOKENS:,}",
+        ),
     )
+    for layout, count in zip(tail_layouts(spec, ops.kv_dtype), capacity.tail_pages, strict=True):
+        what = (
+            "recurrent states" if isinstance(layout, StateLayout) else "blocks of sliding windows"
+        )
+        log.info(
+            "that includes %s %s, of %s each", f"{count:,}", what, format_size(layout.block_bytes)
+        )
     if grid.size > 1:
         log.info(
             "rank %d has layers %d to %d, part %d of %d: %s of weights",

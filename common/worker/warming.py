@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import SamplingParams
@@ -24,6 +25,8 @@ _TRIAL_SECONDS = 0.6
 
 
 def _step_seconds(decoder: Decoder, chunks: Sequence[ScheduledChunk]) -> float:
+    if counts := decoder.capacity.tail_pages:  # a window's pages are fewer, so they are used again
+        chunks = [replace(own, window_pages=[at % counts[0] for at in own.pages]) for own in chunks]
     began = time.perf_counter()
     decoder.queue(chunks)
     decoder.sample([SamplingParams()] * sum(chunk.logits for chunk in chunks))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 import kvrelay
@@ -19,6 +20,7 @@ from common.engine.core.events import (
     Scored,
 )
 from common.engine.core.pacing import Pacing
+from common.engine.core.page_pool import Pool
 from common.engine.core.scheduler import Limits
 from common.engine.core.seams import StepPlugin
 from common.engine.core.sequence import Goal
@@ -109,7 +111,9 @@ class Worker:
 
             leader.attach(engine)
             self.transfers = GroupTransfers(engine, self.stores, leader)
-        loaded.identity.kv_bytes_total = pages * decoder.layout.block_bytes
+        loaded.identity.kv_bytes_total = self._bytes_of(attrgetter("size"))
+        for group in engine.scheduler.tails.groups:  # each sequence needs at least a page of each
+            loaded.identity.max_num_seqs = min(loaded.identity.max_num_seqs, group.unclaimed)
         loaded.identity.kv_tokens_total = pages * BLOCK_TOKENS
         self._model = loaded
 
@@ -139,7 +143,7 @@ class Worker:
             )
         own_tiles = read_tiles(tiles, model.decoder.spec.vision)
         preloaded = (run for loader in self.loaders for run in loader.preloaded(handoff, len(own)))
-        job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded))
+        job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded), handoff.shared_blocks)
         try:
             with self.engine.admit(job):
                 yield job
@@ -230,16 +234,25 @@ class Worker:
         status.queued_tokens = sum(tokens for tokens in own if tokens > 1)
         self._describe_pace(status)
         self.stores.describe(status)
-        status.pinned_blocks = scheduler.pool.pinned
+        status.pinned_blocks = scheduler.pool.pinned + sum(
+            own.pool.pinned for own in scheduler.tails.groups
+        )
         status.pages.CopyFrom(count_pages(scheduler.pool, jobs))
         status.cached_blocks = len(scheduler.pool.cached)
-        status.kv_bytes_used = scheduler.pool.used * self.engine.decoder.layout.block_bytes
+        status.kv_bytes_used = self._bytes_of(attrgetter("used"))
         for layer, tokens in self.engine.decoder.routed_tokens().items():
             status.expert_loads.add(layer=layer, tokens=tokens)
         status.expert_loads.extend(self._leader.expert_loads() if self._leader else ())
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
         if (encoder := self._model.vision_encoder) and encoder.encoded:
             status.counters["encoded_tiles"] = encoder.encoded
+
+    def _bytes_of(self, count: Callable[[Pool], int]) -> int:
+        """The size of this many of each cache group's pages."""
+        scheduler = self.engine.scheduler
+        pools = [scheduler.pool, *(group.pool for group in scheduler.tails.groups)]
+        groups = zip(pools, self.engine.decoder.groups, strict=True)
+        return sum(count(pool) * group.layout.block_bytes for pool, group in groups)
 
     def _describe_pace(self, status: WorkerStatus) -> None:
         pacing, machine = self.engine.pacing, self._cores.machine if self._cores else ""

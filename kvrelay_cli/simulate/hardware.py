@@ -12,7 +12,7 @@ from common.kv.blocks import BLOCK_TOKENS
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size
 from common.machine.step_time import Speed, StepTime
-from common.model.spec import ExpertsSpec, ModelSpec
+from common.model.spec import GATED, AnyAttentionSpec, ModelSpec, experts_of
 from kvrelay.v1.cluster_pb2 import StatusResponse, WorkerStatus
 
 # A data sheet gives peaks. Kernels are taken to reach these shares of them.
@@ -124,7 +124,7 @@ def stated(model: ModelSettings, flops: float, bandwidth: float, memory: int) ->
         step=weights * byte,
         token=_weights_used(spec) * multiply_add,
         sample=spec.vocab_size * spec.hidden_size * multiply_add,
-        pair=sum(2 * own.mixer.heads * own.mixer.head_dim for own in spec.layers) * multiply_add,
+        pair=sum(2 * own.heads * own.head_dim for own in _full_attention(spec)) * multiply_add,
         read=per_token * byte,
     )
     kv_tokens -= kv_tokens % BLOCK_TOKENS
@@ -132,11 +132,26 @@ def stated(model: ModelSettings, flops: float, bandwidth: float, memory: int) ->
     return Hardware(model.model, kind, kind, spec.context_within(model.max_model_len), per_token)
 
 
+def _full_attention(spec: ModelSpec) -> list[AnyAttentionSpec]:
+    """The mixer of each layer whose work grows with the context."""
+    from common.engine.core.cache_groups import group_layers
+
+    mixers = (spec.layers[index].mixer for index in group_layers(spec)["full"])
+    return [mixer for mixer in mixers if isinstance(mixer, AnyAttentionSpec)]
+
+
 def _weights_used(spec: ModelSpec) -> int:
     """How many of the layers' weights multiply one token. It passes most experts by."""
     from common.engine.runner.decoder import Decoder
     from common.engine.runner.footprint import matrix_values
 
-    experts = [own for layer in spec.layers if isinstance(own := layer.feed_forward, ExpertsSpec)]
-    unused = sum(3 * own.size * (own.count - own.routing.per_token) for own in experts)
-    return matrix_values(Decoder.tensors(spec)[:-1]) - unused * spec.hidden_size
+    unused = sum(
+        (3 if own.activation in GATED else 2)
+        * own.size
+        * (own.latent or spec.hidden_size)
+        * (own.count - own.routing.per_token)
+        for layer in spec.layers
+        if (own := experts_of(layer.feed_forward))
+    )
+    tables = spec.vocab_size * spec.layer_input_size * len(spec.layers)
+    return matrix_values(Decoder.tensors(spec)[:-1]) - unused - tables

@@ -38,6 +38,7 @@ class Handoff:
     ) -> None:
         self._dispatcher, self._placement, self._tokens = dispatcher, placement, tokens
         self._policy, self._leader = dispatcher.balancer.policy, leader
+        self._reaches = placement.decode.status.reaches
         self.pull_blocks = 0  # how many blocks, from the first, decode asks the store for
         self._fill, self._trace = fill, fill.trace
         self._prompt_blocks = len(fill.request.token_ids) // BLOCK_TOKENS
@@ -74,7 +75,10 @@ class Handoff:
         message.request_key = secrets.token_hex(12)
         self._hold = Hold(store.store)
         with store.on_silence(self._hold.release):
-            message.stored_blocks = await self._hold.open(message.request_key, hashes)
+            message.stored_blocks = await self._hold.open(
+                message.request_key, hashes, self._reaches
+            )
+        message.shared_blocks = self._hold.shared_blocks
         self._trace.hold_opened(store, message.request_key)
         if self._leader:
             self._leader.on_held(message.stored_blocks)
@@ -130,7 +134,8 @@ class Handoff:
                 self._dispatcher.counters["helped.prompt"] += 1
                 decode.ledger.note_help()
                 return False
-            self._offer.enter_context(self._dispatcher.takeovers.offer(decode, self))
+            if not self._reaches:  # a store has no window from the middle of a fill to go on from
+                self._offer.enter_context(self._dispatcher.takeovers.offer(decode, self))
         fill.assign(worker)
         self._expected_blocks, self._fill_began = self._prompt_blocks, time.monotonic()
         self._fill_task = asyncio.create_task(self._fill_and_seal())

@@ -97,7 +97,7 @@ class Placer:
             self._dispatcher.counters["helped.stream"] += worker.is_prefill
 
             fill = self._new_fill(len(hashes), cached)
-            leader = self._lead(placement.store, hashes, prompt_claims)
+            leader = self._lead(placement, hashes, prompt_claims)
             handoff = Handoff(self._dispatcher, placement, tokens, fill, leader)
             prompt_claims.enter_context(handoff.claim_prompt())
             claims.enter_context(closing(handoff))
@@ -139,10 +139,11 @@ class Placer:
             if not leader.has_failed:
                 return
 
-    def _lead(self, store: Member | None, hashes: list[bytes], claims: ExitStack) -> Leader | None:
-        if self.has_token or not store:
+    def _lead(self, placement: Placement, hashes: list[bytes], claims: ExitStack) -> Leader | None:
+        if self.has_token or not placement.store:
             return None
-        leader = claims.enter_context(self._dispatcher.prefixes.lead(store, hashes))
+        prefixes, has_tails = self._dispatcher.prefixes, bool(placement.decode.status.reaches)
+        leader = claims.enter_context(prefixes.lead(placement.store, hashes, has_tails=has_tails))
         claims.callback(lambda: setattr(leader, "has_token", self.has_token))
         return leader
 

@@ -20,9 +20,10 @@ _LAST_LOOKS, _LAST_LOOK_SECONDS = 10, 0.02
 class Leader:
     """A request that has yet to get its first token. Its Handoff reports how that goes."""
 
-    def __init__(self, store: Member, hashes: list[bytes]) -> None:
+    def __init__(self, store: Member, hashes: list[bytes], *, has_tails: bool) -> None:
+        """A model with tail groups is of use to followers only once the whole prompt is done."""
         self.store, self.has_token = store, False
-        self._hashes = hashes
+        self._hashes, self._has_tails = hashes, has_tails
         self._stored = 0  # blocks
         self._cached = 0  # blocks that nobody has to compute for it
         self._is_filled = True  # by a prefill worker, which pushes blocks as it goes
@@ -52,7 +53,8 @@ class Leader:
             async with asyncio.timeout(_RESERVE_SECONDS):
                 for stage in (self._held, self._reserved):
                     await stage.wait()
-                    unwanted = 0 if self._is_filled else len(self._hashes) - shared
+                    is_early = self._is_filled and not self._has_tails
+                    unwanted = 0 if is_early else len(self._hashes) - shared
                     if not is_worth_following(shared - self._cached, unwanted):
                         return False
                 return True
@@ -60,6 +62,8 @@ class Leader:
 
     async def wait_until_stored(self, blocks: int) -> int:
         """Returns how many of those the store has, when that is all or no more will come."""
+        if self._has_tails:
+            await self._ended.wait()
         while self._stored < blocks and self._looks_left and not self.has_failed:
             self._look = self._look or asyncio.create_task(self._ask_store())
             await asyncio.shield(self._look)  # all who wait share one question
@@ -82,8 +86,10 @@ class Prefixes:
         self._leaders: dict[bytes, Leader] = {}  # by each block that it was the first to want
 
     @contextmanager
-    def lead(self, store: Member, hashes: list[bytes]) -> Iterator[Leader]:
-        leader, leaders = Leader(store, hashes), self._leaders
+    def lead(
+        self, store: Member, hashes: list[bytes], *, has_tails: bool = False
+    ) -> Iterator[Leader]:
+        leader, leaders = Leader(store, hashes, has_tails=has_tails), self._leaders
         own = [name for name in hashes if name not in leaders]
         leaders.update(dict.fromkeys(own, leader))
         try:

@@ -83,7 +83,9 @@ class ScoringJob:
         cached = await balancer.locate(self.fingerprint, hashes)
         with ExitStack() as store_claims:
             handoff = Handoff(system_fingerprint=self.fingerprint, salt=self.request.salt)
-            store = await self._hold_prefix(hashes, cached, handoff, store_claims)
+            store = await self._hold_prefix(
+                hashes, workers[0].status.reaches, cached, handoff, store_claims
+            )
             stored = handoff.stored_blocks * BLOCK_TOKENS
             worker = balancer.pick_for_prompt(workers, tokens, stored, cached)
             setattr(self.trace.proto, f"{worker.status.role}_worker", worker.status.id)
@@ -125,7 +127,12 @@ class ScoringJob:
         return extend_chain([], root, prefix, tile_marks(self.request.tiles))
 
     async def _hold_prefix(
-        self, hashes: list[bytes], cached: CachedBlocks, handoff: Handoff, claims: ExitStack
+        self,
+        hashes: list[bytes],
+        reaches: Sequence[int],
+        cached: CachedBlocks,
+        handoff: Handoff,
+        claims: ExitStack,
     ) -> Member | None:
         """Pins what a store has of the prefix, such as a prompt that was just replied to.
 
@@ -140,7 +147,7 @@ class ScoringJob:
         claims.callback(hold.release)
         try:
             with store.on_silence(hold.release):
-                handoff.stored_blocks = await hold.open(key, hashes)
+                handoff.stored_blocks = await hold.open(key, hashes, reaches)
         except StoreError:
             self._drop_store(store)
             return None

@@ -10,6 +10,7 @@ from common.engine.ops.native import NativeOps
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.stored_model import open_model
 from common.kv.blocks import blocks_covering
+from common.kv.layout import StateLayout
 from common.model.lookup import find_model
 
 KERNELS = runnable_kernels()
@@ -64,7 +65,7 @@ def last_logits(decoder, tokens, *, start=0, pages=None):
 
 def every_layer(decoder, pages):
     """The arguments with which to read or write all of these pages."""
-    layers = range(len(decoder.spec.layers))
+    layers = range(decoder.layout.kv.layers)
     return [layer for _ in pages for layer in layers], [page for page in pages for _ in layers]
 
 
@@ -74,6 +75,33 @@ def read_kv(decoder, pages):
 
 def write_kv(decoder, pages, data):
     decoder.pages.write(*every_layer(decoder, pages), data)
+
+
+def _needed_pieces(layout, pages):
+    """Of a tail group, to go on after these pages. By default a state stays in the first."""
+    own = pages[:1] if isinstance(layout, StateLayout) else pages[-layout.reach :]
+    return [piece for _ in own for piece in range(layout.pieces)], [
+        page for page in own for _ in range(layout.pieces)
+    ]
+
+
+def read_needed(decoder, pages):
+    """What each cache group needs to go on after these pages, and no more."""
+    tails = (memory.read(*_needed_pieces(layout, pages)) for layout, memory in decoder.tails)
+    return [read_kv(decoder, pages), *tails]
+
+
+def write_needed(decoder, pages, by_group):
+    write_kv(decoder, pages, by_group[0])
+    for (layout, memory), data in zip(decoder.tails, by_group[1:], strict=True):
+        memory.write(*_needed_pieces(layout, pages), data)
+
+
+def fill_with_nan(decoder):
+    pages = list(range(decoder.capacity.pages))
+    for layout, memory in decoder.groups:
+        for piece in range(layout.pieces):
+            memory.write([piece] * len(pages), pages, b"\xff" * (len(pages) * layout.piece_bytes))
 
 
 def same_bits(ours, theirs):

@@ -1,5 +1,7 @@
 """Every family against transformers, and bit for bit against itself."""
 
+import hashlib
+import math
 import shutil
 from functools import cache
 
@@ -14,24 +16,27 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.selftest.tiny_model import NoiseWeights
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
+from common.model.opening import open_weights
+from common.model.spec import Rope
 from common.model.tensors import Matrix, Part
-from common.model.weights import Checkpoint
 from tests.engine.decoders import (
     KERNELS,
+    fill_with_nan,
     last_logits,
     load_decoder,
     logits_after,
     native_ops,
     random_tokens,
-    read_kv,
+    read_needed,
     rms,
     same_bits,
     step,
-    write_kv,
+    write_needed,
 )
+from tests.engine.golden import GOLDEN, SmallNoise
 from tests.engine.test_accuracy import transformers_logits
 from tests.specs import changed
-from tests.tiny_families import save_tiny
+from tests.tiny_families import save_tiny, tiny_config
 
 TOKENS = random_tokens(600)  # past every window, and into a third attention segment
 ENDS = [1, 2, 17, 21, 45, 100, 255, 256, 257, 270, 275, 276, 277, 301, 400, 554, 555, 556, 600]
@@ -40,6 +45,7 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 VARIANTS = [(family, {}) for family in FAMILIES] + [
     ("mistral", {"int8": True}),
     ("granitemoe", {"int8": True}),
+    ("gpt_oss", {"int8": True}),
     ("gpt2", {"float32_inputs": True}),
     ("gpt2", {"float32_inputs": True, "int8": True}),
     ("deepseek_v3", {"float32_inputs": True}),
@@ -118,6 +124,27 @@ MISTAKES = {
     "weights normalized": ("qwen3_moe", {"normalize": True}),
     "groups ignored": ("deepseek_v3", {"groups_per_token": 4}),
     "halves rotated": ("deepseek_v2", {"interleaved": False}),
+    "a large epsilon": ("idefics3", {"eps": 0.01}),
+    "rope in every layer": ("smollm3", {"rope": Rope(2e6)}),
+    "norms left out after": ("olmo2", {"norm_after": False, "norm_before": False}),
+    "one rope for both kinds of layer": ("olmo3", {"theta": 1e4}),
+    "short factors": ("phi3", {"divisors": (1.0, 1.1, 1.3, 1.5, 2.0, 2.5)}),
+    "queries not scaled": ("ministral3", {"query_scaling": None}),
+    "whole head rotated in GLM": ("glm4_moe", {"partial_rope": 0}),
+    "softmax routing": ("minimax_m2", {"sigmoid": False}),
+    "no sinks": ("gpt_oss", {"sinks": False}),
+    "the usual clamp": ("gpt_oss", {"clamp": (1.702, 7.0)}),
+    "no cap on logits": ("gemma3_text", {"logit_cap": 0.0}),
+    "gains as they are stored": ("gemma3_text", {"plus_one": False}),
+    "no per-layer embeddings": ("gemma4_text", {"layer_input_size": 0}),
+    "no norm on values": ("gemma4_text", {"value_norm": False}),
+    "every frequency kept": ("gemma4_text", {"share": 1.0}),
+    "no norm on heads beside a gate": ("qwen3_5_text", {"qk_norm": False}),
+    "shared expert without its gate": ("qwen3_5_moe_text", {"shared_gate": False}),
+    "weights normalized in Qwen3-Next": ("qwen3_next", {"normalize": True}),
+    "no bias in Mamba's convolution": ("granitemoehybrid", {"convolution_bias": False}),
+    "steps not limited": ("nemotron_h", {"step_limits": (0.0, math.inf)}),
+    "no bias in short convolutions": ("lfm2", {"bias": False}),
 }
 
 
@@ -125,10 +152,24 @@ MISTAKES = {
 def test_that_bar_is_tight_enough_to_notice(model, mistake):
     family, change = MISTAKES[mistake]
     folder, expected = model(family)
-    files = ModelFiles(folder, "")
-    spec, weights = read_spec(files.json("config.json")), Checkpoint(files.weight_files(), folder)
+    spec, weights = open_weights(ModelFiles(folder, ""), folder, None, None)
     wrong = Decoder(changed(spec, **change), weights, native_ops(), Capacity(600, 1, 600, 38))
     assert error(wrong, expected) > 0.04
+
+
+def test_every_family_has_a_mistake():
+    assert {family for family, _ in MISTAKES.values()} == FAMILIES.keys()
+
+
+@every_family
+def test_logits_have_their_golden_digest(family):
+    """These are the same on every machine, and change only if a family's replies were wrong."""
+    spec = read_spec(tiny_config(family).to_dict())
+    ops = native_ops(threads=2, float32_inputs=spec.float32_inputs)
+    decoder = Decoder(spec, SmallNoise(), ops, Capacity(300, 1, 320, 20))
+    logits = logits_after(decoder, TOKENS[:301], [1, 300, 301])
+    assert np.isfinite(logits).all()
+    assert hashlib.sha256(logits.tobytes()).hexdigest()[:12] == GOLDEN[family]
 
 
 @every_variant
@@ -139,16 +180,17 @@ def test_chunks_kernels_threads_and_compression_change_no_bit(model, family, opt
     for threads, kernels in enumerate(KERNELS, 2):
         decoder = load_decoder(folder, native_ops(kernels, threads, compress=True, **options))
         assert same_bits(logits_after(decoder, TOKENS, ENDS), expected)
-        assert read_kv(decoder, PAGES[:37]) == read_kv(plain, PAGES[:37])
+        assert read_needed(decoder, PAGES[:37]) == read_needed(plain, PAGES[:37])
 
 
 @every_variant
 def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, options):
     first, second = (load_decoder(model(family)[0], native_ops(**options)) for _ in range(2))
     expected = last_logits(first, TOKENS)
-    everywhere, moved = list(range(128)), list(range(90, 128))
-    write_kv(second, everywhere, b"\xff" * (128 * second.layout.block_bytes))  # NaN
-    write_kv(second, moved[:37], read_kv(first, PAGES[:37]))
+    moved = list(range(90, 128))
+    last_logits(first, TOKENS[:592])
+    fill_with_nan(second)
+    write_needed(second, moved[:37], read_needed(first, PAGES[:37]))
     others = [
         ScheduledChunk(random_tokens(count, count), 0, [count, 50 + count], 1)
         for count in (1, 7, 30)
@@ -157,15 +199,18 @@ def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, o
     assert same_bits(logits[2], expected)
 
 
-@pytest.mark.parametrize(("family", "int8"), [("mistral", True), ("deepseek_v3", False)])
+@pytest.mark.parametrize(
+    ("family", "int8"), [("mistral", True), ("deepseek_v3", False), ("nemotron_h", False)]
+)
 def test_torch_ops_read_the_same_wire_layout(model, family, int8):
     folder, expected = model(family)
     native = load_decoder(folder, native_ops(int8=int8))
     reference = load_decoder(folder, TorchOps("bfloat16", 1, int8=int8))
-    last_logits(native, TOKENS)
-    write_kv(reference, PAGES[:37], read_kv(native, PAGES[:37]))
+    last_logits(native, TOKENS[:592])
+    write_needed(reference, PAGES[:37], read_needed(native, PAGES[:37]))
     assert rms(last_logits(reference, TOKENS, start=592) - expected[-1]) < 0.03 * rms(expected[-1])
-    assert list(native.layout.parts) == (["k", "v", "k_scale", "v_scale"] if int8 else ["latent"])
+    parts = {"mistral": "k v k_scale v_scale", "deepseek_v3": "latent", "nemotron_h": "k v state"}
+    assert [part for layout, _ in native.groups for part in layout.parts] == parts[family].split()
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

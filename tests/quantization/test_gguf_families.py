@@ -10,13 +10,13 @@ from common.engine.runner.footprint import tensor_names
 from common.engine.runner.stored_model import open_model
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.kv.tiles import Tile
-from common.model.families import FAMILIES
 from common.model.gguf.weights import describe
 from common.model.lookup import find_model
 from common.model.quantization.ggml import FORMATS
 from tests.engine.decoders import LLAMA3_ROPE, logits_after, random_tokens
 from tests.quantization.gguf_metadata import IMAGE_MEAN, IMAGE_STD
 from tests.quantization.gguf_models import EVERY_TYPE, Tensor, tiny_gguf
+from tests.tiny_families import OLDER_FAMILIES
 
 TOKENS, ENDS = random_tokens(70), [1, 30, 70]
 NARROW_TYPES = ("Q8_0", "Q4_0", "F16", "Q5_1", "BF16", "IQ4_NL", "MXFP4", "Q4_1", "Q5_0", "F32")
@@ -34,7 +34,7 @@ def error(model, path):
     return np.abs(logits_after(decoder, TOKENS, ENDS) - model.logits(TOKENS, ENDS)).max()
 
 
-VARIANTS = {family: (family, {}) for family in FAMILIES} | {
+VARIANTS = {family: (family, {}) for family in OLDER_FAMILIES} | {
     "mixtral with a short window": ("mixtral", {"sliding_window": 20}),
     "deepseek_v2 with attn_kv_b": ("deepseek_v2", {"older": True}),
     "deepseek_v3 with attn_kv_b": ("deepseek_v3", {"older": True}),
@@ -56,7 +56,7 @@ def test_logits_match_transformers(tmp_path, family, options):
 
 @pytest.mark.parametrize(
     "family",
-    [pytest.param(own, marks=[] if own == "llama" else pytest.mark.slow) for own in FAMILIES],
+    [pytest.param(own, marks=[] if own == "llama" else pytest.mark.slow) for own in OLDER_FAMILIES],
 )
 def test_every_type_may_be_mixed_in_split_files(tmp_path, family):
     model = tiny_gguf(family, EVERY_TYPE, width=256)

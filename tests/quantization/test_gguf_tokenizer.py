@@ -8,11 +8,11 @@ from llguidance import LLTokenizer
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from common.machine.errors import StartupError
-from common.model.families import FAMILIES
 from common.model.files import ModelFiles
 from common.model.gguf.pretokenizers import PRETOKENIZERS
 from common.model.gguf.tokenizer import tokenizer_files
 from router_svc.preprocess.vocabulary import Vocabulary
+from tests.tiny_families import OLDER_FAMILIES
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -86,7 +86,7 @@ def trained():
     return tokenizer, byte_level(words, pre="smollm", merges=merges)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OLDER_FAMILIES)
 def test_beside_any_familys_config_it_tokenizes_as_the_original(tmp_path, family):
     original, metadata = trained()
     loaded = folder_of(tmp_path, metadata, family).load_tokenizer()

@@ -30,6 +30,7 @@ from tests.engine.decoders import (
 )
 from tests.quantization.gguf_models import EVERY_TYPE, write_tiny_gguf
 from tests.quantization.safetensors_models import FORMATS, save_float, save_quantized
+from tests.tiny_families import OLDER_FAMILIES
 
 TOKENS = random_tokens(40)
 EACH = range(1, len(TOKENS) + 1)
@@ -42,6 +43,7 @@ _QUICK = {
     *(("deepseek_v3", kind) for kind in ("gguf", "fp8-block")),
     ("granitemoe", "q8_0"),
     ("gpt2", "q4_0"),
+    ("qwen3_next", "q8_0"),
     ("gpt_neox", "gguf"),
     ("mixtral", "awq"),
 }
@@ -49,7 +51,8 @@ MODELS = [
     pytest.param(*own, marks=() if own in _QUICK else pytest.mark.slow)
     for own in dict.fromkeys(
         [
-            *((family, kind) for family in FAMILIES for kind in ("gguf", "q8_0", "q4_0")),
+            *((family, "gguf") for family in OLDER_FAMILIES),
+            *((family, kind) for family in FAMILIES for kind in ("q8_0", "q4_0")),
             *((family, kind) for family in FAMILIES for kind in ("awq", "fp8-block")),
             *(("llama", kind) for kind in FORMATS),
         ]

@@ -1,7 +1,7 @@
 """A step as a back end sees it: a list of chunks, whose tokens are the rows of its buffers."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Array = Any  # a numpy array, which the core hands on and never looks into
@@ -18,11 +18,27 @@ class ScheduledChunk:
     pages: list[int]  # the sequence's page table
     logits: int  # how many of the tokens, counted from the last, want their logits
     features: Features = ()
+    # The window group's page table, if it is not `pages`. Blocks before the window have page 0.
+    window_pages: list[int] | None = None
+    # The pages of the recurrent state, by position: where it is at `start`, and then each place at
+    # which to leave it, up to the chunk's end. By default it stays in the page `pages[0]`.
+    states: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def state_pages(self) -> tuple[tuple[int, int], ...]:
+        return self.states or ((self.start, self.pages[0]), (self.end, self.pages[0]))
+
+    def in_window_group(self) -> "ScheduledChunk":
+        return replace(self, pages=self.window_pages or self.pages)
 
     def tail(self) -> "ScheduledChunk":
-        """Only the tokens that want logits."""
-        skipped = len(self.tokens) - self.logits
-        return ScheduledChunk(self.tokens[skipped:], self.start + skipped, self.pages, self.logits)
+        """Only the tokens that want logits, for attention to finish."""
+        tokens, start = self.tokens[-self.logits :], self.end - self.logits
+        return ScheduledChunk(tokens, start, self.pages, self.logits, (), self.window_pages)
 
 
 def logit_rows(chunks: Iterable[ScheduledChunk]) -> list[int]:

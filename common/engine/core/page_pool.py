@@ -54,6 +54,10 @@ class PagePool:
         return self.size - len(self._free)
 
     @property
+    def available(self) -> int:
+        return len(self._free)
+
+    @property
     def used(self) -> int:
         """Pages that are pinned or hold a cached block."""
         return self.size - self._empty

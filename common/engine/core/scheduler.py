@@ -9,6 +9,7 @@ from operator import attrgetter
 
 from common.engine.core.page_pool import Pool
 from common.engine.core.sequence import Sequence, State
+from common.engine.core.tails import Tails
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.machine.step_time import PROMPT_SHARE, StepTime, seconds_for_prompts
 
@@ -40,8 +41,8 @@ _NO_TIME_LIMIT = TimeLimit(StepTime(0, 0, 0, 0, 0), math.inf)
 class Scheduler:
     """It belongs to the engine's thread."""
 
-    def __init__(self, pool: Pool, limits: Limits) -> None:
-        self.pool, self.limits = pool, limits
+    def __init__(self, pool: Pool, limits: Limits, tails: Tails | None = None) -> None:
+        self.pool, self.limits, self.tails = pool, limits, tails or Tails()
         self.time_limit: Callable[[], TimeLimit] = lambda: _NO_TIME_LIMIT
         # Each of these is in order of arrival.
         self.waiting: list[Sequence] = []
@@ -86,12 +87,15 @@ class Scheduler:
         # Leave a page for each running stream to grow into, or this sequence would soon be
         # preempted for it.
         spare = sum(other.goal.generates for other in self.running)
-        hashes = sequence.hashes[: sequence.reusable]
-        reserved = self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
-        if reserved:
+        hashes = self.tails.resumable(sequence, 0, self.pool.cached)
+        if self.tails.reserve(sequence, len(hashes)) and (
+            reserved := self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
+        ):
             sequence.pages, sequence.computed = reserved[0], reserved[1] * BLOCK_TOKENS
             self._move(sequence, State.LOADING)
-        return reserved is not None
+            return True
+        self.tails.release(sequence)
+        return False
 
     def _fits_beside_earlier_ones(self, sequence: Sequence) -> bool:
         holders = (*self.loading, *self.running, *self._finished)
@@ -117,7 +121,9 @@ class Scheduler:
         """Runs a sequence whose first `blocks` blocks are loaded, unless it has lost its pages."""
         if sequence.state is not State.LOADING or sequence.page_generation != page_generation:
             return False
-        self.advance(sequence, blocks * BLOCK_TOKENS - sequence.computed)
+        for tail in sequence.tails:
+            tail.start(sequence.computed // BLOCK_TOKENS, blocks)
+        self._publish_to(sequence, blocks * BLOCK_TOKENS)
         sequence.due = self._clock + sequence.remaining
         self._move(sequence, State.RUNNING)
         return True
@@ -131,11 +137,14 @@ class Scheduler:
         for sequence in list(self.running):
             if sequence.state is State.RUNNING:
                 self._grow(sequence)
-        ready = sorted((each for each in self.running if not each.paused), key=attrgetter("due"))
+        # A step that was abandoned may have left a recurrent state half changed.
+        wanted = (each for each in self.running if not (each.paused or each.abandoned))
+        ready = sorted(wanted, key=attrgetter("due"))
         prompts = [each for each in ready if each.remaining > 1]
         budget = self.limits.step_tokens
         room = budget - self._kept_for(prompts, budget)
         step = [(each, each.remaining) for each in ready if each.remaining <= 1][:room]
+        step = [entry for entry in step if self.tails.make_room(*entry) == entry[1]]
         for stream, work in step:
             budget -= work
             self._clock += work
@@ -154,7 +163,9 @@ class Scheduler:
             in_time = max(costs.longest_chunk(sequence.computed, seconds), not chunks)
             if not (most := int(min(budget, in_time))):
                 break
-            tokens = work = min(sequence.remaining, most)
+            tokens = work = self.tails.make_room(sequence, min(sequence.remaining, most))
+            if sequence.remaining and not tokens:
+                continue
             if sequence.preloaded and (runs := sequence.runs(most)):
                 tokens, work = runs[-1].stop - sequence.computed, sum(map(len, runs))
             chunks.append((sequence, tokens))
@@ -172,12 +183,17 @@ class Scheduler:
         """Gets pages for up to `tokens` more without preempting, and returns how many fit."""
         if (blocks := blocks_covering(len(sequence.tokens) + tokens)) > len(sequence.pages):
             self.pool.grow(sequence.pages, blocks, len(self.running))
-        return min(tokens, len(sequence.pages) * BLOCK_TOKENS - len(sequence.tokens))
+        tokens = min(tokens, len(sequence.pages) * BLOCK_TOKENS - len(sequence.tokens))
+        return self.tails.make_room(sequence, sequence.remaining + tokens) - sequence.remaining
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        first = sequence.computed // BLOCK_TOKENS
-        sequence.computed += count
-        for block in range(first, sequence.computed // BLOCK_TOKENS):
+        self._publish_to(sequence, (start := sequence.computed) + count)
+        for tail in sequence.tails:
+            tail.advance(start)
+
+    def _publish_to(self, sequence: Sequence, computed: int) -> None:
+        first, sequence.computed = sequence.computed // BLOCK_TOKENS, computed
+        for block in range(first, computed // BLOCK_TOKENS):
             self.pool.publish(sequence.pages[block], sequence.hashes[block])
 
     def preempt(self, sequence: Sequence) -> None:
@@ -201,23 +217,33 @@ class Scheduler:
     def _adopt_cached(self, sequence: Sequence) -> None:
         """Takes blocks that another sequence has computed since this one got its pages."""
         first = sequence.computed // BLOCK_TOKENS
-        hashes = sequence.hashes[first : sequence.reusable]
+        hashes = self.tails.resumable(sequence, first, self.pool.cached)
         if hashes and hashes[0] in self.pool.cached:
             with sequence.lock:
                 if adopted := self.pool.adopt(sequence.pages, first, hashes):
                     sequence.computed = (first + adopted) * BLOCK_TOKENS
+                    for tail in sequence.tails:
+                        tail.adopt(first + adopted)
 
     def _grow(self, sequence: Sequence) -> None:
-        while len(sequence.pages) * BLOCK_TOKENS < len(sequence.tokens):
-            if not self.pool.grow(sequence.pages, len(sequence.pages) + 1):
-                self.preempt(victim := self._preemptible()[-1])
-                if victim is sequence:
-                    return
+        while not self._has_pages_for_all_its_tokens(sequence):
+            self.preempt(victim := self._preemptible()[-1])
+            if victim is sequence:
+                return
+
+    def _has_pages_for_all_its_tokens(self, sequence: Sequence) -> bool:
+        for tail in sequence.tails:
+            tail.trim()
+            if not tail.claim():
+                return False
+        blocks = blocks_covering(len(sequence.tokens))
+        return blocks <= len(sequence.pages) or self.pool.grow(sequence.pages, blocks)
 
     def _take_pages(self, sequence: Sequence) -> None:
         with sequence.lock:
             sequence.page_generation += 1
             pages, sequence.pages, sequence.computed = sequence.pages, [], 0
+            self.tails.release(sequence)
         self.pool.release(pages)
 
     def _move(self, sequence: Sequence, state: State) -> None:

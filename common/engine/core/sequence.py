@@ -22,6 +22,23 @@ class State(Enum):
     REMOVED = auto()
 
 
+class Tail(Protocol):
+    """A sequence's pages in one tail group. tail_pages.py has the kinds, and describes these."""
+
+    spare: list[int]
+
+    def claim(self) -> bool: ...
+    def pulled_blocks(self, cached: int, end: int) -> range: ...
+    def start(self, cached: int, end: int) -> None: ...
+    def adopt(self, end: int) -> None: ...
+    def make_room(self, end: int) -> int: ...
+    def placed(self, chunk: ScheduledChunk) -> ScheduledChunk: ...
+    def advance(self, start: int) -> None: ...
+    def trim(self) -> None: ...
+    def needed_pages(self) -> list[int]: ...
+    def release(self) -> None: ...
+
+
 @dataclass(eq=False)
 class Sequence:
     """It belongs to the engine's thread.
@@ -36,11 +53,16 @@ class Sequence:
     tiles: tuple[Tile, ...] = ()
     # Runs of whole blocks inside the prompt whose KV its owner loads, so that steps skip them.
     preloaded: tuple[range, ...] = ()
+    # Tail groups keep what is needed to go on from these two prefixes: one that another prompt was
+    # seen to share, and the prompt's own.
+    shared_blocks: int = 0
+    prompt_blocks: int = 0
 
     features: dict[bytes, Array] = field(default_factory=dict)  # by their tile's digest
     hashes: list[bytes] = field(init=False)  # one for each full block of `tokens`
     on_event: Callable[[Event], None] = field(init=False)  # called on its owner's thread
     pages: list[int] = field(default_factory=list)
+    tails: list[Tail] = field(default_factory=list)  # for each tail group, while it has pages
     computed: int = 0  # tokens whose KV is in `pages`
     computed_here: int = 0  # tokens that steps have computed, as opposed to cached or pulled
     state: State = State.WAITING
@@ -118,7 +140,10 @@ class ScheduledSequence:
                 tokens = sequence.tokens[run.start : run.stop]
                 chunks.append(ScheduledChunk(tokens, run.start, sequence.pages, 0))
         tokens = [*sequence.tokens[start:end], *self.drafts]
-        return [*chunks, ScheduledChunk(tokens, start, sequence.pages, self.logits, self.features)]
+        chunk = ScheduledChunk(tokens, start, sequence.pages, self.logits, self.features)
+        for tail in sequence.tails:
+            chunk = tail.placed(chunk)
+        return [*chunks, chunk]
 
 
 Step = list[ScheduledSequence]

@@ -17,10 +17,10 @@ from common.engine.ops.interface import Floats, Operand, Ops, Rows
 from common.engine.selftest.tiny_model import NoiseWeights
 from common.model.spec import (
     Activation,
+    AnyAttentionSpec,
     AttentionSpec,
     ExpertsSpec,
     LatentAttentionSpec,
-    MixerSpec,
     MlpSpec,
     ModelSpec,
     NormSpec,
@@ -129,7 +129,7 @@ def _experts(experts: ExpertsSpec, ops: Ops, steps: Sequence[range]) -> Floats:
 
 
 def _attention(
-    spec: MixerSpec, window: int, ops: Ops, steps: Sequence[range], *, causal: bool = True
+    spec: AnyAttentionSpec, window: int, ops: Ops, steps: Sequence[range], *, causal: bool = True
 ) -> Floats:
     """In scattered pages whose unused slots hold NaN, and beside another sequence's stream."""
     dtype = ops.kv_dtype if causal else "bfloat16"
@@ -170,15 +170,15 @@ MATMUL = Trial("matmul", _by_step(_matmul))
 
 def attention_trials(spec: ModelSpec) -> list[Trial]:
     """One without a window for each shape of attention, and one with if any layer has a window."""
-    shapes = dict.fromkeys(_without_window(mixer) for mixer in spec.mixers)
-    windowed = dict.fromkeys(_without_window(own) for own in spec.mixers if own not in shapes)
+    shapes = dict.fromkeys(_without_window(mixer) for mixer in spec.attentions)
+    windowed = dict.fromkeys(_without_window(own) for own in spec.attentions if own not in shapes)
     return [
         *(Trial("attention", partial(_attention, mixer, 0)) for mixer in shapes),
         *(Trial("attention in a window", partial(_attention, own, _WINDOW)) for own in windowed),
     ]
 
 
-def _without_window(mixer: MixerSpec) -> MixerSpec:
+def _without_window(mixer: AnyAttentionSpec) -> AnyAttentionSpec:
     return replace(mixer, window=0) if isinstance(mixer, AttentionSpec) else mixer
 
 
@@ -186,7 +186,7 @@ def other_trials(spec: ModelSpec) -> Iterator[Trial]:
     yield from _layer_trials(spec)
     if spec.vision:  # a tile is always encoded alone and whole
         encoder, whole = spec.vision.encoder, (range(ROWS),)
-        attention = partial(_attention, encoder.layers[0].mixer, 0, causal=False)
+        attention = partial(_attention, encoder.attentions[0], 0, causal=False)
         for trial in (Trial("attention", attention), *_layer_trials(encoder)):
             yield trial._replace(kernel=f"vision {trial.kernel}", steps=whole)
     steps = (range(1), range(1, 3), range(3, 7))
@@ -200,7 +200,7 @@ def _layer_trials(spec: ModelSpec) -> Iterator[Trial]:
     kinds = (own.activation if isinstance(own, MlpSpec) else "swiglu" for own in spec.feed_forwards)
     for activation in dict.fromkeys(kinds):
         yield Trial("activation", _by_step(partial(_mlp, activation)))
-    for mixer in dict.fromkeys(map(_without_window, spec.mixers)):
+    for mixer in dict.fromkeys(map(_without_window, spec.attentions)):
         if isinstance(mixer, LatentAttentionSpec):
             yield Trial("head norm", _by_step(partial(_head_norm, mixer.rank)))
             yield Trial("matmul by head", _by_step(_matmul_by_head))

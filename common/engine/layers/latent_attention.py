@@ -44,7 +44,7 @@ class LatentAttention:
         space: Workspace,
         kv: KvSlot,
     ) -> None:
-        self._ops, (self._pages, self._layer) = space.ops, kv
+        self._ops, self._pages, self._layer = space.ops, kv.pages, kv.layer
         self._scale = spec.scale or 1 / math.sqrt(spec.head_dim)
         self._rope = space.rope_table(spec.rope, spec.rope_dim)
         self._compressor = _QueryCompressor(spec, parameters, space) if spec.query_rank else None

@@ -1,12 +1,13 @@
 """The dense feed-forward."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from common.engine.layers.parameters import Parameters
 from common.engine.layers.site import Site, Tensors
 from common.engine.layers.workspace import Workspace
 from common.engine.ops.interface import Operand, Rows
-from common.model.spec import MlpSpec
+from common.model.spec import GATED, MlpSpec
 from common.model.tensors import Matrix
 
 
@@ -15,14 +16,17 @@ class Mlp:
     def tensors(spec: MlpSpec, site: Site, names: Sequence[str] = ()) -> Tensors:
         """`names` are those of the gate, up and down matrices, if not the layer's usual ones."""
         gate, up, down = names or (site.names.gate, site.names.up, site.names.down)
-        is_gated = spec.activation == "swiglu"
-        parts = tuple(
-            site.part(name, spec.size, site.model.hidden_size, bias=not is_gated)
-            for name in ((gate, up) if is_gated else (up,))
-        )
+        hidden, bias = site.model.hidden_size, spec.activation in ("gelu", "gelu_erf")
+        if spec.activation not in GATED:
+            parts = [site.part(up, spec.size, hidden, bias=bias)]
+        elif gate == up:
+            both = site.part(up, 2 * spec.size, hidden)
+            parts = [replace(both, outputs=range(at, at + spec.size)) for at in (0, spec.size)]
+        else:
+            parts = [site.part(name, spec.size, hidden) for name in (gate, up)]
         return {
-            "up": site.split(Matrix(parts, spec.activation)),
-            "down": site.to_residual(down, spec.size, bias=not is_gated),
+            "up": site.split(Matrix(tuple(parts), spec.activation)),
+            "down": site.to_residual(down, spec.size, bias=bias),
         }
 
     def __init__(self, spec: MlpSpec, site: Site, parameters: Parameters, space: Workspace) -> None:

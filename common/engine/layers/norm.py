@@ -10,7 +10,7 @@ class Norm:
     @staticmethod
     def tensors(spec: NormSpec, name: str, width: int) -> Vectors:
         kinds = ("weight", "bias") if spec.centred else ("weight",)
-        return Vectors(tuple(f"{name}.{kind}" for kind in kinds), width)
+        return Vectors(tuple(f"{name}.{kind}" for kind in kinds), width, float(spec.plus_one))
 
     def __init__(self, spec: NormSpec, parameters: Parameters, key: str) -> None:
         self._ops, self._eps, self._gain = parameters.ops, spec.eps, parameters.constant(key)

@@ -28,6 +28,10 @@ class Parameters:
             return ParallelLinear(self.ops, weight, matrix, self.group)
         return Linear(self.ops, weight)
 
+    def whole_linear(self, key: str) -> Linear:
+        """Of a matrix that every rank has whole."""
+        return Linear(self.ops, self.weight(key))
+
     def constant(self, key: str) -> Rows:
         return self.ops.constant(self.vectors[key])
 

@@ -7,7 +7,15 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from common.model.spec import DividedScaling, Llama3Scaling, Rope, YarnScaling
+from common.model.spec import (
+    DividedScaling,
+    LinearScaling,
+    Llama3Scaling,
+    LongScaling,
+    QueryScaling,
+    Rope,
+    YarnScaling,
+)
 
 # The series makes dozens of passes over its values, so it takes only as many as stay in the cache.
 _VALUES_AT_ONCE = 16_384
@@ -46,7 +54,11 @@ def _frequencies(rope: Rope, rope_dim: int) -> NDArray[np.float32]:
     frequencies = np.reciprocal(np.array(powers, np.float32)).tolist()
     if isinstance(rope.scaling, YarnScaling):
         frequencies = _yarn(frequencies, rope.theta, rope.scaling)
-    elif isinstance(rope.scaling, DividedScaling):
+    elif isinstance(rope.scaling, LinearScaling):
+        kept = int(rope.scaling.share * rope_dim // 2)
+        frequencies = [own / rope.scaling.factor for own in frequencies[:kept]]
+        frequencies += [0.0] * (rope_dim // 2 - kept)
+    elif isinstance(rope.scaling, DividedScaling | LongScaling):
         pairs = zip(frequencies, rope.scaling.divisors, strict=True)
         frequencies = [frequency / divisor for frequency, divisor in pairs]
     elif rope.scaling:
@@ -75,10 +87,18 @@ def rope_table(rope: Rope | None, rope_dim: int, positions: int) -> NDArray[np.f
     """The rotations of the first `positions`. Without rope, each has one angle of zero."""
     if rope is None:
         return np.tile(np.array([1, 0], np.float32), (positions, 1))
-    gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
+    scaling = rope.scaling
+    gain = scaling.attention_factor if isinstance(scaling, YarnScaling | LongScaling) else 1.0
     table = np.empty((positions, rope_dim), np.float32)
     rows = max(1, _VALUES_AT_ONCE // rope_dim)
     for first in range(0, positions, rows):
         end = min(first + rows, positions)
         table[first:end] = gain * rotations(rope, rope_dim, np.arange(first, end))
     return table
+
+
+def query_scales(scaling: QueryScaling, positions: int) -> NDArray[np.float32]:
+    """One row, with each position's factor."""
+    periods = range(1, positions // scaling.period + 2)
+    factors = np.array([1 + scaling.beta * float(Decimal(own).ln()) for own in periods], np.float32)
+    return factors.repeat(scaling.period)[None, :positions]

@@ -44,7 +44,8 @@ class Site:
 
         if self.shard.columns == 1:
             return matrix
-        return replace(matrix, parts=tuple(map(cut, matrix.parts)))
+        whole_widths = tuple(len(part.kept[0]) for part in matrix.parts)
+        return replace(matrix, parts=tuple(map(cut, matrix.parts)), whole_widths=whole_widths)
 
     def to_residual(self, template: str, inputs: int, *, bias: bool = False) -> Matrix:
         """A mixer's or an MLP's last matrix, whose product is added to the residual."""

@@ -1,22 +1,50 @@
 """The one forward pass. The decoder, its shards, the vision encoder and draft heads all run it."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from itertools import pairwise
 
+from common.engine.core.cache_groups import Group, group_layers
 from common.engine.core.chunk import ScheduledChunk, logit_rows
 from common.engine.layers.experts import MixtureOfExperts
 from common.engine.layers.layer import Layer
+from common.engine.layers.layer_inputs import LayerInputs
 from common.engine.layers.parameters import Parameters
 from common.engine.layers.site import Site, Tensors
 from common.engine.layers.workspace import KvSlot, Workspace
-from common.engine.ops.interface import Batch
+from common.engine.ops.interface import Batch, Legs, Ops
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
+
+
+def _legs(chunks: Iterable[ScheduledChunk]) -> Legs:
+    legs, row = Legs(), 0
+    for chunk in chunks:
+        legs.append(
+            [
+                (row + start - chunk.start, end - start, source if start else -1, target)
+                for (start, source), (end, target) in pairwise(chunk.state_pages)
+            ]
+        )
+        row += len(chunk.tokens)
+    return legs
+
+
+# How each cache group's mixers are told of a step.
+_BATCHES: dict[Group, Callable[[Ops, Sequence[ScheduledChunk]], Batch]] = {
+    "full": lambda ops, chunks: ops.batch(chunks),
+    "window": lambda ops, chunks: ops.batch([chunk.in_window_group() for chunk in chunks]),
+    "state": lambda _, chunks: _legs(chunks),
+}
 
 
 class LayerStack:
     @staticmethod
     def tensors(spec: ModelSpec, shard: Shard) -> list[Tensors]:
-        return [Layer.tensors(Site(spec, index, shard)) for index in shard.layers]
+        """Those of each of the shard's layers. The first layer's include what all of them share."""
+        by_layer = [Layer.tensors(Site(spec, index, shard)) for index in shard.layers]
+        if spec.layer_input_size and by_layer and shard.layers.start == 0:
+            by_layer[0] |= LayerInputs.tensors(spec)
+        return by_layer
 
     def __init__(
         self,
@@ -27,36 +55,53 @@ class LayerStack:
         slots: Iterable[KvSlot],
     ) -> None:
         """`parameters` and `slots` each have one entry for each of the shard's layers."""
-        self._space, self._last_layer = space, len(spec.layers) - 1
+        self._space = space
         self._layers = {
             index: Layer(Site(spec, index, shard), loaded, space, slot)
             for index, loaded, slot in zip(shard.layers, parameters, slots, strict=True)
         }
-        self._queued_batches: list[Batch] = []  # they must stay alive until their ops have run
+        self._groups = {layer.group for layer in self._layers.values()}
+        self._inputs = LayerInputs(spec, parameters[0], space) if spec.layer_input_size else None
+        self._last_for_all = -1  # the last layer that tokens without logits go through
+        if shard.layers.stop == len(spec.layers):
+            self._last_for_all = max(shard.layers.start, *map(max, group_layers(spec).values()))
+        self._queued_batches: list[object] = []  # they must stay alive until their ops have run
 
     def forward(
         self, chunks: Sequence[ScheduledChunk], batch: Batch = None, *, all_rows: bool = False
     ) -> Generator[int, None, int]:
         """Queues the layers over the residual, and yields each one's number once its KV is queued.
 
-        Returns how many rows the residual is left with. The model's last layer needs every token's
-        KV, but finishes only the tokens that want logits, unless `all_rows` is set.
+        Returns how many rows the residual is left with. Once the last layer that keeps anything has
+        stored it, only the tokens that want logits go on, unless `all_rows` is set.
         """
-        ops, rows = self._space.ops, sum(len(chunk.tokens) for chunk in chunks)
-        self._queued_batches = [batch := batch or ops.batch(chunks)]
+        rows, self._queued_batches = sum(len(chunk.tokens) for chunk in chunks), [batch]
+        batches: dict[Group, Batch] = {"full": batch} if batch else self._batches(chunks)
+        if self._inputs:
+            self._inputs.write([token for chunk in chunks for token in chunk.tokens])
         for index, layer in self._layers.items():
-            layer.store_kv(batch, rows)
+            layer.store_kv(batches[layer.group], rows)
             yield index
-            if index == self._last_layer and not all_rows:
+            if index == self._last_for_all and not all_rows:
                 if not (wanted := logit_rows(chunks)):
                     return 0
                 if len(wanted) < rows:
-                    ops.keep_rows(self._space.residual, wanted)
-                    layer.mixer.keep_rows(wanted)
-                    rows, tails = len(wanted), [chunk.tail() for chunk in chunks if chunk.logits]
-                    self._queued_batches.append(batch := ops.batch(tails))
-            layer.finish(batch, rows)
+                    self._keep_rows(layer, wanted)
+                    rows = len(wanted)
+                    batches = self._batches([chunk.tail() for chunk in chunks if chunk.logits])
+            layer.finish(batches[layer.group], rows)
         return rows
+
+    def _batches(self, chunks: Sequence[ScheduledChunk]) -> dict[Group, Batch]:
+        batches = {group: _BATCHES[group](self._space.ops, chunks) for group in self._groups}
+        self._queued_batches.append(batches)
+        return batches
+
+    def _keep_rows(self, layer: Layer, rows: list[int]) -> None:
+        self._space.ops.keep_rows(self._space.residual, rows)
+        for part in (layer.mixer, self._inputs):
+            if part:
+                part.keep_rows(rows)
 
     def routed_tokens(self) -> dict[int, list[int]]:
         """For each layer that has experts, how many tokens each of them has been given."""

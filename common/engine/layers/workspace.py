@@ -2,9 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from common.engine.layers.rope import rope_table
-from common.engine.ops.interface import Operand, Ops, Rows
-from common.model.spec import Rope
+import numpy as np
+
+from common.engine.core.cache_groups import Group
+from common.engine.layers.rope import query_scales, rope_table
+from common.engine.ops.interface import Columns, Operand, Ops, Rows
+from common.model.spec import QueryScaling, Rope
 
 
 class Buffers:
@@ -35,6 +38,22 @@ class Workspace(Buffers):
         self.normed = self.operand("normed", hidden_size)
         self._context = context
         self._rope_tables: dict[tuple[Rope | None, int], Rows] = {}
+        self._query_scales: dict[QueryScaling, Rows] = {}
+        self._numbers: dict[float, Columns] = {}
+        self.number(0)  # now, since a step that a GPU captures may upload nothing
+
+    def number(self, value: float) -> Columns:
+        """One value, to combine with every value of a buffer."""
+        if value not in self._numbers:
+            self._numbers[value] = Columns(
+                self.ops.constant(np.full((1, 1), value, np.float32)), 0, 1
+            )
+        return self._numbers[value]
+
+    def query_scales(self, scaling: QueryScaling) -> Rows:
+        if scaling not in self._query_scales:
+            self._query_scales[scaling] = self.ops.constant(query_scales(scaling, self._context))
+        return self._query_scales[scaling]
 
     def rope_table(self, rope: Rope | None, rope_dim: int) -> Rows:
         if (key := (rope, rope_dim)) not in self._rope_tables:
@@ -47,3 +66,4 @@ class KvSlot(NamedTuple):
 
     pages: Any
     layer: int
+    group: Group = "full"

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from common.engine.core.sampling import SamplingParams
+from common.engine.ops.interface import Columns, Combination, Legs, RecurrenceShape
 from common.model.tensors import ByHead
 
 def runnable_kernels() -> list[str]: ...
@@ -51,7 +52,13 @@ class Weight:
         self, sides: list[tuple[Format, NDArray[np.uint8], NDArray[np.int32] | None]], steps: int, /
     ) -> None: ...
     def finish_with(
-        self, bias: list[float], scale: float, activation: str, by_head: ByHead, /
+        self,
+        bias: list[float],
+        scale: float,
+        activation: str,
+        by_head: ByHead,
+        clamp: tuple[float, float],
+        /,
     ) -> None: ...
     def link(self, outputs: int, rest: Weight | None, /) -> None: ...
 
@@ -71,6 +78,7 @@ class KvKind(Enum):
     PLAIN = 0
     LATENT = 1
     INT8 = 2
+    STATE = 3
 
 def compress_weights(weights: list[Weight], /) -> int: ...
 
@@ -144,6 +152,30 @@ class Stream:
         scale: float,
         window: int,
         out: Operand,
+        sinks: Rows | None = None,
+    ) -> None: ...
+    def rotate(self, x: Rows, rope: Rows, head_dim: int, batch: Batch) -> None: ...
+    def scale_by_position(self, x: Rows, width: int, factors: Rows, batch: Batch) -> None: ...
+    def combine(self, how: Combination, x: Columns, y: Columns, rows: int) -> None: ...
+    def convolve(
+        self,
+        x: Rows,
+        first_column: int,
+        weights: Rows,
+        silu: bool,
+        states: Pages,
+        layer: int,
+        legs: Legs,
+    ) -> None: ...
+    def recur(
+        self,
+        x: Rows,
+        shape: RecurrenceShape,
+        constants: Rows,
+        states: Pages,
+        layer: int,
+        legs: Legs,
+        out: Rows,
     ) -> None: ...
     def keep_rows(self, x: Rows, rows: list[int]) -> None: ...
     def run(self) -> None: ...

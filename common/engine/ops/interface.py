@@ -1,14 +1,15 @@
 """What every back end provides."""
 
+import math
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
-from common.kv.layout import KvLayout
+from common.kv.layout import KvLayout, StateLayout
 from common.model.spec import Routing
 from common.model.tensors import Matrix
 from common.model.weights import Weights
@@ -20,6 +21,38 @@ Weight = Any
 Batch = Any
 
 Floats = NDArray[np.float32]
+
+# How a value x is made from itself and another, y. "soft_cap" is y * tanh(x / y).
+Combination = Literal[
+    "copy", "add", "times", "times_sigmoid", "times_silu", "times_gelu", "soft_cap"
+]
+
+
+class Columns(NamedTuple):
+    rows: Rows
+    first: int
+    width: int
+
+
+# For each sequence, the runs of its rows that take its recurrent state from one page to another:
+# the first row, how many, and the two pages. A state that comes from page -1 starts as zeros.
+Legs = list[list[tuple[int, int, int, int]]]
+
+
+class RecurrenceShape(NamedTuple):
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    # The first column of each of the recurrence's inputs. Steps and strengths have one a head.
+    queries: int
+    keys: int
+    values: int
+    steps: int
+    strengths: int  # of the delta rule; -1 for Mamba-2, in which a step is also the strength
+    state_first: int  # where the matrices begin in a state
+    shortest_step: float = 0.0
+    longest_step: float = math.inf
 
 
 class Pages(Protocol):
@@ -81,7 +114,7 @@ class Ops(Protocol):
     def constant(self, values: NDArray[np.float32]) -> Rows: ...
     def rows(self, capacity: int, width: int) -> Rows: ...
     def operand(self, capacity: int, width: int) -> Operand: ...
-    def pages(self, layout: KvLayout, count: int) -> Pages: ...
+    def pages(self, layout: KvLayout | StateLayout, count: int) -> Pages: ...
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> Batch:
         """Describes a step to the ops. Without `causal`, a token attends to its whole chunk."""
@@ -143,8 +176,53 @@ class Ops(Protocol):
         scale: float,
         window: int,
         out: Operand,
+        sinks: Rows | None = None,
     ) -> None:
-        """Attends to the stored KV: the last `window` tokens, or all if `window` is 0."""
+        """Attends to the stored KV: the last `window` tokens, or all if `window` is 0.
+
+        It reads no block before the window. `sinks` has a score for each head, of a key that has
+        no value.
+        """
+
+    def rotate(self, x: Rows, rope: Rows, head_dim: int, batch: Batch) -> None:
+        """Applies rope to every head of `x`."""
+
+    def scale_by_position(self, x: Rows, width: int, factors: Rows, batch: Batch) -> None:
+        """Multiplies x's first columns. `factors` has one row, with a column for each position."""
+
+    def combine(self, how: Combination, x: Columns, y: Columns, rows: int) -> None:
+        """Changes `x` in place. If `y` has only one column, or one row, that serves them all."""
+
+    def convolve(
+        self,
+        x: Rows,
+        first_column: int,
+        weights: Rows,
+        silu: bool,
+        states: Any,
+        layer: int,
+        legs: Legs,
+    ) -> None:
+        """A causal convolution of each channel in place, with a SiLU after it or not.
+
+        `weights` has a row for each tap, from the earliest, and then the bias.
+        """
+
+    def recur(
+        self,
+        x: Rows,
+        shape: RecurrenceShape,
+        constants: Rows,
+        states: Any,
+        layer: int,
+        legs: Legs,
+        out: Rows,
+    ) -> None:
+        """Takes each head's state through the rows, one at a time.
+
+        The rows of `constants` are the logarithms of the decay rates, the steps' bias, and how
+        much of each value goes straight to `out`.
+        """
 
     def keep_rows(self, x: Rows, rows: list[int]) -> None:
         """Moves these rows, whose indices must rise, to the start of `x`."""

@@ -14,7 +14,7 @@ from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
 from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
 from common.engine.ops.quantized_packing import Bytes, strip_block
-from common.kv.layout import KvLayout
+from common.kv.layout import KvLayout, StateLayout
 from common.model.quantization.formats import Format
 from common.model.spec import Routing
 from common.model.tensors import Matrix
@@ -46,7 +46,8 @@ def _weight(layout: Layout, packed: Bytes, weights: Weights) -> _native.Weight:
             [(_format(own), data, order if own.reordered else None) for own, data, order in sides],
             math.ceil(matrix.inputs / 16),
         )
-    weight.finish_with(matrix.read_bias(weights), matrix.scale, matrix.activation, matrix.by_head)
+    bias, scale = matrix.read_bias(weights), matrix.read_scale(weights)
+    weight.finish_with(bias, scale, matrix.activation, matrix.by_head, matrix.clamp)
     return weight
 
 
@@ -97,7 +98,9 @@ class NativeOps(_native.Stream):
     def rows(self, capacity: int, width: int) -> _native.Rows:
         return _native.Rows(capacity, width)
 
-    def pages(self, layout: KvLayout, count: int) -> _native.Pages:
+    def pages(self, layout: KvLayout | StateLayout, count: int) -> _native.Pages:
+        if isinstance(layout, StateLayout):
+            return _native.Pages(layout.pieces, count, 1, layout.floats, _native.KvKind.STATE)
         kind = _native.KvKind.LATENT if layout.latent else _native.KvKind.PLAIN
         kind = _native.KvKind.INT8 if layout.dtype == "int8" else kind
         return _native.Pages(layout.layers, count, layout.kv_heads, layout.head_dim, kind)

@@ -55,7 +55,7 @@ class SquaresLayout:
         matrix, (panels, steps, _) = self.matrix, self.shape
         padded = np.zeros((panels * 16, steps * 16), np.uint16)
         values = matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
-        if matrix.activation == "swiglu":
+        if matrix.is_gated:
             # Gate and up panels alternate, so that one tile has both factors of each output.
             rows = np.arange(matrix.outputs // 2)
             for side, part in enumerate(np.split(values, 2)):

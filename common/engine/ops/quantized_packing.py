@@ -31,7 +31,7 @@ def links_of(matrix: Matrix, format_of: FormatOf) -> list[Matrix]:
         return own, own and own.reordered and part.name
 
     runs = [tuple(parts) for _, parts in groupby(matrix.parts, kind)]
-    if len(runs) == 1 or matrix.activation == "swiglu":
+    if len(runs) == 1 or matrix.is_gated:
         return [matrix]
     links, first = [], 0
     for parts in runs:
@@ -168,7 +168,7 @@ class QuantizedLayout:
     def _read(self, read: Callable[[int, int], Quantized], pairs: range) -> Sequence[Quantized]:
         """The rows of these pairs' even panels, and of their odd ones."""
         outputs = self.matrix.outputs
-        if self.matrix.activation == "swiglu":
+        if self.matrix.is_gated:
             start, end = pairs.start * _LANES, min(pairs.stop * _LANES, outputs // 2)
             return [read(half + start, half + end) for half in (0, outputs // 2)]
         rows = read(pairs.start * 2 * _LANES, min(pairs.stop * 2 * _LANES, outputs))

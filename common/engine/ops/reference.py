@@ -1,7 +1,8 @@
 """The ops in plain torch: the reference for the native ones, and what runs without a compiler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from common.engine.core.sampling import (
 )
 from common.engine.ops.reference_experts import TorchExperts
 from common.engine.ops.reference_pages import TorchBatch, TorchPages
-from common.kv.blocks import blocks_covering
-from common.kv.layout import KvLayout
+from common.engine.ops.reference_states import RecurrentOps, TorchStates
+from common.engine.ops.torch_rows import ElementwiseOps, rotate_in_place
+from common.kv.layout import KvLayout, StateLayout
 from common.model.spec import Routing
 from common.model.tensors import Matrix
 from common.model.weights import Weights
@@ -29,12 +31,21 @@ from common.model.weights import Weights
 # call together, one may get a kernel with half the precision (pytorch/pytorch#188792).
 torch.ones(1).exp()
 
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "swiglu": functional.silu,
+    "geglu": partial(functional.gelu, approximate="tanh"),
+    "gelu": partial(functional.gelu, approximate="tanh"),
+    "gelu_erf": functional.gelu,
+    "relu2": lambda x: x.relu().square(),
+}
+
 
 @dataclass(frozen=True)
 class TorchWeight:
     values: Tensor
     bias: Tensor | None
     matrix: Matrix
+    scale: float
 
     def apply(self, x: Tensor) -> Tensor:
         """The product. If the weight is by head, the heads' outputs are concatenated."""
@@ -46,14 +57,19 @@ class TorchWeight:
             functional.linear(x[:, start : start + inputs], weight, self.bias)
             for start, weight in zip(starts, self.values.chunk(by_head.heads or 1), strict=True)
         ]
-        result = (products[0] if len(products) == 1 else torch.cat(products, 1)) * self.matrix.scale
-        if self.matrix.activation == "swiglu":
-            gate, up = result.chunk(2, dim=1)
-            return functional.silu(gate) * up
-        approximate = "tanh" if self.matrix.activation == "gelu" else "none"
-        return (
-            functional.gelu(result, approximate=approximate) if self.matrix.activation else result
-        )
+        result = (products[0] if len(products) == 1 else torch.cat(products, 1)) * self.scale
+        return self._activate(result)
+
+    def _activate(self, x: Tensor) -> Tensor:
+        activation = self.matrix.activation
+        if activation == "clamped_swiglu":
+            (slope, limit), (gate, up) = self.matrix.clamp, x.chunk(2, dim=1)
+            gate = gate.clamp(max=limit)
+            return gate * (gate * slope).sigmoid() * (up.clamp(-limit, limit) + 1)
+        if self.matrix.is_gated:
+            gate, up = x.chunk(2, dim=1)
+            return _ACTIVATIONS[activation](gate) * up
+        return _ACTIVATIONS[activation](x) if activation else x
 
     def place(self, result: Tensor, out: Tensor) -> None:
         """Writes the result of `apply` to `out`, with each head's part in that head's columns."""
@@ -63,7 +79,7 @@ class TorchWeight:
             out[: len(part), first : first + part.shape[1]] = part
 
 
-class TorchOps:
+class TorchOps(ElementwiseOps, RecurrentOps):
     """Sums are float32. With a bfloat16 `dtype`, inputs are rounded as the native ops do."""
 
     backend = "torch"
@@ -83,7 +99,8 @@ class TorchOps:
         def load(matrix: Matrix) -> TorchWeight:
             values = torch.from_numpy(matrix.read(weights).astype(np.float32, order="C"))
             bias = matrix.read_bias(weights)
-            return TorchWeight(values, torch.tensor(bias) if bias else None, matrix)
+            scale = matrix.read_scale(weights)
+            return TorchWeight(values, torch.tensor(bias) if bias else None, matrix, scale)
 
         return [load(matrix) for matrix in wanted]
 
@@ -106,7 +123,9 @@ class TorchOps:
     def operand(self, capacity: int, width: int) -> Tensor:
         return self.rows(capacity, width)
 
-    def pages(self, layout: KvLayout, count: int) -> TorchPages:
+    def pages(self, layout: KvLayout | StateLayout, count: int) -> TorchPages | TorchStates:
+        if isinstance(layout, StateLayout):
+            return TorchStates(layout, count)
         return TorchPages(layout, count)
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> TorchBatch:
@@ -183,10 +202,8 @@ class TorchOps:
     ) -> None:
         layout, rows = pages.layout, len(batch.positions)
         heads = qkv[:rows].view(rows, -1, layout.head_dim)
-        rotated = heads[:, : None if layout.latent else -layout.kv_heads, : rope.shape[1]]
-        cos, sin = rope[batch.positions, None].chunk(2, dim=2)
-        low, high = rotated.chunk(2, dim=2)
-        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
+        rotated = heads[:, : None if layout.latent else -layout.kv_heads]
+        rotate_in_place(rotated, rope[batch.positions])
         names = ["latent"] if layout.latent else ["k", "v"]
         stored = heads[:, -len(names) * layout.kv_heads :].chunk(len(names), dim=1)
         for name, part in zip(names, stored, strict=True):
@@ -201,24 +218,25 @@ class TorchOps:
         scale: float,
         window: int,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         row, names = 0, ("latent", "latent") if pages.layout.latent else ("k", "v")
         for chunk, table in zip(batch.chunks, batch.tables, strict=True):
-            count, end = len(chunk.tokens), chunk.start + len(chunk.tokens)
+            count, first = len(chunk.tokens), max(0, chunk.start - window + 1) if window else 0
             keys, values = (
-                pages.load(name, layer, table[: blocks_covering(end)], end)[None] for name in names
+                pages.load(name, layer, table, range(first, chunk.end))[None] for name in names
             )
             queries = self._rounded(qkv[row : row + count, : out.shape[1]])
-            seen = torch.ones(count, end, dtype=torch.bool).tril(
-                chunk.start if batch.causal else end
-            )
+            queries = queries.view(1, count, -1, keys.shape[-1]).transpose(1, 2)
+            seen = torch.ones(count, chunk.end - first, dtype=torch.bool)
+            seen = seen.tril(chunk.start - first) if batch.causal else seen
+            mask = seen.triu(chunk.start - first - window + 1) if window else seen
+            if sinks is not None:  # a sink is one more key, of zeros, whose mask is its score
+                keys, values = (functional.pad(own, (0, 0, 0, 1)) for own in (keys, values))
+                mask = mask.log().expand(sinks.shape[1], -1, -1)
+                mask = torch.cat([mask, sinks.view(-1, 1, 1).expand(-1, count, 1)], dim=2)
             attended = functional.scaled_dot_product_attention(
-                queries.view(1, count, -1, keys.shape[-1]).transpose(1, 2),
-                keys,
-                values,
-                attn_mask=seen.triu(chunk.start - window + 1) if window else seen,
-                scale=scale,
-                enable_gqa=True,
+                queries, keys, values, attn_mask=mask, scale=scale, enable_gqa=True
             )
             out[row : row + count] = self._rounded(attended[0].transpose(0, 1).flatten(1))
             row += count

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from common.engine.core.chunk import ScheduledChunk
-from common.kv.blocks import BLOCK_TOKENS
-from common.kv.layout import KvLayout
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+from common.kv.layout import KvLayout, StateLayout
 
 
 def quantize(heads: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,15 +31,9 @@ class TorchBatch:
         self.pages = torch.cat(pages)
 
 
-class TorchPages:
-    def __init__(self, layout: KvLayout, count: int) -> None:
-        self.layout = layout
-        self._bytes = torch.empty(layout.layers, count, layout.piece_bytes, dtype=torch.uint8)
-        shape, parts = (layout.kv_heads, BLOCK_TOKENS, -1), layout.parts
-        self._parts: dict[str, Tensor] = {}  # each [layer][page][kv head][token][dimension]
-        for name, data in zip(parts, self._bytes.split(list(parts.values()), 2), strict=True):  # type: ignore[no-untyped-call]
-            dtype = getattr(torch, "bfloat16" if name.endswith("_scale") else layout.dtype)
-            self._parts[name] = data.view(dtype).unflatten(2, shape)
+class PieceBytes:
+    def __init__(self, layout: KvLayout | StateLayout, count: int) -> None:
+        self._bytes = torch.empty(layout.pieces, count, layout.piece_bytes, dtype=torch.uint8)
 
     def read(self, layers: list[int], pages: list[int]) -> bytes:
         return self._bytes[layers, pages].numpy().tobytes()
@@ -49,6 +43,17 @@ class TorchPages:
             pieces = torch.frombuffer(bytearray(data), dtype=torch.uint8)
             self._bytes[layers, pages] = pieces.view(len(layers), -1)
 
+
+class TorchPages(PieceBytes):
+    def __init__(self, layout: KvLayout, count: int) -> None:
+        super().__init__(layout, count)
+        self.layout = layout
+        shape, parts = (layout.kv_heads, BLOCK_TOKENS, -1), layout.parts
+        self._parts: dict[str, Tensor] = {}  # each [layer][page][kv head][token][dimension]
+        for name, data in zip(parts, self._bytes.split(list(parts.values()), 2), strict=True):  # type: ignore[no-untyped-call]
+            dtype = getattr(torch, "bfloat16" if name.endswith("_scale") else layout.dtype)
+            self._parts[name] = data.view(dtype).unflatten(2, shape)
+
     def store(self, name: str, layer: int, batch: TorchBatch, heads: Tensor) -> None:
         slots = (batch.pages, slice(None), batch.positions % BLOCK_TOKENS)
         if self.layout.dtype == "int8":
@@ -56,9 +61,11 @@ class TorchPages:
             self._parts[f"{name}_scale"][layer][slots] = scale.bfloat16()
         self._parts[name][layer][slots] = heads.to(self._parts[name].dtype)
 
-    def load(self, name: str, layer: int, table: Tensor, end: int) -> Tensor:
-        """A sequence's first `end` keys or values, as float32 [kv head][token][dimension]."""
+    def load(self, name: str, layer: int, table: Tensor, positions: range) -> Tensor:
+        """Some of a sequence's keys or values, as float32 [kv head][token][dimension]."""
+        first, skipped = divmod(positions.start, BLOCK_TOKENS)
+        table = table[first : blocks_covering(positions.stop)]
         blocks = self._parts[name][layer, table].float()
         if self.layout.dtype == "int8":
             blocks = blocks * self._parts[f"{name}_scale"][layer, table]
-        return blocks.transpose(0, 1).flatten(1, 2)[:, :end]
+        return blocks.transpose(0, 1).flatten(1, 2)[:, skipped : skipped + len(positions)]

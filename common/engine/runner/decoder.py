@@ -1,9 +1,12 @@
 """A language model on a back end: the embedding, the stack of layers, and the head."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
+from typing import NamedTuple
 
-from common.engine.core.cache_groups import block_layout
+from common.engine.core.cache_groups import block_layout, group_layers, tail_layouts
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.layers.linear import TensorGroup
@@ -12,9 +15,10 @@ from common.engine.layers.parameters import load_parameters
 from common.engine.layers.site import Tensors
 from common.engine.layers.stack import LayerStack
 from common.engine.layers.workspace import KvSlot, Workspace
-from common.engine.ops.interface import Ops, Pages, Weight
+from common.engine.ops.interface import Columns, Ops, Pages, Weight
+from common.kv.layout import BlockLayout, TailLayout, WindowLayout
 from common.model.shards import Shard
-from common.model.spec import ModelSpec
+from common.model.spec import AttentionSpec, ModelSpec
 from common.model.tensors import Matrix, linear_part
 from common.model.weights import Weights
 
@@ -30,6 +34,14 @@ class Capacity:
     sequences: int
     context: int
     pages: int
+    tail_pages: tuple[int, ...] = ()  # for each tail group; by default as many as `pages`
+
+
+class CacheGroup(NamedTuple):
+    """As transfers see it."""
+
+    layout: BlockLayout | TailLayout
+    pages: Pages
 
 
 class Decoder:
@@ -60,15 +72,26 @@ class Decoder:
         # Attention reads `kv_pages`. Transfers use `pages`, which has every piece of a block.
         self.kv_pages = ops.pages(block_layout(spec, ops.kv_dtype, shard).kv, capacity.pages)
         self.pages: Pages = self.kv_pages
+        counts = capacity.tail_pages or repeat(capacity.pages)
+        tails = [
+            ops.pages(own.kv if isinstance(own, WindowLayout) else own, count)
+            for own, count in zip(tail_layouts(spec, ops.kv_dtype, shard), counts, strict=False)
+        ]
+        self.tails = list(map(CacheGroup, tail_layouts(spec, ops.kv_dtype), tails))
+        self._full_layers = group_layers(spec)["full"]
         self._space = Workspace(ops, spec.hidden_size, capacity.step_tokens, capacity.context)
         *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
-        slots = (KvSlot(self.kv_pages, layer) for layer in range(len(shard.layers)))
+        slots = _slots(spec, shard, [self.kv_pages, *tails])
         self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
         if shard.has_head(spec):
             self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
             self.logits = ops.rows(self._logit_rows, spec.vocab_size)
             self._final_norm = Norm(spec.final_norm, self._outer, "final_norm")
             self._head = self._outer.linear("head")
+
+    @property
+    def groups(self) -> list[CacheGroup]:
+        return [CacheGroup(self.layout, self.pages), *self.tails]
 
     @property
     def embedding(self) -> Weight:
@@ -80,7 +103,12 @@ class Decoder:
         When the ops have run, `logits` has a row for each token that wants one, as far as they fit.
         """
         self._read_input(chunks)
-        rows = yield from self._stack.forward(chunks, all_rows=self._keeps_all_rows)
+        layers = self._stack.forward(chunks, all_rows=self._keeps_all_rows)
+        try:
+            while True:
+                yield bisect_right(self._full_layers, next(layers)) - 1
+        except StopIteration as end:
+            rows: int = end.value
         yield from self._write_output(chunks, rows)
 
     def queue(self, chunks: Sequence[ScheduledChunk]) -> None:
@@ -124,6 +152,22 @@ class Decoder:
         if rows := min(rows, self._logit_rows):
             self._final_norm.write(self._space.residual, self._space.normed, rows)
             self._head.write(self._space.normed, self.logits, rows)
+            if cap := self.spec.logit_cap:
+                logits = Columns(self.logits, 0, self.spec.vocab_size)
+                self.ops.combine("soft_cap", logits, self._space.number(cap), rows)
+
+
+def _slots(spec: ModelSpec, shard: Shard, pages: Sequence[Pages]) -> Iterator[KvSlot]:
+    """Each of the shard's layers' slot. `pages` has those of each cache group."""
+    slots = {
+        index: KvSlot(own, piece, group)
+        for (group, layers), own in zip(group_layers(spec).items(), pages, strict=True)
+        for piece, index in enumerate(index for index in layers if index in shard.layers)
+    }
+    for index in shard.layers:
+        mixer = spec.layers[index].mixer
+        source = mixer.kv_of if isinstance(mixer, AttentionSpec) else None
+        yield slots[index if source is None else source] if mixer else KvSlot(None, 0)
 
 
 def _outer_tensors(spec: ModelSpec, shard: Shard) -> Tensors:

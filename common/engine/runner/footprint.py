@@ -36,7 +36,7 @@ def weight_values(spec: ModelSpec, shard: Shard) -> int:
     """How many values the shard's matrices, biases and norms have."""
     parts = _shard_tensors(spec, shard)
     biases = (len(own.kept[0]) for matrix in matrices_of(parts) for own in matrix.parts if own.bias)
-    vectors = (len(vectors.names) * vectors.width for vectors in _vectors_of(parts))
+    vectors = (own.values for own in _vectors_of(parts))
     return matrix_values(parts) + sum(biases) + sum(vectors)
 
 
@@ -63,8 +63,9 @@ def tensor_names(spec: ModelSpec) -> set[str]:
     """Every tensor that the model reads, and the head, which a tied model may store as well."""
     parts = _shard_tensors(spec, Shard.whole(spec))
     sources = (part for matrix in matrices_of(parts) for part in matrix.parts)
+    scales = (matrix.learned_scale for matrix in matrices_of(parts) if matrix.learned_scale)
     return {
         *(name for part in sources for name in (part.name, part.bias) if name),
-        *(name for vectors in _vectors_of(parts) for name in vectors.names),
+        *(name for vectors in (*_vectors_of(parts), *scales) for name in vectors.names if name),
         f"{spec.names.head}.weight",
     }

@@ -14,7 +14,7 @@ from common.engine.layers.rope import rotations
 from common.engine.ops.interface import Floats
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import BlockLayout, HiddenLayout
-from common.model.spec import ModelSpec
+from common.model.spec import AnyAttentionSpec, ModelSpec
 
 Pieces = NDArray[np.uint8]  # [piece][block][byte]
 Parts = dict[str, NDArray[Any]]
@@ -35,7 +35,10 @@ def _narrow(values: Floats, rounding: int) -> NDArray[np.uint16]:
 class KvShift:
     def __init__(self, spec: ModelSpec, layout: BlockLayout) -> None:
         self._layout, self._keys = layout, "latent" if layout.kv.latent else "k"
-        self._ropes = [(layer.mixer.rope, layer.mixer.rope_dim) for layer in spec.layers]
+        mixers = (layer.mixer for layer in spec.layers)
+        self._ropes = [
+            (own.rope, own.rope_dim) for own in mixers if isinstance(own, AnyAttentionSpec)
+        ]
 
     def move(self, source: Pieces, skipped: int, blocks: int, distance: int) -> Pieces:
         """Makes `blocks` blocks of the tokens after the first `skipped`, `distance` places on."""

@@ -1,16 +1,28 @@
 """Sizes a CPU worker's pages from its memory budget, and claims that memory at start."""
 
+import math
+from bisect import bisect_right
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 
+from common.engine.core.cache_groups import block_layout, group_layers, held_pieces, tail_layouts
+from common.engine.core.tail_pages import SLACK_BLOCKS, SNAPSHOT_BLOCKS
+from common.engine.core.tails import least_pages
 from common.engine.runner.decoder import Decoder
-from common.kv.layout import BlockLayout
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+from common.kv.layout import BlockLayout, TailLayout, WindowLayout
 from common.machine.allocator import commit_memory
 from common.machine.errors import StartupError
 from common.machine.limits import memory_budget
 from common.machine.sizes import format_size
+from common.model.shards import Shard
+from common.model.spec import ModelSpec
 
 # 16 million tokens. Only a toy model's budget reaches it, and more would only cost bookkeeping.
 MOST_PAGES = 1 << 20
+# Memory is divided among the cache groups as sequences of this many tokens would fill it.
+_TYPICAL_TOKENS = 4096
 
 
 def page_bytes(layout: BlockLayout) -> int:
@@ -18,27 +30,87 @@ def page_bytes(layout: BlockLayout) -> int:
     return layout.block_bytes * (2 if layout.kv.latent else 1)
 
 
-def count_pages(kv_cache_memory: str, layout: BlockLayout, weight_bytes: int) -> int:
-    budget = memory_budget(kv_cache_memory, "--kv-cache-memory", reserved=weight_bytes)
-    if not (pages := budget // page_bytes(layout)):
-        raise StartupError(
-            f"--kv-cache-memory of {format_size(budget)} is less than one block of this model's "
-            f"KV, {format_size(layout.block_bytes)}"
+def layer_bytes(spec: ModelSpec, dtype: str, tokens: int) -> list[int]:
+    """What each layer keeps of a sequence of this length."""
+    blocks, full, sizes = blocks_covering(tokens), block_layout(spec, dtype), [0] * len(spec.layers)
+    by_group = [blocks * page_bytes(full) // full.pieces]
+    by_group += (min(blocks, own.reach + 1) * own.piece_bytes for own in tail_layouts(spec, dtype))
+    for layers, size in zip(group_layers(spec).values(), by_group, strict=True):
+        for layer in layers:
+            sizes[layer] = size
+    return sizes
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """How many pages each tail group has, given how many the full group has.
+
+    That is the same on every rank of a sharded worker, whichever layers it holds.
+    """
+
+    spec: ModelSpec
+    dtype: str
+    context: int
+    step_tokens: int
+
+    @cached_property
+    def _shares(self) -> list[tuple[TailLayout, float]]:
+        """Each tail group, and its pages for each of the full group's."""
+        blocks, full = (
+            blocks_covering(min(self.context, _TYPICAL_TOKENS)),
+            block_layout(self.spec, self.dtype),
         )
-    return min(pages, MOST_PAGES)
+
+        def share(layout: TailLayout) -> float:
+            if isinstance(layout, WindowLayout):
+                return min(1, (layout.reach + 1 + SLACK_BLOCKS) / blocks)
+            # Snapshots can be far larger than the KV, and they get at most half of the memory.
+            return min(1 / SNAPSHOT_BLOCKS + 2 / blocks, full.block_bytes / layout.block_bytes)
+
+        return [(layout, share(layout)) for layout in tail_layouts(self.spec, self.dtype)]
+
+    def tail_pages(self, pages: int) -> tuple[int, ...]:
+        longest = min(self.context, pages * BLOCK_TOKENS)
+        return tuple(
+            max(
+                math.ceil(pages * share),
+                least_pages(layout, longest, min(self.step_tokens, longest)),
+            )
+            for layout, share in self._shares
+        )
+
+    def size(self, pages: int, shard: Shard, *, hidden_states: bool = False) -> int:
+        full = block_layout(self.spec, self.dtype, shard, hidden_states=hidden_states)
+        tails = zip(tail_layouts(self.spec, self.dtype, shard), self.tail_pages(pages), strict=True)
+        return pages * page_bytes(full) + sum(own.block_bytes * count for own, count in tails)
+
+    def count_pages(
+        self, kv_cache_memory: str, weight_bytes: int, shard: Shard, *, hidden_states: bool
+    ) -> int:
+        """The most that the full group can have."""
+        budget = memory_budget(kv_cache_memory, "--kv-cache-memory", reserved=weight_bytes)
+        size = partial(self.size, shard=shard, hidden_states=hidden_states)
+        if not (pages := bisect_right(range(1, MOST_PAGES + 1), budget, key=size)):
+            raise StartupError(
+                f"--kv-cache-memory of {format_size(budget)} is less than one block of this "
+                f"model's KV, {format_size(size(1))}"
+            )
+        return pages
 
 
-def commit_pages(decoder: Decoder, count: int) -> None:
+def commit_pages(decoder: Decoder) -> None:
     """Writes to the pages now, so that no request waits for their page faults."""
+    counts = (decoder.capacity.pages, *decoder.capacity.tail_pages)
 
     def touch() -> Iterator[None]:
-        piece_bytes = decoder.layout.piece_bytes
-        step = max(1, (1 << 20) // piece_bytes)
-        for first in range(0, count, step):
-            pages = list(range(first, min(first + step, count)))
-            zeros = bytes(len(pages) * piece_bytes)
-            for layer in decoder.shard.layers:
-                decoder.pages.write([layer] * len(pages), pages, zeros)
-            yield
+        by_group = zip(decoder.groups, group_layers(decoder.spec).values(), counts, strict=True)
+        for (layout, memory), layers, count in by_group:
+            step = max(1, (1 << 20) // layout.piece_bytes)
+            for first in range(0, count, step):
+                pages = list(range(first, min(first + step, count)))
+                zeros = bytes(len(pages) * layout.piece_bytes)
+                for piece in held_pieces(layers, decoder.shard):
+                    memory.write([piece] * len(pages), pages, zeros)
+                yield
 
     commit_memory(touch())

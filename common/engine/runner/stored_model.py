@@ -24,7 +24,7 @@ from common.model.opening import open_weights
 from common.model.quantization.formats import Format
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
-from common.model.weight_names import STORED_CONSTANTS
+from common.model.weight_names import OTHER_MODELS, STORED_CONSTANTS
 from common.model.weights import Checkpoint
 
 log = logging.getLogger(__name__)
@@ -64,10 +64,12 @@ class StoredModel:
     def report_unused_tensors(self) -> None:
         alike = defaultdict(list)
         for name in self.checkpoint.other_than(tensor_names(self.spec)):
-            alike[re.sub(r"\.\d+\.", ".", name)].append(name)
-        for first, *more in alike.values():
+            other_model = next((part for part in OTHER_MODELS if part in name), None)
+            alike[other_model or re.sub(r"\.\d+\.", ".", name)].append(name)
+        for kind, (first, *more) in alike.items():
+            is_expected = kind in OTHER_MODELS or first.endswith(STORED_CONSTANTS)
             log.log(
-                logging.INFO if first.endswith(STORED_CONSTANTS) else logging.WARNING,
+                logging.INFO if is_expected else logging.WARNING,
                 "not used, since config.json's model has no such tensor: %s%s",
                 *(first, f", and {len(more):,} like it" if more else ""),
             )

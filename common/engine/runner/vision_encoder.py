@@ -57,7 +57,7 @@ class VisionEncoder:
         # No KV outlives its layer, so one layer of pages serves them all.
         dtype = "bfloat16" if ops.kv_dtype == "int8" else ops.kv_dtype
         self._pages = list(range(blocks_covering(spec.context)))
-        slot = KvSlot(ops.pages(kv_layout(spec.layers[0].mixer, dtype), len(self._pages)), 0)
+        slot = KvSlot(ops.pages(kv_layout(spec.attentions[0], dtype), len(self._pages)), 0)
         slots = [slot] * len(spec.layers)
         self._stack = LayerStack(spec, Shard.whole(spec), by_layer, self._space, slots)
         self._final_norm = Norm(spec.final_norm, self._outer, "final_norm")

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import get_args
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from common.engine.core.cache_groups import block_layout
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.layers.rope import rope_table
-from common.engine.ops.interface import Floats, Ops
+from common.engine.ops.interface import Columns, Combination, Floats, Ops
 from common.engine.runner.decoder import Decoder
 from common.engine.runner.kv_shift import KvShift
 from common.engine.runner.vision_encoder import VisionEncoder
@@ -19,12 +20,18 @@ from common.engine.selftest.tiny_model import CAPACITY, PAGES, ROPE, SPEC, TOKEN
 from common.kv.tiles import Tile
 from common.model.edits import with_experts, with_layers, with_mixers
 from common.model.spec import (
+    Activation,
+    AttentionSpec,
     ExpertsSpec,
+    GatedDeltaSpec,
     LatentAttentionSpec,
+    Mamba2Spec,
     MlpSpec,
     ModelSpec,
+    RecurrentSpec,
     Rope,
     Routing,
+    ShortConvolutionSpec,
     Vision,
     YarnScaling,
 )
@@ -105,14 +112,43 @@ def _run_shift(ops: Ops) -> bytes:
     return shift.move(pieces, 5, 3, 1234).tobytes() + unrotated.tobytes()
 
 
-def _experts_of(spec: ModelSpec) -> list[ExpertsSpec]:
-    return [experts for experts in spec.feed_forwards if isinstance(experts, ExpertsSpec)]
-
-
 def _ropes_of(spec: ModelSpec) -> list[Rope]:
-    return [mixer.rope for mixer in spec.mixers if mixer.rope]
+    return [mixer.rope for mixer in spec.attentions if mixer.rope]
 
 
+def _has_activation(activation: Activation, spec: ModelSpec) -> bool:
+    mlps = (own for own in spec.feed_forwards if isinstance(own, MlpSpec))
+    return any(own.activation == activation for own in (*mlps, *spec.experts))
+
+
+def _mixer_probe(name: str, mixer: RecurrentSpec, *digests: str) -> Probe:
+    layers = replace(SPEC.layers[0], mixer=mixer), SPEC.layers[1]
+    spec = replace(SPEC, layers=layers, names=WeightNames(recurrent="recurrent"))
+    return Probe(
+        name, lambda own: type(mixer) in map(type, own.mixers), partial(_run_model, spec), digests
+    )
+
+
+def _run_combinations(ops: Ops) -> bytes:
+    x, y = (Columns(ops.constant(4 * NoiseWeights().tensor(name, 3, 40)), 0, 37) for name in "xy")
+    for how in get_args(Combination):
+        ops.combine(how, x, y._replace(first=len(how) % 4), 3)
+    return ops.to_numpy(x.rows, 3).tobytes()
+
+
+def _combines(spec: ModelSpec) -> bool:
+    attentions = (own for own in spec.mixers if isinstance(own, AttentionSpec))
+    return (
+        len(spec.attentions) < len(spec.mixers)
+        or any(layer.norm_after for layer in spec.layers)
+        or any(own.gated or own.query_scaling for own in attentions)
+    )
+
+
+_CLAMPED = replace(
+    with_experts(SPEC, ExpertsSpec(4, 32, Routing(2), 0, "clamped_swiglu", (1.7, 3), bias=True)),
+    names=WeightNames(expert=("up", "down"), interleaved_experts=True),
+)
 _LATENT = with_layers(SPEC, mixer=LatentAttentionSpec(4, 64, 32, 32, 32, 32, True, ROPE))
 _LEARNED_POSITIONS = replace(
     with_mixers(SPEC, rope=None), learned_positions=True, names=WeightNames(positions="positions")
@@ -127,37 +163,81 @@ PROBES = [
     ),
     Probe(
         "sigmoid routing",
-        lambda spec: any(experts.routing.sigmoid for experts in _experts_of(spec)),
+        lambda spec: any(experts.routing.sigmoid for experts in spec.experts),
         partial(_run_experts, Routing(3, True, 2.5, True, 4, 2), 0),
         ("60b1f90b", "63f9e92f", "bc24ced3", "f8e81bd5"),
     ),
     Probe(
         "grouped routing",
-        lambda spec: any(experts.routing.groups > 1 for experts in _experts_of(spec)),
+        lambda spec: any(experts.routing.groups > 1 for experts in spec.experts),
         partial(_run_experts, Routing(3, groups=4, groups_per_token=2), 0),
         ("fb475bef", "75f2c675", "56cce060", "d02f64d7"),
     ),
     Probe(
         "unnormalized routing",
-        lambda spec: any(not experts.routing.normalize for experts in _experts_of(spec)),
+        lambda spec: any(not experts.routing.normalize for experts in spec.experts),
         partial(_run_experts, Routing(3, normalize=False), 0),
         ("42ff8646", "e30bd3f3", "1f6a8135", "ba687cfa"),
     ),
     Probe(
         "shared experts",
-        lambda spec: any(experts.shared_size for experts in _experts_of(spec)),
+        lambda spec: any(experts.shared_size for experts in spec.experts),
         partial(_run_experts, Routing(2), 48),
         ("a9b5361c", "77422460", "8542df17", "4576f66f"),
     ),
     Probe(
         "the exact GELU",
-        lambda spec: any(own == MlpSpec(own.size, "gelu_erf") for own in spec.feed_forwards),
+        partial(_has_activation, "gelu_erf"),
         partial(_run_model, with_layers(SPEC, feed_forward=MlpSpec(96, "gelu_erf"))),
         ("d26a1971", "c50f004b", "2598dc78", "cf38ff89"),
     ),
     Probe(
+        "GeGLU",
+        partial(_has_activation, "geglu"),
+        partial(_run_model, with_layers(SPEC, feed_forward=MlpSpec(96, "geglu"))),
+        ("35a01409", "4d29381a", "913f3fb5", "949bc3ca"),
+    ),
+    Probe(
+        "the squared ReLU",
+        partial(_has_activation, "relu2"),
+        partial(_run_model, with_layers(SPEC, feed_forward=MlpSpec(96, "relu2"))),
+        ("023b8c7b", "357249ae", "7e8a4a64", "571b8f16"),
+    ),
+    Probe(
+        "the clamped SwiGLU",
+        partial(_has_activation, "clamped_swiglu"),
+        partial(_run_model, _CLAMPED),
+        ("ef2b2a58", "8bff5a6e", "88c31524", "7287a2cb"),
+    ),
+    Probe(
+        "attention sinks",
+        lambda spec: any(isinstance(own, AttentionSpec) and own.sinks for own in spec.mixers),
+        partial(_run_model, with_mixers(SPEC, sinks=True, scale=0.001)),
+        ("48f5d267", "7f6baec2", "8a812d7d", "a0dade91"),
+    ),
+    Probe("gates and caps", _combines, _run_combinations, ("4dcedc14",)),
+    _mixer_probe(
+        "the gated delta rule",
+        GatedDeltaSpec(4, 2, 18, 24, 4),
+        "b23f6651",
+        "a1c6d921",
+        "8981172c",
+        "5158b212",
+    ),
+    _mixer_probe(
+        "Mamba-2", Mamba2Spec(4, 2, 18, 24, 4), "8abe083f", "bec3e577", "97bb49a6", "9537bc55"
+    ),
+    _mixer_probe(
+        "short convolutions",
+        ShortConvolutionSpec(40, 3),
+        "add4cc93",
+        "bd25132b",
+        "a046b1dd",
+        "d461f9cb",
+    ),
+    Probe(
         "a partial rope",
-        lambda spec: any(mixer.rope_dim < mixer.head_dim for mixer in spec.mixers),
+        lambda spec: any(mixer.rope_dim < mixer.head_dim for mixer in spec.attentions),
         partial(_run_model, with_mixers(SPEC, partial_rope=6)),
         ("aafab0cb", "7ee398d7", "e0e90270", "26f8ad59"),
     ),

@@ -36,6 +36,8 @@ class NoiseWeights:
     cache: WeightCache | None = None
 
     def tensor(self, name: str, *shape: int, index: int | None = None) -> NDArray[np.float32]:
+        if index is not None:
+            return self.tensor(f"{name} {index}", *shape[1:])
         noise = hashlib.shake_128(name.encode()).digest(2 * math.prod(shape))
         return np.asarray(np.frombuffer(noise, "<i2").reshape(shape) / (1 << 15), np.float32)
 

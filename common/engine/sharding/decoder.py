@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from common.engine.core.cache_groups import group_layers, held_pieces
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Capacity, Decoder
@@ -34,7 +35,16 @@ class ShardDecoder(Decoder):
             group = LinkedGroup(ops, links, spec.hidden_size, capacity.step_tokens)
         super().__init__(spec, weights, ops, capacity, shard, group)
         self.links, self.is_eager = links, True
-        self.pages: ShardPages = ShardPages(self.kv_pages, self.layout, shard)
+        self.shard_pages = [
+            ShardPages(pages, layout, held_pieces(layers, shard), shard)
+            for (layout, pages), layers in zip(
+                self.groups, group_layers(spec).values(), strict=True
+            )
+        ]
+        self.pages, *tails = self.shard_pages
+        self.tails = [
+            own._replace(pages=pages) for own, pages in zip(self.tails, tails, strict=True)
+        ]
         # Of the step that is running, by microbatch.
         self._arriving: list[Callable[[], Tensor]] = []
         self._outputs: list[Tensor] = []
@@ -44,19 +54,19 @@ class ShardDecoder(Decoder):
         has_stages = len(self.links.grid.stages) > 1
         self.announce(microbatches := split_step(chunks, self.overlap_tokens if has_stages else 0))
         yield from self.run(microbatches)
-        yield len(self.spec.layers) - 1
+        yield self.layout.pieces - 1
         put(self.ops, output := torch.cat(self._outputs), self._space.residual)
         self._queue_head(len(output))
 
     def run(self, microbatches: Microbatches) -> Iterator[int]:
-        """This rank's part of a step. Yields the last layer that every rank has surely stored."""
+        """This rank's part of a step. Yields the last piece that every rank has surely stored."""
         self._outputs = []
         if self.shard.layers.start:
             width = self.spec.hidden_size
             self._arriving = [self.links.expect(_count_rows(own), width) for own in microbatches]
         for number, chunks in enumerate(microbatches, 1):
-            for layer in super().forward(chunks):
-                yield layer - 1 if number == len(microbatches) else -1
+            for piece in super().forward(chunks):
+                yield max(piece - 1, -1) if number == len(microbatches) else -1
         if not self.shard.has_head(self.spec):
             self.ops.rest()
         self.links.finish_sending()

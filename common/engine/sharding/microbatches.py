@@ -1,6 +1,7 @@
 """Cuts a step in two, so that one half computes while the other's activations travel."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from common.engine.core.chunk import ScheduledChunk
 
@@ -30,7 +31,14 @@ def _cut(chunk: ScheduledChunk, position: int) -> tuple[ScheduledChunk, Schedule
     first, second = chunk.tokens[: position - chunk.start], chunk.tokens[position - chunk.start :]
     logits = min(chunk.logits, len(second))
     earlier = tuple(each for each in chunk.features if each[0] < position)
-    return (
-        ScheduledChunk(first, chunk.start, chunk.pages, chunk.logits - logits, earlier),
-        ScheduledChunk(second, position, chunk.pages, logits, chunk.features[len(earlier) :]),
+    before = replace(chunk, tokens=first, logits=chunk.logits - logits, features=earlier)
+    after = replace(
+        chunk, tokens=second, start=position, logits=logits, features=chunk.features[len(earlier) :]
     )
+    if not chunk.states:
+        return before, after
+    # At the cut, the state waits in the page that it was on its way to.
+    passed = tuple(entry for entry in chunk.states if entry[0] < position)
+    ahead = tuple(entry for entry in chunk.states if entry[0] > position)
+    waiting = (position, chunk.states[len(passed)][1])
+    return replace(before, states=(*passed, waiting)), replace(after, states=(waiting, *ahead))

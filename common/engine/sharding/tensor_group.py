@@ -26,6 +26,21 @@ class LinkedGroup:
         ops.to_operand(widened, whole, rows)
         return whole
 
+    def write_product(
+        self, x: Operand, weight: Weight, widths: tuple[int, ...], out: Rows, rows: int
+    ) -> None:
+        links = self._links
+        shares = [list(map(len, even_parts(width, links.grid.columns))) for width in widths]
+        by_rank = list(zip(*shares, strict=True))
+        own = self._buffers.rows("part", sum(by_rank[links.shard.column]))
+        self._ops.linear(x, weight, own, rows)
+        gathered = links.gather(take(self._ops, own, rows), [rows * sum(own) for own in by_rank])
+        pairs = zip(gathered, by_rank, strict=True)
+        parts = zip(
+            *(torch.split(own.reshape(rows, -1), list(cuts), 1) for own, cuts in pairs), strict=True
+        )
+        put(self._ops, torch.hstack([share for part in parts for share in part]), out)
+
     def add_product(self, x: Operand, weight: Weight, residual: Rows, rows: int) -> None:
         ops, own = self._ops, self._part_buffer(self._hidden_size)
         ops.linear(x, weight, own, rows)
@@ -37,9 +52,10 @@ class LinkedGroup:
     ) -> None:
         ops, per_token = self._ops, spec.routing.per_token
         chosen = self._buffers.rows("chosen", per_token)
-        own_terms = self._buffers.rows("terms", self._hidden_size, per_token)
+        width = spec.latent or self._hidden_size
+        own_terms = self._buffers.rows("terms", width, per_token)
         ops.expert_terms(x, scores, held, chosen, own_terms, rows)
-        terms = self._gather_terms(take(ops, chosen, rows), own_terms, spec.count)
+        terms = self._gather_terms(take(ops, chosen, rows), own_terms, spec.count, width)
         total = take(ops, residual, rows)
         for term in terms.swapaxes(0, 1):  # in the order in which one process adds them
             total += term
@@ -53,9 +69,9 @@ class LinkedGroup:
         parts = self._links.gather(take(self._ops, own, rows), sizes)
         return torch.hstack([part.reshape(rows, -1) for part in parts])
 
-    def _gather_terms(self, chosen: Tensor, own_terms: Rows, experts: int) -> Tensor:
+    def _gather_terms(self, chosen: Tensor, own_terms: Rows, experts: int, width: int) -> Tensor:
         """[row][choice][output]. Every rank makes the same choices, so only results are sent."""
-        links, width = self._links, self._hidden_size
+        links = self._links
         parts = even_parts(experts, links.grid.columns)
         masks = [(part.start <= chosen) & (chosen < part.stop) for part in parts]
         counts = [int(mask.sum()) for mask in masks]

@@ -85,13 +85,16 @@ class Speculator(StepPlugin):
                 record.guesses.append(guess)
                 if (chance := chance * record.chance(guess)) < least_chance():
                     break
+                # Room is made a guess at a time, since a recurrent state needs a page for each.
+                if scheduler.make_room(sequence, count := len(scheduled.drafts) + 1) < count:
+                    break
                 scheduled.drafts += (guess.token,)
                 rows, expected_tokens = rows + 1, expected_tokens + chance
-                if len(scheduled.drafts) == most:
+                if count == most:
                     break
 
     def _most_drafts(self, sequence: Sequence, scheduler: Scheduler, rows: int) -> int:
-        """How many guesses the sequence may have in a step of `rows`. It gets pages for them."""
+        """How many guesses the sequence may have in a step of `rows`."""
         goal = sequence.goal
         if not (
             isinstance(goal, Generation) and sequence.remaining == 1 and sequence.computed_here
@@ -102,7 +105,7 @@ class Speculator(StepPlugin):
             record.rest -= 1
             return 0
         most = min(goal.policy.most_drafts(sequence.tokens), scheduler.limits.step_tokens - rows)
-        return scheduler.make_room(sequence, min(most, MOST_DRAFTS))
+        return min(most, MOST_DRAFTS)
 
     def after_step(self, counters: Counter[str]) -> None:
         for scheduled in self._guessed:

@@ -180,11 +180,11 @@ class _Finder:
             self._norm("blk.{0}.ffn_norm", names.mlp_norm, layer.norm)
             if isinstance(layer.mixer, AttentionSpec):
                 self._attention(layer.mixer, "blk.{0}", "attn_output")
-            else:
+            elif isinstance(layer.mixer, LatentAttentionSpec):
                 self._latent_attention(layer.mixer)
             if isinstance(layer.feed_forward, ExpertsSpec):
                 self._experts(layer.feed_forward)
-            else:
+            elif isinstance(layer.feed_forward, MlpSpec):
                 stored = [f"blk.{{0}}.ffn_{kind}" for kind in _PROJECTIONS]
                 self._mlp(layer.feed_forward, stored, (names.gate, names.up, names.down))
         spare = tuple(f"blk.{len(spec.layers) + at}." for at in range(spare_layers))

@@ -16,7 +16,7 @@ _WEIGHTS_AT_ONCE = 1 << 18  # so that the temporaries stay in the cache
 _IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _E2M1_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 # Half of each E8M0 scale, to go with the doubled levels. All 256 are exact in bfloat16.
-_E8M0_HALVED = np.ldexp(1.0, np.arange(-128, 128)).astype(ml_dtypes.bfloat16)
+E8M0_HALVED = np.ldexp(1.0, np.arange(-128, 128)).astype(ml_dtypes.bfloat16)
 
 
 def _split(packed: Bytes, bits: int, run: int) -> Bytes:
@@ -55,7 +55,7 @@ def _q5(high: Bytes, codes: Bytes) -> Arrays:
 
 
 def _mxfp4(exponent: Bytes, codes: Bytes) -> Arrays:
-    return _q4(codes) | {"scales": _E8M0_HALVED[exponent]}
+    return _q4(codes) | {"scales": E8M0_HALVED[exponent]}
 
 
 def _q2_k(factors: Bytes, codes: Bytes) -> Arrays:

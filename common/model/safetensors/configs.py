@@ -40,5 +40,5 @@ def already_quantized(choice: str, how: str) -> StartupError:
 def check_quantization(files: ModelFiles, choice: str | None) -> None:
     """Refuses whatever the config alone rules out, so that no weights are downloaded in vain."""
     schemes = read_schemes(files)
-    if choice and schemes and schemes.has_weights:
+    if choice and schemes and (schemes.has_weights or schemes.method == "mxfp4"):
         raise already_quantized(choice, schemes.method)

@@ -84,11 +84,17 @@ def _fp8(options: _Options) -> Schemes:
     return Schemes("fp8", [(EVERY_MODULE, Scheme("fp8", 8, block_of("fp8", inputs), rows))])
 
 
+def _mxfp4(options: _Options) -> Schemes:
+    """Only gpt-oss's experts are stored so, and interleaved.py knows them by their names."""
+    return Schemes("mxfp4", [])
+
+
 _METHODS: dict[str, Callable[[_Options], Schemes]] = {
     "awq": _awq,
     "gptq": _gptq,
     "compressed-tensors": read_compressed_tensors,
     "fp8": _fp8,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -17,6 +17,8 @@ def write_step(microbatches: Microbatches) -> pb.JoinResponse:
             message = add(
                 token_ids=chunk.tokens, start=chunk.start, pages=chunk.pages, logits=chunk.logits
             )
+            message.window_pages.extend(chunk.window_pages or ())
+            message.states.update(dict(chunk.states))
             message.features.update({position: rows.tobytes() for position, rows in chunk.features})
     return command
 
@@ -28,7 +30,9 @@ def read_step(step: pb.Step, width: int) -> Microbatches:
             for position, data in sorted(chunk.features.items())
         )
         return ScheduledChunk(
-            list(chunk.token_ids), chunk.start, list(chunk.pages), chunk.logits, features
+            *(list(chunk.token_ids), chunk.start, list(chunk.pages), chunk.logits, features),
+            window_pages=list(chunk.window_pages) or None,
+            states=tuple(sorted(chunk.states.items())),
         )
 
     return [[read(chunk) for chunk in microbatch.spans] for microbatch in step.halves]

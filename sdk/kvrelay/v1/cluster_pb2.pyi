@@ -435,6 +435,7 @@ class WorkerStatus(_message.Message):
     TAKES_STREAMS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_PROBLEM_FIELD_NUMBER: _builtins.int
+    REACHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -523,6 +524,12 @@ class WorkerStatus(_message.Message):
     def pace(self) -> Global___Pace:
         """A worker's speed, as it has measured it."""
 
+    @_builtins.property
+    def reaches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each of the model's tail groups, which are its sliding and its recurrent layers, how many of
+        the blocks before a token that token needs.
+        """
+
     def __init__(
         self,
         *,
@@ -564,10 +571,11 @@ class WorkerStatus(_message.Message):
         takes_streams: _builtins.bool = ...,
         kv_transport: _builtins.str = ...,
         kv_transport_problem: _builtins.str = ...,
+        reaches: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "pages", b"pages", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

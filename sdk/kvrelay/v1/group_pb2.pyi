@@ -329,11 +329,33 @@ class StepSpan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class StatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The first one's position."""
     logits: _builtins.int
@@ -350,6 +372,14 @@ class StepSpan(_message.Message):
     def features(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
         """Rows of float32 that stand in for embeddings, by the position of the first."""
 
+    @_builtins.property
+    def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sequence's pages in the window group, if the model has one."""
+
+    @_builtins.property
+    def states(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By position, the page that the recurrent state is read from or left in, if the model has one."""
+
     def __init__(
         self,
         *,
@@ -358,10 +388,12 @@ class StepSpan(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         logits: _builtins.int = ...,
         features: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+        window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        states: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "logits", b"logits", "pages", b"pages", "start", b"start", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "logits", b"logits", "pages", b"pages", "start", b"start", "states", b"states", "token_ids", b"token_ids", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -381,6 +413,7 @@ class Transfer(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
+    GROUP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Unique in this group."""
     store_address: _builtins.str
@@ -389,6 +422,8 @@ class Transfer(_message.Message):
     """For a pull, the hold's key; for a push, the shared_key of rank 0's push."""
     first_block: _builtins.int
     """The index in the request of the first block."""
+    group: _builtins.int
+    """The blocks' cache group: 0 for the full group, and then each tail group."""
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The blocks from first_block on."""
@@ -416,10 +451,11 @@ class Transfer(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         layers: _abc.Iterable[_builtins.int] | None = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
+        group: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "blocks", b"blocks", "first_block", b"first_block", "id", b"id", "key", b"key", "layers", b"layers", "pages", b"pages", "store_address", b"store_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "blocks", b"blocks", "first_block", b"first_block", "group", b"group", "id", b"id", "key", b"key", "layers", b"layers", "pages", b"pages", "store_address", b"store_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

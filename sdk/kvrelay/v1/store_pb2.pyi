@@ -27,6 +27,7 @@ class HoldRequest(_message.Message):
     REQUEST_KEY_FIELD_NUMBER: _builtins.int
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
+    REACHES_FIELD_NUMBER: _builtins.int
     request_key: _builtins.str
     """Made by the router, and unique; not the client's request id."""
     seal: _builtins.bool
@@ -35,16 +36,23 @@ class HoldRequest(_message.Message):
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The request's blocks, in order."""
 
+    @_builtins.property
+    def reaches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The model's WorkerStatus.reaches. For each tail group, the hold also has the blocks that are
+        needed after stored_blocks and after all the blocks, under the key REQUEST_KEY/GROUP/BLOCKS.
+        """
+
     def __init__(
         self,
         *,
         request_key: _builtins.str = ...,
         block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
         seal: _builtins.bool = ...,
+        reaches: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "request_key", b"request_key", "seal", b"seal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "reaches", b"reaches", "request_key", b"request_key", "seal", b"seal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -57,16 +65,22 @@ class HoldResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STORED_BLOCKS_FIELD_NUMBER: _builtins.int
+    SHARED_BLOCKS_FIELD_NUMBER: _builtins.int
     stored_blocks: _builtins.int
-    """How many of the request's blocks, from the first, the store already has."""
+    """How many of the request's blocks, from the first, the store already has. With reaches,
+    it is the longest such prefix that every tail group can go on from.
+    """
+    shared_blocks: _builtins.int
+    """How many it has in the full group, if that is more. An earlier prompt shared these."""
     def __init__(
         self,
         *,
         stored_blocks: _builtins.int = ...,
+        shared_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stored_blocks", b"stored_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shared_blocks", b"shared_blocks", "stored_blocks", b"stored_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,7 +187,7 @@ class Part(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """"k" and "v", with "k_scale" and "v_scale" for int8; or "latent" or "features" alone."""
+    """"k" and "v", with "k_scale" and "v_scale" for int8; or "latent", "state" or "features" alone."""
     size: _builtins.int
     """Its size in bytes."""
     def __init__(
@@ -600,6 +614,7 @@ class Handoff(_message.Message):
     REQUEST_KEY_FIELD_NUMBER: _builtins.int
     STORED_BLOCKS_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
+    SHARED_BLOCKS_FIELD_NUMBER: _builtins.int
     system_fingerprint: _builtins.str
     """A worker that has another fingerprint refuses with UNAVAILABLE."""
     salt: _builtins.bytes
@@ -610,6 +625,8 @@ class Handoff(_message.Message):
     """As given to Hold."""
     stored_blocks: _builtins.int
     """How many blocks the store had when the hold was opened."""
+    shared_blocks: _builtins.int
+    """From HoldResponse. Tail groups keep what they need there, for the next prompt that shares them."""
     @_builtins.property
     def reuse(self) -> Global___Reuse:
         """Set if some of the prompt's KV is taken from a corpus. It goes into that root too."""
@@ -623,10 +640,11 @@ class Handoff(_message.Message):
         request_key: _builtins.str = ...,
         stored_blocks: _builtins.int = ...,
         reuse: Global___Reuse | None = ...,
+        shared_blocks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reuse", b"reuse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_key", b"request_key", "reuse", b"reuse", "salt", b"salt", "store_address", b"store_address", "stored_blocks", b"stored_blocks", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_key", b"request_key", "reuse", b"reuse", "salt", b"salt", "shared_blocks", b"shared_blocks", "store_address", b"store_address", "stored_blocks", b"stored_blocks", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -68,6 +68,8 @@ INLINE Vec exp2_bf16(Vec x) {
   return high_half(add_words(add_words(cubic, shift_left(shifted, 23)), broadcast_word(0x8000)));
 }
 
+INLINE Vec sigmoid(Vec x) { return broadcast(1.0f) / (broadcast(1.0f) + exp(broadcast(0) - x)); }
+
 INLINE Vec silu(Vec x) { return x / (broadcast(1.0f) + exp(broadcast(0) - x)); }
 
 // GELU's tanh approximation, computed as x * sigmoid(2u), which equals x * (1 + tanh(u)) / 2.

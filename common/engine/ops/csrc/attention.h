@@ -45,7 +45,8 @@ struct WidenedSquares {
   INLINE ptrdiff_t pace() const { return 0; }
 };
 
-// One kv head's keys and values in one segment, up to the last key that a run attends to.
+// One kv head's keys and values in one segment, from the first block that a run attends to up to its
+// last key. The blocks before a window are never read, since they may have no pages.
 struct Segment {
   const uint32_t* keys[kSegmentBlocks];
   const uint32_t* values[kSegmentBlocks];
@@ -53,14 +54,15 @@ struct Segment {
   ptrdiff_t to_next_keys[kSegmentBlocks];
   alignas(64) uint32_t last_values[kMaxHeadSteps * kSquareWords];
   const float *widened_keys = nullptr, *widened_values = nullptr;
-  int start, blocks;
+  int start, end, blocks;
 
-  INLINE Segment(PagesView pages, Run run, int head, int index, uint32_t* expanded)
-      : start(index * kSegmentTokens) {
-    const int tokens = smaller(kSegmentTokens, run.end() - start);
+  INLINE Segment(PagesView pages, Run run, int head, int index, int first_key, uint32_t* expanded)
+      : start(index * kSegmentTokens), end(start + kSegmentTokens) {
+    if (first_key > start) start = first_key - first_key % kBlockTokens;
+    const int tokens = smaller(end, run.end()) - start;
     blocks = (tokens + kBlockTokens - 1) / kBlockTokens;
     for (int b = 0; b < blocks; ++b) {
-      const int page = run.pages[index * kSegmentBlocks + b];
+      const int page = run.pages[start / kBlockTokens + b];
       keys[b] = pages.keys(page, head);
       values[b] = pages.values(page, head);
       const int next = (index + 1) * kSegmentBlocks + b;
@@ -179,14 +181,24 @@ INLINE void softmax(float* scores, const Segment& segment, int hidden, int seen,
   };
   const Vec factor = broadcast(scale), shift = broadcast(-out.max), zero = broadcast(0);
   Vec sum = zero;
-  for (int b = 0; b < last; ++b) {
+  // exp2_bf16 never gives zero, so the lanes of keys that are not seen are zeroed after it.
+  const auto add_masked = [&](int b, int lanes) __attribute__((always_inline)) {
+    const auto mask = [&](Vec values) __attribute__((always_inline)) {
+      return first_lanes(hidden - b * kBlockTokens, zero, first_lanes(lanes, values, zero));
+    };
+    const Vec weight = exp2_bf16(fma(load(scores + b * kTileStep), factor, shift));
+    store_elements(weights + b * kTileStep, mask(for_values(weight, b)));
+    sum = sum + mask(weight);
+  };
+  int b = 0;
+  for (; b < last && b * kBlockTokens < hidden; ++b) add_masked(b, kLanes);
+  for (; b < last; ++b) {
     const Vec weight = exp2_bf16(fma(load(scores + b * kTileStep), factor, shift));
     store_elements(weights + b * kTileStep, for_values(weight, b));
     sum = sum + weight;
   }
-  const Vec weight = exp2_bf16(fma(last_scores, factor, shift));
-  store_elements(weights + last * kTileStep, first_lanes(seen_in_last, for_values(weight, last), zero));
-  store(out.sum, sum + first_lanes(seen_in_last, weight, zero));
+  add_masked(last, seen_in_last);
+  store(out.sum, sum);
 }
 
 // Merges the next segment's softmax into `total`. `weighted` holds that segment's weighted values,
@@ -220,14 +232,14 @@ void attend_with(const Queries& queries, OperandView tiles, const Segment& segme
   alignas(64) float weighted[kMaxHeadSteps * kTileStep];
   Partial next[kTileRows];
   bool fresh[kTileRows];
-  const bool is_past = queries.run.keys_for(0) >= segment.start + kSegmentTokens;
+  const bool is_past = queries.run.keys_for(0) >= segment.end;
 
   for (int first = 0, rows; first < queries.count(); first += rows) {
     // A tile reads no block after its queries' own, since a zero weight would not hide a NaN there.
     const int end = is_past ? queries.count() : queries.end_of_block(first);
     rows = smaller(kTileRows - first % kTileRows, end - first);
     const auto seen_by = [&](int r) {
-      return is_past ? kSegmentTokens : queries.keys_for(first + r) - segment.start;
+      return (is_past ? segment.end : queries.keys_for(first + r)) - segment.start;
     };
     const int blocks = (seen_by(0) + kBlockTokens - 1) / kBlockTokens;
     const auto product = [&](const Element* x, int depth, auto squares, WidenedSquares widened,
@@ -245,7 +257,7 @@ void attend_with(const Queries& queries, OperandView tiles, const Segment& segme
       const int hidden = (args.window ? args.first_key(queries.position(first + r)) : 0) - segment.start;
       // A query whose window begins in the next segment starts afresh again there.
       fresh[r] = separate || hidden >= 0;
-      softmax<Int8>(scores + r * kLanes, segment, smaller(hidden, kSegmentTokens - 1),
+      softmax<Int8>(scores + r * kLanes, segment, smaller(hidden, seen_by(r) - 1),
                     seen_by(r), blocks, args.scale * kLog2E, weights + r * kLanes,
                     fresh[r] ? partials[first + r] : next[r]);
     }
@@ -267,7 +279,8 @@ INLINE OperandView tiles_in(const AttentionArgs& args, void* scratch) {
 
 void attend_to(const Queries& queries, int index, bool separate, void* scratch, Partial* partials) {
   const PagesView pages = queries.args.pages;
-  Segment segment(pages, queries.run, queries.kv_head, index, static_cast<uint32_t*>(scratch));
+  Segment segment(pages, queries.run, queries.kv_head, index, queries.args.first_key(queries.run.position),
+                  static_cast<uint32_t*>(scratch));
   if (!kPairedOperand && queries.count() >= kLeastQueriesToWiden && queries.args.widened_words()) {
     segment.widen(pages.steps, static_cast<float*>(scratch) + queries.args.int8_words());
   }
@@ -279,7 +292,9 @@ void write_outputs(const Queries& queries, const Partial* partials) {
   const AttentionArgs& args = queries.args;
   const int dim = args.pages.head_dim;
   queries.for_each([&](int query, int row, int first_column) {
-    const Vec scale = broadcast(1.0f / sum_lanes(load(partials[query].sum)));
+    float sum = sum_lanes(load(partials[query].sum));
+    if (args.sinks) sum += max_lane(exp(broadcast(args.sinks[first_column / dim] - partials[query].max / kLog2E)));
+    const Vec scale = broadcast(1.0f / sum);
     for (int s = 0; s < args.pages.steps; ++s) {
       const Vec value = round_for(args.out, load(partials[query].weighted + s * kLanes) * scale);
       const int column = first_column + s * kLanes;

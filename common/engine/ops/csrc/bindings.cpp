@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "checksum.h"
 #include "compressor.h"
@@ -35,6 +36,28 @@ using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
 
 using ByHeadFields = std::tuple<int, int, int, int, int>;
 using RoutingFields = std::tuple<int, bool, float, bool, int, int>;
+using ColumnsFields = std::tuple<Rows*, int, int>;
+using LegFields = std::vector<std::vector<std::tuple<int, int, int, int>>>;
+using ShapeFields = std::tuple<int, int, int, int, int, int, int, int, int, int, float, float>;
+
+const std::map<std::string, Activation> kActivations = {
+    {"", Activation::kNone},         {"gelu", Activation::kGelu},
+    {"gelu_erf", Activation::kGeluErf}, {"relu2", Activation::kRelu2},
+    {"swiglu", Activation::kSwiglu}, {"geglu", Activation::kGeglu},
+    {"clamped_swiglu", Activation::kClampedSwiglu}};
+const std::map<std::string, Combine> kCombinations = {
+    {"copy", Combine::kCopy},           {"add", Combine::kAdd},
+    {"times", Combine::kTimes},         {"times_sigmoid", Combine::kTimesSigmoid},
+    {"times_silu", Combine::kTimesSilu}, {"times_gelu", Combine::kTimesGelu},
+    {"soft_cap", Combine::kSoftCap}};
+
+std::vector<Legs> read_legs(const LegFields& fields) {
+  std::vector<Legs> sequences(fields.size());
+  for (size_t i = 0; i < fields.size(); ++i) {
+    for (const auto& [row, tokens, from, to] : fields[i]) sequences[i].push_back({row, tokens, from, to});
+  }
+  return sequences;
+}
 
 // A format, its panels as [panel][byte], and the order of its columns.
 using SideFields = std::tuple<const Format*, Panels, std::optional<Indices>>;
@@ -72,16 +95,20 @@ struct Weight {
   }
 
   void finish_with(std::vector<float> bias_values, float scale, const std::string& activation,
-                   ByHeadFields by_head) {
+                   ByHeadFields by_head, std::pair<float, float> clamp) {
     view.scale = scale;
-    if (activation == "swiglu") view.activation = Activation::kSwiglu;
-    if (activation == "gelu") view.activation = Activation::kGelu;
-    if (activation == "gelu_erf") view.activation = Activation::kGeluErf;
+    view.activation = kActivations.at(activation);
+    std::tie(view.gate_slope, view.gate_limit) = clamp;
     view.by_head = std::apply([](auto... fields) { return ByHead{fields...}; }, by_head);
     if (bias_values.empty()) return;
-    require(view.activation != Activation::kSwiglu, "a gated weight takes no bias");
-    bias = std::move(bias_values);
+    const size_t half = bias_values.size() / 2;
+    require(bias_values.size() <= static_cast<size_t>(view.panels) * kLanes, "the bias is too long");
     bias.resize(view.panels * kLanes);
+    for (size_t i = 0; i < bias_values.size(); ++i) {
+      // A gated weight's panels alternate between the two halves of its outputs.
+      const size_t at = view.is_gated() ? (i % half / kLanes * 2 + i / half) * kLanes + i % half % kLanes : i;
+      bias.at(at) = bias_values[i];
+    }
     view.bias = bias.data();
   }
 
@@ -260,7 +287,8 @@ NB_MODULE(_native, module) {
   nb::enum_<KvKind>(module, "KvKind")
       .value("PLAIN", KvKind::kPlain)
       .value("LATENT", KvKind::kLatent)
-      .value("INT8", KvKind::kInt8);
+      .value("INT8", KvKind::kInt8)
+      .value("STATE", KvKind::kState);
   module.def("compress_weights", compress_weights);
   nb::class_<Pages>(module, "Pages")
       .def(nb::init<int, int, int, int, KvKind>())
@@ -310,7 +338,23 @@ NB_MODULE(_native, module) {
       .def("activate", [](Stream& self, const Operand& x, const Weight& weight, Operand& out,
                           int rows) { self.activate(x, weight.view, out, rows); })
       .def("rope_and_store", &Stream::rope_and_store)
-      .def("attend", &Stream::attend)
+      .def("attend", &Stream::attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg("sinks").none() = nb::none())
+      .def("rotate", &Stream::rotate)
+      .def("scale_by_position", &Stream::scale_by_position)
+      .def("combine", [](Stream& self, const std::string& how, ColumnsFields x, ColumnsFields y, int rows) {
+        self.combine(kCombinations.at(how), *std::get<0>(x), std::get<1>(x), std::get<2>(x),
+                     *std::get<0>(y), std::get<1>(y), std::get<2>(y), rows);
+      })
+      .def("convolve", [](Stream& self, Rows& x, int first_column, const Rows& weights, bool silu,
+                          Pages& states, int layer, const LegFields& legs) {
+        self.convolve(x, first_column, weights, silu, states, layer, read_legs(legs));
+      })
+      .def("recur", [](Stream& self, const Rows& x, ShapeFields shape, const Rows& constants,
+                       Pages& states, int layer, const LegFields& legs, Rows& out) {
+        const auto read = [](auto... fields) { return RecurrenceShape{fields...}; };
+        self.recur(x, std::apply(read, shape), constants, states, layer, read_legs(legs), out);
+      })
       .def("keep_rows", &Stream::keep_rows)
       .def("run", &Stream::run, nb::call_guard<nb::gil_scoped_release>())
       .def("draw", sample);

@@ -87,6 +87,10 @@ void walk_int8_piece(PagesView pages, int page, char* piece, Move move) {
 }
 
 PagesView shape_of(int kv_heads, int head_dim, KvKind kind) {
+  if (kind == KvKind::kState) {
+    require(kv_heads == 1 && head_dim % kLanes == 0, "a state must be whole vectors");
+    return {nullptr, 1, head_dim, 0, kind, 0, head_dim};
+  }
   require(head_dim % 2 == 0 && head_dim <= kMaxHeadDim, "head size must be even and at most 576");
   const bool int8 = kind == KvKind::kInt8;
   const int steps = divide_up(head_dim, kLanes), part = steps * kSquareWords / (int8 ? 2 : 1);
@@ -155,7 +159,7 @@ Pages::Pages(int layers, int count, int kv_heads, int head_dim, KvKind kind)
       count_(count),
       shape_(shape_of(kv_heads, head_dim, kind)),
       layer_words_(static_cast<size_t>(count) * kv_heads * shape_.head_words),
-      memory_(sizeof(uint32_t) * layers * layer_words_) {}
+      memory_(sizeof(uint32_t) * std::max<size_t>(layers * layer_words_, 1)) {}
 
 PagesView Pages::layer(int index) const {
   require(0 <= index && index < layers_, "no such layer");
@@ -170,17 +174,26 @@ PagesView Pages::checked(int index, int page) const {
 }
 
 size_t Pages::piece_bytes() const {
+  if (shape_.kind == KvKind::kState) return sizeof(float) * shape_.head_words;
   const size_t rows = shape_.kv_heads * kBlockTokens, dim = shape_.head_dim;
   if (shape_.kind == KvKind::kInt8) return 2 * rows * (dim + 2);
   return (shape_.kind == KvKind::kLatent ? 2 : 4) * rows * dim;
 }
 
 void Pages::read(int layer, int page, char* piece) const {
+  if (shape_.kind == KvKind::kState) {
+    std::memcpy(piece, checked(layer, page).state(page), piece_bytes());
+    return;
+  }
   const auto walk = shape_.kind == KvKind::kInt8 ? walk_int8_piece<ToWire> : walk_piece<ToWire>;
   walk(checked(layer, page), page, piece, {});
 }
 
 void Pages::write(int layer, int page, const char* piece) {
+  if (shape_.kind == KvKind::kState) {
+    std::memcpy(checked(layer, page).state(page), piece, piece_bytes());
+    return;
+  }
   const auto walk = shape_.kind == KvKind::kInt8 ? walk_int8_piece<FromWire> : walk_piece<FromWire>;
   walk(checked(layer, page), page, const_cast<char*>(piece), {});
 }

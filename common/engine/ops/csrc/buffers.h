@@ -42,7 +42,7 @@ struct Operand {
 };
 
 // Paged KV for every layer. `read` and `write` convert pieces to and from the wire's layout, which
-// common/kv/layout.py defines.
+// common/kv/layout.py defines. For kState, `head_dim` is the number of floats in a layer's state.
 class Pages {
  public:
   Pages(int layers, int count, int kv_heads, int head_dim, KvKind kind = KvKind::kPlain);

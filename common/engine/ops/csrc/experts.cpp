@@ -58,8 +58,8 @@ Experts::Experts(std::vector<WeightView> all_ups, std::vector<WeightView> all_do
               routing.per_token <= count() / routing.groups * routing.groups_per_token,
           "a token has more experts than there are to choose from");
   for (size_t i = 0; i < ups.size(); ++i) {
-    require(ups[i].activation == Activation::kSwiglu && ups[i].steps == ups[0].steps &&
-                ups[i].panels == 2 * downs[0].steps && downs[i].steps == downs[0].steps &&
+    const int inner = downs[0].steps, panels = ups[i].is_gated() ? 2 * inner : inner + inner % 2;
+    require(ups[i].steps == ups[0].steps && ups[i].panels == panels && downs[i].steps == inner &&
                 downs[i].panels == downs[0].panels,
             "experts have the wrong shape");
   }

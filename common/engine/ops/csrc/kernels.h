@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "formats.h"
 
@@ -51,8 +52,8 @@ struct CompressedView {
   const uint32_t *codes = nullptr, *headers = nullptr, *whole = nullptr;
 };
 
-// SwiGLU is silu(even panel) * odd panel.
-enum class Activation { kNone, kSwiglu, kGelu, kGeluErf };
+// A gated activation takes its gate from the even panel, and its other factor from the odd one.
+enum class Activation { kNone, kGelu, kGeluErf, kRelu2, kSwiglu, kGeglu, kClampedSwiglu };
 
 // Describes a weight that is a separate matrix for each head. Each head has an equal part of the
 // panels, and its own columns of the input and the output.
@@ -76,6 +77,8 @@ struct WeightView {
   // outputs in their place, and leaves out its padding.
   const WeightView* rest = nullptr;
   int link_outputs = 0;
+  float gate_slope = 1, gate_limit = 0;  // of kClampedSwiglu
+  bool is_gated() const { return activation >= Activation::kSwiglu; }
   bool is_quantized() const { return sides[0].format; }
   bool sides_are_alike() const {
     return sides[0].format == sides[1].format && sides[0].order == sides[1].order;
@@ -88,8 +91,9 @@ struct WeightView {
 
 // What a head's part of a page holds. kPlain: bf16 keys, then values. kLatent: the same, but the
 // values are a second copy of the keys, in the values' layout. kInt8: half-size squares of keys and
-// of values, then the keys' 16 scales and the values' 16.
-enum class KvKind { kPlain, kLatent, kInt8 };
+// of values, then the keys' 16 scales and the values' 16. kState: a recurrent layer's floats, as
+// one head.
+enum class KvKind { kPlain, kLatent, kInt8, kState };
 
 // One layer's pages, [page][kv head][keys, values][step] squares. A key square's outputs are
 // tokens; a value square's inputs are.
@@ -105,6 +109,7 @@ struct PagesView {
   float* scales(int page, int head) const {
     return reinterpret_cast<float*>(values(page, head) + part_words);
   }
+  float* state(int page) const { return reinterpret_cast<float*>(keys(page, 0)); }
 };
 
 // The element index of dimension `d` of the token in `slot`, within a head's keys or its values.
@@ -144,6 +149,7 @@ struct AttentionArgs {
   float scale;
   int window;  // the most keys that a query sees; 0 for all
   OperandView out;
+  const float* sinks = nullptr;  // for each head, the score of a key that has no value
   int first_key(int position) const { return window && position >= window ? position + 1 - window : 0; }
   int first_segment(int position) const { return first_key(position) / kSegmentTokens; }
   // A thread's scratch begins with room for a segment: as bf16 if the pages are int8, and then as
@@ -159,6 +165,47 @@ struct alignas(64) Partial {
   float sum[kLanes];
   float max;
   alignas(64) float weighted[kMaxHeadDim];
+};
+
+// How a value x is made from itself and another, y.
+enum class Combine { kCopy, kAdd, kTimes, kTimesSigmoid, kTimesSilu, kTimesGelu, kSoftCap };
+
+// Consecutive rows of one sequence, which take a recurrent state from one page to another. The two
+// pages may be the same. If `from` is negative, the state starts as zeros.
+struct Leg {
+  int row, tokens, from, to;
+};
+using Legs = std::vector<Leg>;  // of one sequence, in order
+
+constexpr int kMostTaps = 8, kChannelsPerTask = 256;
+
+// A causal convolution of each channel, in place. `weights` has a row for each tap, from the
+// earliest, and then the bias. The state begins with the earlier tokens' inputs, [token][channel].
+struct ConvolutionArgs {
+  RowsView x, weights;
+  PagesView states;
+  int first_column, taps;
+  bool silu;
+  int state_stride() const { return (weights.width + kLanes - 1) / kLanes * kLanes; }
+};
+
+// Mirrors `RecurrenceShape` in common/engine/ops/interface.py, field for field.
+struct RecurrenceShape {
+  int heads, key_heads, key_dim, value_dim;
+  int queries, keys, values, steps, strengths;
+  int state_first;
+  float shortest_step, longest_step;
+  bool is_delta() const { return strengths >= 0; }
+  int strips() const { return (value_dim + kLanes - 1) / kLanes; }
+};
+
+struct RecurrenceArgs {
+  RowsView x, out, constants;
+  PagesView states;
+  RecurrenceShape shape;
+  float* gates = nullptr;
+  float* decays(int row) const { return gates + static_cast<size_t>(row) * 2 * constants.stride; }
+  float* strengths(int row) const { return decays(row) + constants.stride; }
 };
 
 struct Kernels {
@@ -202,6 +249,13 @@ struct Kernels {
   float (*max_logit)(const float* logits, int count);
   // Writes exp((logit - max) * scale) to `out` and returns the sum.
   float (*exp_logits)(const float* logits, int count, float max, float scale, float* out);
+  void (*combine)(Combine, float* x, const float* y, bool y_is_scalar, int count);
+  void (*rotate_heads)(float* heads, int count, int head_dim, const float* angles, int half);
+  // The channels from `first` to `end` are at most kChannelsPerTask.
+  void (*convolve)(const ConvolutionArgs&, const Legs&, int first, int end);
+  // Fills in a row's decays and strengths, which `recur` reads.
+  void (*recurrence_gates)(const RecurrenceArgs&, int row);
+  void (*recur)(const RecurrenceArgs&, const Legs&, int head);
 };
 
 }  // namespace kvrelay

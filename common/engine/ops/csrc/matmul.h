@@ -157,6 +157,14 @@ INLINE void add_bias_and_scale(const WeightView& weight, float* tile, int rows, 
   }
 }
 
+INLINE Vec gated(const WeightView& weight, Vec gate, Vec up) {
+  if (weight.activation == Activation::kSwiglu) return silu(gate) * up;
+  if (weight.activation == Activation::kGeglu) return gelu(gate) * up;
+  const Vec limit = broadcast(weight.gate_limit), capped = min(limit, gate);
+  const Vec clamped = min(limit, max(broadcast(0) - limit, up));
+  return capped * sigmoid(capped * broadcast(weight.gate_slope)) * (clamped + broadcast(1.0f));
+}
+
 INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, int panel,
                         int panels) {
   const WeightView& weight = args.weight;
@@ -172,10 +180,10 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
       for (int c = 0; c < panels; ++c, out += kLanes) {
         store(out, args.finish == Finish::kAdd ? load(out) + product(c) : product(c));
       }
-    } else if (weight.activation == Activation::kSwiglu) {
+    } else if (weight.is_gated()) {
       for (int c = 0; c < panels; c += 2) {
-        const Vec gated = round_for(args.activated, silu(product(c)) * product(c + 1));
-        store_elements(operand_at(args.activated, row + r, (panel + c) / 2), gated);
+        const Vec rounded = round_for(args.activated, gated(weight, product(c), product(c + 1)));
+        store_elements(operand_at(args.activated, row + r, (panel + c) / 2), rounded);
       }
     } else {
       // The weight's last panel may be mere padding, added to make the number of panels even.
@@ -183,6 +191,7 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
         Vec value = product(c);
         if (weight.activation == Activation::kGelu) value = gelu(value);
         if (weight.activation == Activation::kGeluErf) value = gelu_erf(value);
+        if (weight.activation == Activation::kRelu2) value = max(broadcast(0), value) * max(broadcast(0), value);
         const Vec rounded = round_for(args.activated, value);
         store_elements(operand_at(args.activated, row + r, panel + c), rounded);
       }
@@ -196,7 +205,7 @@ INLINE void fetch_outputs(const LinearArgs& args, int row, int rows, int panel, 
     for (int c = 0; c < panels; ++c) {
       if (args.finish != Finish::kActivate) {
         __builtin_prefetch(args.out.row(row + r) + (panel + c) * kLanes, 1, 2);
-      } else if (c % 2 == 0 && args.weight.activation == Activation::kSwiglu) {
+      } else if (c % 2 == 0 && args.weight.is_gated()) {
         __builtin_prefetch(operand_at(args.activated, row + r, (panel + c) / 2), 1, 2);
       }
     }

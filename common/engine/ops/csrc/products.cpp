@@ -41,7 +41,7 @@ void Stream::linear(const Operand& x, WeightView weight, Rows& out, int rows, Fi
 
 void Stream::activate(const Operand& x, WeightView weight, Operand& out, int rows) {
   const int steps = out.view.steps;
-  const bool gated = weight.activation == Activation::kSwiglu;
+  const bool gated = weight.is_gated();
   check(out, rows, steps);
   require(gated ? weight.panels == 2 * steps && !weight.by_head.heads
                 : weight.panels == steps + steps % 2,

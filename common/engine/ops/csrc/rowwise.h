@@ -101,6 +101,10 @@ INLINE void rotate(float* __restrict low, float* __restrict high, const float* a
   }
 }
 
+void rotate_heads(float* heads, int count, int head_dim, const float* angles, int half) {
+  for (int head = 0; head < count; ++head, heads += head_dim) rotate(heads, heads + half, angles, half);
+}
+
 INLINE void store_key(Vec key, uint32_t* square, int slot) {
   uint32_t bits[kLanes];
   store(bits, key);
@@ -120,9 +124,7 @@ void rope_and_store(RowsView qkv, RowsView rope, int heads, PagesView pages, Run
   for (int t = 0; t < run.tokens; ++t) {
     float* row = qkv.row(run.row + t);
     const int slot = (run.position + t) % kBlockTokens;
-    for (int head = 0; head < heads + pages.kv_heads; ++head) {
-      rotate(row + head * dim, row + head * dim + half, rope.row(run.position + t), half);
-    }
+    rotate_heads(row, heads + pages.kv_heads, dim, rope.row(run.position + t), half);
     for (int head = 0; head < pages.kv_heads; ++head) {
       const float* key = row + (heads + head) * dim;
       const float* value = pages.kind == KvKind::kLatent ? key : key + pages.kv_heads * dim;

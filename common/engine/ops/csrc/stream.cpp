@@ -80,10 +80,52 @@ void Stream::to_rows(const Operand& x, Rows& out, int rows) {
   });
 }
 
+void Stream::combine(Combine how, Rows& x, int x_first, int width, const Rows& y, int y_first,
+                     int y_width, int rows) {
+  require(rows <= x.capacity && (rows <= y.capacity || y.capacity == 1) && x_first >= 0 && y_first >= 0 &&
+              x_first + width <= x.view.width && y_first + y_width <= y.view.width &&
+              (y_width == width || y_width == 1),
+          "rows have the wrong shape");
+  RowsView other = y.view;
+  if (y.capacity == 1) other.stride = 0;
+  queue_.push_back([this, how, x = x.view, x_first, width, other, y_first, y_width, rows] {
+    pool_.run(rows, threads_, [&](int row, int) {
+      kernels.combine(how, x.row(row) + x_first, other.row(row) + y_first, y_width == 1, width);
+    });
+  });
+}
+
+template <class Body>
+void Stream::queue_by_token(const Batch& batch, Body body) {
+  queue_.push_back([this, &batch, body] {
+    pool_.run(static_cast<int>(batch.runs.size()), threads_, [&](int task, int) {
+      const Run& run = batch.runs[task];
+      for (int t = 0; t < run.tokens; ++t) body(run.row + t, run.position + t);
+    });
+  });
+}
+
+void Stream::scale_by_position(Rows& x, int width, const Rows& factors, const Batch& batch) {
+  require(batch.rows <= x.capacity && width <= x.view.width && batch.end_position <= factors.view.width,
+          "rows have the wrong shape");
+  queue_by_token(batch, [this, x = x.view, width, factors = factors.view.data](int row, int position) {
+    kernels.combine(Combine::kTimes, x.row(row), factors + position, true, width);
+  });
+}
+
+void Stream::rotate(Rows& x, const Rows& rope, int head_dim, const Batch& batch) {
+  require(batch.rows <= x.capacity && batch.end_position <= rope.capacity && rope.view.width <= head_dim,
+          "rows have the wrong shape");
+  queue_by_token(batch, [this, x = x.view, rope = rope.view, head_dim](int row, int position) {
+    kernels.rotate_heads(x.row(row), x.width / head_dim, head_dim, rope.row(position), rope.width / 2);
+  });
+}
+
 int Stream::query_heads(const Rows& qkv, const Pages& pages, const Batch& batch) const {
   require(batch.rows <= qkv.capacity, "too many rows");
   require(batch.end_page <= pages.count(), "no such page");
   const PagesView shape = pages.layer(0);
+  require(shape.kind != KvKind::kState, "these pages have no keys");
   const int parts = shape.kind == KvKind::kLatent ? 1 : 2;
   const int heads = qkv.view.width / shape.head_dim - parts * shape.kv_heads;
   require(heads > 0 && heads % shape.kv_heads == 0, "rows do not fit these pages");
@@ -104,10 +146,11 @@ void Stream::rope_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer
 }
 
 void Stream::attend(const Rows& qkv, const Pages& pages, int layer, const Batch& batch,
-                    float scale, int window, Operand& out) {
+                    float scale, int window, Operand& out, const Rows* sinks) {
   require(window >= 0, "no such window");
   const AttentionArgs args{qkv.view, pages.layer(layer), query_heads(qkv, pages, batch), scale,
-                           window, out.view};
+                           window, out.view, sinks ? sinks->view.data : nullptr};
+  require(!sinks || sinks->view.width == args.heads, "each head needs a sink");
   check(out, batch.rows, divide_up(args.heads * args.pages.head_dim, kLanes));
   queue_.push_back([this, args, &batch] { run_attention(args, batch); });
 }

@@ -36,7 +36,16 @@ class Stream {
                     Rows& terms, int rows);
   void rope_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer, const Batch& batch);
   void attend(const Rows& qkv, const Pages& pages, int layer, const Batch& batch, float scale,
-              int window, Operand& out);
+              int window, Operand& out, const Rows* sinks = nullptr);
+  void rotate(Rows& x, const Rows& rope, int head_dim, const Batch& batch);
+  // If `y_width` is 1, one column of `y` serves all of x's. If `y` has one row, that serves all rows.
+  void combine(Combine how, Rows& x, int x_first, int width, const Rows& y, int y_first, int y_width,
+               int rows);
+  void scale_by_position(Rows& x, int width, const Rows& factors, const Batch& batch);
+  void convolve(Rows& x, int first_column, const Rows& weights, bool silu, Pages& states, int layer,
+                std::vector<Legs> sequences);
+  void recur(const Rows& x, RecurrenceShape shape, const Rows& constants, Pages& states, int layer,
+             std::vector<Legs> sequences, Rows& out);
   void keep_rows(Rows& x, std::vector<int> rows);
 
   void run();
@@ -81,6 +90,9 @@ class Stream {
   // Routes the rows and runs their experts. Returns the unweighted results, indexed by
   // Choice::slot.
   RowsView run_experts(const Operand& x, RowsView scores, Experts& experts, int rows);
+  // Queues `body(row, position)` for each of a batch's tokens.
+  template <class Body>
+  void queue_by_token(const Batch& batch, Body body);
   void run_attention(const AttentionArgs& args, const Batch& batch);
 
   const bool float32_inputs_;
@@ -90,6 +102,7 @@ class Stream {
   std::vector<AttentionTask> attention_tasks_, merge_tasks_;
   std::vector<Partial> partials_;
   std::vector<Choice> choices_;
+  std::vector<float> gates_;
   std::unique_ptr<Memory> quantized_inputs_;
   std::unique_ptr<Slots> slots_;
   std::vector<Sampler> samplers_;

@@ -5,6 +5,7 @@ Only `run`, `rest`, `sample` and `to_numpy` wait for the device.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,7 +24,8 @@ from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.cuda.tiles import TILES, Tile
 from common.engine.ops.cuda.weights import DeviceWeight
 from common.engine.ops.interface import Floats
-from common.kv.layout import KvLayout
+from common.engine.ops.torch_rows import ElementwiseOps
+from common.kv.layout import KvLayout, StateLayout
 from common.model.spec import Routing
 from common.model.tensors import Matrix
 from common.model.weights import Weights
@@ -34,7 +36,7 @@ JUST_SAMPLED = -1
 _LOADING_THREADS = 4
 
 
-class CudaOps:
+class CudaOps(ElementwiseOps):
     backend = "cuda"
     reproducible = False  # until the self-test has passed on this card
     out_of_memory: tuple[type[Exception], ...] = (torch.OutOfMemoryError,)
@@ -77,7 +79,8 @@ class CudaOps:
     def operand(self, capacity: int, width: int) -> Tensor:
         return torch.empty(capacity, width, dtype=torch.bfloat16, device=self.device.where)
 
-    def pages(self, layout: KvLayout, count: int) -> DevicePages:
+    def pages(self, layout: KvLayout | StateLayout, count: int) -> DevicePages:
+        assert isinstance(layout, KvLayout)
         return DevicePages(layout, count, self.device)
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> DeviceBatch:
@@ -203,10 +206,17 @@ class CudaOps:
         scale: float,
         window: int,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
+        assert sinks is None
         for call in batch.calls:
             attention = self.attention if call.causal else self._bidirectional
             attention(qkv[call.rows], pages, layer, call, scale, window, out[call.rows])
+
+    def convolve(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError("a model with recurrent layers is refused at start")
+
+    recur = convolve
 
     def keep_rows(self, x: Tensor, rows: list[int]) -> None:
         if rows and rows[-1] >= len(rows):
