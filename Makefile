@@ -76,8 +76,11 @@ test-gpu: .venv/installed-dev
 bench-gpu: .venv/installed
 	$(RUN) python -m benchmarks.gpu --device $(DEVICE)
 
+# On a Llama, on a model with sliding windows, and on a recurrent one.
 chaos: .venv/installed-dev programs
 	$(RUN) python -m tests.chaos
+	$(RUN) python -m tests.chaos --family gemma3_text
+	$(RUN) python -m tests.chaos --family qwen3_5_text
 
 bench: .venv/installed programs
 	$(RUN) python -m benchmarks.kernels

@@ -204,14 +204,14 @@ def auto_class(config):
     return AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
 
 
-def tiny_config(family):
+def tiny_config(family, **options):
     text = {"vocab_size": 258, "bos_token_id": BOS, "eos_token_id": EOS}
     text |= _SMALL if family != "gpt2" else {}
     text |= {} if family in OLDER_FAMILIES else {"pad_token_id": None}
     if "vision_config" in FAMILIES[family]:
         text |= {"model_type": "llama", "vocab_size": 261}
         text = {"text_config": text, "pad_token_id": EOS}
-    return AutoConfig.for_model(family, **deepcopy(text | FAMILIES[family]))
+    return AutoConfig.for_model(family, **deepcopy(text | FAMILIES[family] | options))
 
 
 def _save_tokenizer(config, folder):
@@ -239,3 +239,9 @@ def save_tiny(family, folder, *, dtype=torch.bfloat16, spread=0.12, config=None)
     model.to(dtype).save_pretrained(folder)
     _save_tokenizer(config, folder)
     return folder
+
+
+def save_long(family, folder, **options):
+    """With a context that a long prompt or a long reply fits in."""
+    config = tiny_config(family, max_position_embeddings=20_000, **options)
+    return save_tiny(family, folder, config=config)

@@ -1,4 +1,4 @@
-"""`make chaos`: python -m tests.chaos [--seed N] [--requests N] [--faults N]
+"""`make chaos`: python -m tests.chaos [--seed N] [--requests N] [--faults N] [--family NAME]
 
 One store uses shm and the other grpc. With TEST_TRANSPORTS=NAME, both use that one.
 """
@@ -11,12 +11,14 @@ import signal
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import tests.conftest  # noqa: F401  (sets up the environment before gRPC reads it)
 from tests.chaos.faults import plan
 from tests.chaos.run import run_chaos
 from tests.cluster.harness import TRANSPORTS, Launcher
+from tests.tiny_families import FAMILIES, save_long
 from tests.tiny_models import save_tiny_llama
 
 
@@ -25,6 +27,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--requests", type=int, default=1000, help="how many distinct ones")
     parser.add_argument("--faults", type=int, default=120)
+    parser.add_argument("--family", choices=FAMILIES, help="of the tiny model; a Llama by default")
     arguments = parser.parse_args()
     if not (redis := shutil.which("redis-server")):
         sys.exit("redis-server is not on PATH; scripts/fetch-programs gets it")
@@ -36,8 +39,9 @@ def main():
 
     say(f"seed {arguments.seed}; logs are in {folder}, and stay there if the run fails")
     faults = plan(arguments.faults, random.Random(arguments.seed))
+    save = partial(save_long, arguments.family) if arguments.family else save_tiny_llama
     with Launcher(
-        folder, folder / "packed", save_tiny_llama(folder / "tiny"), ttft_target_ms=None
+        folder, folder / "packed", save(folder / "tiny"), ttft_target_ms=None
     ) as launcher:
         running = run_chaos(
             launcher, redis, arguments.requests, faults, arguments.seed, TRANSPORTS, say

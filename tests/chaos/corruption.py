@@ -5,13 +5,12 @@ from contextlib import suppress
 
 import grpc
 
-from common.kv.blocks import chain_root, extend_chain
-from common.kv.client import Hold, StoreError
+from common.kv.blocks import chain_root, extend_chain, tail_hash
+from common.kv.client import StoreError, hold_stored
 from kvrelay.v1 import store_pb2 as pb
 from kvrelay.v1.store_pb2_grpc import StoreStub
-from tests.cluster.harness import TINY_BLOCK_BYTES
 
-_LAYERS = 3
+_MOST_LAYERS = 8
 
 
 def chains(upcoming, fingerprint):
@@ -27,32 +26,28 @@ def _flip(data, rng):
     return bytes(damaged)
 
 
-async def corrupt_memory(node, wanted, rng):
+async def corrupt_memory(node, wanted, reaches, rng):
+    """For a model with a tail group, half of the blocks that it damages are that group's."""
     store = StoreStub(node.channel)
     for names in filter(None, wanted):
         with suppress(StoreError, grpc.aio.AioRpcError):  # a full store refuses
-            await _corrupt_last_stored_block(store, names, rng)
+            async with hold_stored(store, secrets.token_hex(8), names, reaches) as end:
+                is_tail = reaches and rng.random() < 0.5
+            if end:
+                name = tail_hash(names[end - 1], 1) if is_tail else names[end - 1]
+                await _corrupt_block(store, name, rng)
 
 
-async def _corrupt_last_stored_block(store, names, rng):
+async def _corrupt_block(store, name, rng):
     """Stores the block again with one bit flipped, under the checksums that it had."""
-    hold, key = Hold(store), secrets.token_hex(8)
-    try:
-        if not (end := await hold.open(key, names)):
+    async with hold_stored(store, key := secrets.token_hex(8), [name]) as is_there:
+        if not is_there:
             return
-        pull = pb.PullRequest(
-            request_key=key, first_block=end - 1, end_block=end, end_layer=_LAYERS
-        )
-        (frame,) = [response.frame async for response in store.Pull(pull)]
-    finally:
-        hold.release()
-    frame.data = _flip(frame.data, rng)
-    header = pb.PushHeader(
-        first_block=end - 1,
-        block_hashes=[names[end - 1]],
-        layers=_LAYERS,
-        parts=[pb.Part(name="kv", size=TINY_BLOCK_BYTES // _LAYERS)],
-    )
+        pull = pb.PullRequest(request_key=key, end_block=1, end_layer=_MOST_LAYERS)
+        frame, _ = [response.frame async for response in store.Pull(pull)]
+    frame.data, layers = _flip(frame.data, rng), len(frame.layers)
+    parts = [pb.Part(name="kv", size=len(frame.data) // layers)]
+    header = pb.PushHeader(block_hashes=[name], layers=layers, parts=parts)
     await store.Discard(pb.DiscardRequest(block_hashes=header.block_hashes))
     async for _ in store.Push(iter([pb.PushRequest(header=header), pb.PushRequest(frame=frame)])):
         pass
@@ -60,7 +55,8 @@ async def _corrupt_last_stored_block(store, names, rng):
 
 def corrupt_disk(node, wanted, rng):
     for names in wanted:
-        paths = [node.folder / "blocks" / f"{name.hex()}.kv" for name in names]
+        tails = (tail_hash(name, 1) for name in names)
+        paths = [node.folder / "blocks" / f"{name.hex()}.kv" for name in (*names, *tails)]
         if not (present := [path for path in paths if path.exists()]):
             continue
         path, how = rng.choice(present), rng.choice(["flip", "flip", "cut", "delete"])

@@ -45,8 +45,9 @@ def plan(total, rng):
 
 
 class Saboteur:
-    def __init__(self, fleet, load, fingerprint, say):
-        self._fleet, self._load, self._fingerprint, self._say = fleet, load, fingerprint, say
+    def __init__(self, fleet, load, worker, say):
+        """`worker` is any worker's status, which says what the model's blocks are like."""
+        self._fleet, self._load, self._worker, self._say = fleet, load, worker, say
         self._troubled = set()
         self.done = Counter()
 
@@ -86,9 +87,9 @@ class Saboteur:
         await _wait_until_busy(node)
         self._say(f"{fault.kind} {node}")
         if fault.kind.startswith("corrupt"):
-            wanted = corruption.chains(self._load.upcoming(40), self._fingerprint)
+            wanted = corruption.chains(self._load.upcoming(40), self._worker.system_fingerprint)
             if fault.kind == "corrupt-memory":
-                await corruption.corrupt_memory(node, wanted, rng)
+                await corruption.corrupt_memory(node, wanted, self._worker.reaches, rng)
             else:
                 corruption.corrupt_disk(node, wanted, rng)
         elif fault.kind in ("pause", *_STOPPED_SECONDS):

@@ -60,8 +60,7 @@ async def run_chaos(launcher, redis_program, requests, faults, seed, transports,
             say(f"making {requests:,} twins, with no faults")
             await load.make_twins()
             problems = await _check_transports(fleet)
-            fingerprint = (await fleet.of("decode")[0].status()).system_fingerprint
-            saboteur = Saboteur(fleet, load, fingerprint, say)
+            saboteur = Saboteur(fleet, load, await fleet.of("decode")[0].status(), say)
             async with asyncio.TaskGroup() as group:
                 group.create_task(load.run())
                 await saboteur.inflict(faults)

@@ -37,5 +37,7 @@ def test_family_replies_as_one_process_does(launch, family_model, family, dtype)
     assert_replies_as_one_process_does(cluster, folder, int8=dtype == "int8")
     if family == "gpt2":
         assert_only_recompute_works(cluster, "this model has no rotary")
+    elif cluster.worker("decode").get("cannot_encode"):
+        assert_only_recompute_works(cluster, "some of this model's layers")
     else:
         assert_reuse_is_right(cluster)

@@ -9,34 +9,41 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.footprint import weight_values
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
+from common.model.opening import open_weights
 from common.model.shards import Shard
-from common.model.weights import Checkpoint
 from kvrelay_cli.plan import PlanSettings, make_plan
 from tests.cluster.harness import run
 from tests.engine.decoders import native_ops
+from tests.tiny_families import save_tiny
 
 
-class Watched(Checkpoint):
-    def __init__(self, folder):
-        super().__init__(ModelFiles(folder, "").weight_files(), folder)
-        self.cache, self.read = None, {}
+def watch(weights):
+    """Returns the size of each tensor that has been read since."""
+    read, real = {}, weights.tensor
 
-    def tensor(self, name, *shape, index=None):
-        values = super().tensor(name, *shape, index=index)
-        self.read[name, index] = values.nbytes
+    def tensor(name, *shape, index=None):
+        values = real(name, *shape, index=index)
+        read[name, index] = values.nbytes
         return values
 
+    weights.cache, weights.tensor = None, tensor
+    return read
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "idefics3"])
-def test_each_shard_reads_only_its_own_tensors_and_as_many_bytes_as_planned(family_model, family):
-    folder = family_model(family)
+
+# The first has an encoder too, and the second cannot be a pipeline.
+@pytest.mark.parametrize(
+    "family", [own for own in FAMILIES if own not in ("idefics3", "gemma4_text")]
+)
+def test_each_shard_reads_only_its_own_tensors_and_as_many_bytes_as_planned(tmp_path, family):
+    folder = save_tiny(family, tmp_path)
     spec = read_spec(ModelFiles(folder, "").json("config.json"))
     for shard in make_plan(spec, 64, PlanSettings(pipeline_parallel_size=3))["shards"]:
-        weights, layer = Watched(folder), shard["first_layer"]
-        Decoder(spec, weights, native_ops(), Capacity(16, 1, 64, 4), Shard(range(layer, layer + 1)))
-        assert shard["weight_bytes"] == pytest.approx(sum(weights.read.values()), rel=0.02)
-        numbers = ([word for word in name.split(".") if word.isdigit()] for name, _ in weights.read)
-        assert {own[0] for own in numbers if own} == {str(layer)}
+        _, weights = open_weights(ModelFiles(folder, ""), folder, None, None)
+        read, layers = watch(weights), range(shard["first_layer"], shard["end_layer"])
+        Decoder(spec, weights, native_ops(), Capacity(16, 1, 64, 4), Shard(layers))
+        assert shard["weight_bytes"] == pytest.approx(sum(read.values()), rel=0.02)
+        numbers = ([word for word in name.split(".") if word.isdigit()] for name, _ in read)
+        assert {int(own[0]) for own in numbers if own} == set(layers)
 
 
 def test_plan_counts_the_encoder_and_prints_the_models_figures(family_model):

@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import sys
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -41,6 +42,12 @@ CUTS = {
     "columns-feed-plain": {"prefill_tensor_parallel_size": 2},
     "plain-feeds-columns": {"decode_tensor_parallel_size": 2},
 }
+# Each of these has a layer or a cache group that is cut in a way of its own.
+_NEWER = [
+    *((family, "3-feeds-2") for family in ("gpt_oss", "qwen3_next", "nemotron_h")),
+    *((family, "columns-feed-plain") for family in ("gemma4_text", "minimax_m2", "qwen3_next")),
+    *((family, "plain-feeds-columns") for family in ("gpt_oss", "nemotron_h", "lfm2")),
+]
 # Each rank costs seconds to start, so `make test` has these and `make test-slow` the rest.
 _QUICK = {("llama", "3-feeds-2"), ("mixtral", "plain-feeds-columns")}
 
@@ -49,8 +56,7 @@ _QUICK = {("llama", "3-feeds-2"), ("mixtral", "plain-feeds-columns")}
     ("family", "cut"),
     [
         pytest.param(family, cut, marks=() if (family, cut) in _QUICK else pytest.mark.slow)
-        for family in ("llama", "gpt2", "mixtral")
-        for cut in CUTS
+        for family, cut in (*product(("llama", "gpt2", "mixtral"), CUTS), *_NEWER)
     ],
 )
 def test_shards_reply_as_one_process_does(launch, family_model, family, cut):

@@ -1,7 +1,6 @@
 """Every family against transformers, and bit for bit against itself."""
 
 import hashlib
-import math
 import shutil
 from functools import cache
 
@@ -143,7 +142,7 @@ MISTAKES = {
     "shared expert without its gate": ("qwen3_5_moe_text", {"shared_gate": False}),
     "weights normalized in Qwen3-Next": ("qwen3_next", {"normalize": True}),
     "no bias in Mamba's convolution": ("granitemoehybrid", {"convolution_bias": False}),
-    "steps not limited": ("nemotron_h", {"step_limits": (0.0, math.inf)}),
+    "other limits on steps": ("nemotron_h", {"step_limits": (0.0, 0.05)}),
     "no bias in short convolutions": ("lfm2", {"bias": False}),
 }
 

@@ -15,7 +15,7 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.tiles import Tile
-from common.model.families import FAMILIES, read_spec
+from common.model.families import read_spec
 from common.model.files import ModelFiles
 from common.model.spec import ExpertsSpec, Routing
 from common.model.weights import Checkpoint
@@ -32,7 +32,7 @@ from tests.engine.decoders import (
 )
 from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
 from tests.engine.test_sampler import DRAWS
-from tests.gpu.devices import SMALL_SPEC, cuda_ops, pages_of, slow
+from tests.gpu.devices import GPU_FAMILIES, SMALL_SPEC, cuda_ops, pages_of, slow
 from tests.specs import changed
 
 PAGES = pages_of(5, 0, 3)
@@ -43,7 +43,9 @@ def errors(ours, expected):
 
 
 @slow
-@pytest.mark.parametrize(("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen2", True)])
+@pytest.mark.parametrize(
+    ("family", "int8"), [*((own, False) for own in GPU_FAMILIES), ("qwen2", True)]
+)
 def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
     """The bar is the native ops', which test_families shows to be tight."""
     folder, expected = model(family)

@@ -5,7 +5,6 @@ import random
 import pytest
 
 from common.engine.core.chunk import ScheduledChunk
-from common.model.families import FAMILIES
 from tests.engine.decoders import (
     last_logits,
     load_decoder,
@@ -16,7 +15,7 @@ from tests.engine.decoders import (
     step,
 )
 from tests.engine.test_families import model  # noqa: F401 (a fixture)
-from tests.gpu.devices import ON_CARD, cuda_ops, graph_decoder, pages_of, slow
+from tests.gpu.devices import GPU_FAMILIES, ON_CARD, cuda_ops, graph_decoder, pages_of, slow
 
 # The interpreter would take minutes to get past a wide page's end for each family.
 LENGTH = 1000 if ON_CARD else 50
@@ -24,7 +23,9 @@ TOKENS = random_tokens(LENGTH)
 
 
 @slow
-@pytest.mark.parametrize(("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen3", True)])
+@pytest.mark.parametrize(
+    ("family", "int8"), [*((own, False) for own in GPU_FAMILIES), ("qwen3", True)]
+)
 def test_chunks_company_pages_and_graphs_change_no_bit(model, family, int8):  # noqa: F811
     folder, chance = model(family)[0], random.Random(family)
     alone = load_decoder(folder, cuda_ops(int8=int8))

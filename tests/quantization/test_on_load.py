@@ -1,5 +1,6 @@
 """`--quantization` gives what the gguf package makes of a float checkpoint's matrices."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from common.machine.errors import StartupError
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
 from common.model.on_load import quantize_on_load, tensors_on_load
+from common.model.opening import open_weights
 from common.model.weight_files import TensorInfo
 from tests.engine.decoders import logits_after, random_tokens
 from tests.engine.test_accuracy import transformers_logits
@@ -76,17 +78,19 @@ def formats_by_name(spec, choice):
     return formats, names.keys() - formats.keys()
 
 
+_ROUTERS = r"\.gate\.|router|shared_expert_gate"
+_SMALL = r"in_proj_(a|b|ba)\.|latent_proj|per_layer_(input_gate|projection|model_projection)"
+_STAYS = f"{_ROUTERS}|{_SMALL}|kv_b_proj|wpe"
+
+
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_matrix_is_quantised_but_routers_positions_vision_and_kv_b_proj(family):
+def test_every_matrix_is_quantised_but_routers_small_ones_positions_and_kv_b_proj(family):
     spec = spec_of(family)
     formats, others = formats_by_name(spec, "q4_0")
     head = spec.names.embedding if spec.tied_embeddings else spec.names.head
     assert formats.pop(f"{head}.weight") == "Q8_0"
     for name, own in formats.items():
-        stays = name.endswith(
-            (".gate.weight", "router.layer.weight", "kv_b_proj.weight", "wpe.weight")
-        )
-        assert own == (None if stays else "Q4_0"), name
+        assert own == (None if re.search(_STAYS, name) else "Q4_0"), name
     assert others <= {f"{spec.names.head}.weight"}  # which a tied model may store too
 
 
@@ -126,11 +130,14 @@ def test_a_weight_that_no_scale_can_hold_is_named(value, choice, tmp_path):
 def test_logits_match_transformers_on_the_rounded_weights(family, tmp_path):
     folder = save_float(family, tmp_path / "model")
     config = ModelFiles(folder, "").json("config.json")
-    spec, weights = quantize_on_load(read_spec(config), opened(folder), "q4_0")
+    spec, weights = open_weights(ModelFiles(folder, ""), folder / "cache", None, "q4_0")
     rounded = load_file(folder / "model.safetensors")
     for name, values in rounded.items():
         if own := weights.format(name):
-            turn = torch.t if family == "gpt2" and ".h." in name else torch.clone
+            is_turned = (family == "gpt2" and ".h." in name) or (
+                family == "gpt_oss" and values.ndim == 3
+            )
+            turn = (lambda own: own.mT.contiguous()) if is_turned else torch.clone
             rounded[name] = turn(torch.from_numpy(through_gguf(turn(values), own.name)))
     expected = transformers_logits(
         write_checkpoint(tmp_path / "rounded", rounded, config), TOKENS, ENDS

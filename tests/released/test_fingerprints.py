@@ -72,6 +72,8 @@ def near_misses(value):
         for field in (field for field in fields(value) if field.name != "declared"):
             for other in near_misses(getattr(value, field.name)):
                 yield replace(value, **{field.name: other})
+    elif value == ():
+        yield ("x",)
     elif isinstance(value, tuple):
         yield from ((other, *value[1:]) for other in near_misses(value[0]))
         yield from ((*value[:-1], other) for other in near_misses(value[-1]))

@@ -50,7 +50,7 @@ def test_gpt_neox_reads_its_older_options_as_transformers_does(older):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "dynamic.*cached keys.*yarn"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "linear"),
+        ({"rope_scaling": {"type": "mrope"}}, "mrope.*linear"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
     ],
 )

@@ -67,7 +67,7 @@ def granite(config: Config) -> ModelSpec:
 
 
 def smollm3(config: Config) -> ModelSpec:
-    defaults = {"rope_theta": 2e6, "num_key_value_heads": 4, "tie_word_embeddings": True}
+    defaults = {"rope_theta": 2e6, "max_position_embeddings": 32_768, "tie_word_embeddings": True}
     spec, interval = llama(defaults | dict(config)), size(config, "no_rope_layer_interval", 4)
     usual = [(layer + 1) % interval for layer in range(len(spec.layers))]
     has_rope = (config.get("no_rope_layers") or usual)[: len(usual)]  # 1 for a layer that has rope
