@@ -89,10 +89,12 @@ def _scratch() -> object:
     return (ctypes.c_float * 512)()
 
 
-def _report(name: str, run: Callable[[], object], work: float, limit: Callable[[], float]) -> None:
+def report(
+    name: str, run: Callable[[], object], work: float, limit: Callable[[], float], runs: int = _RUNS
+) -> None:
     run()
     rates, limits = [], []
-    for _ in range(_RUNS):
+    for _ in range(runs):
         limits.append(limit())
         began = time.perf_counter()
         run()
@@ -171,22 +173,22 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
         return sum(own.bytes for own in layouts) * (388 / 512 if is_compressed else 1)
 
     in_layers = [shape for shape, _ in layer_matrices]
-    _report("matmuls, 1 row", lambda: matmuls(1), weight_bytes(1, in_layers), limits.bytes)
-    _report("matmuls, 4 rows", lambda: matmuls(4), weight_bytes(4, in_layers), limits.bytes)
-    _report("matmuls, 16 rows", lambda: matmuls(16), 32 * layer_weights, limits.flops)
-    _report("matmuls, 512 rows", lambda: matmuls(512), 1024 * layer_weights, limits.flops)
+    report("matmuls, 1 row", lambda: matmuls(1), weight_bytes(1, in_layers), limits.bytes)
+    report("matmuls, 4 rows", lambda: matmuls(4), weight_bytes(4, in_layers), limits.bytes)
+    report("matmuls, 16 rows", lambda: matmuls(16), 32 * layer_weights, limits.flops)
+    report("matmuls, 512 rows", lambda: matmuls(512), 1024 * layer_weights, limits.flops)
     work: float = _STREAMS * _CONTEXT * token_bytes
-    _report("attention, 16 streams at 2,048", lambda: attention(streams), work, limits.bytes)
+    report("attention, 16 streams at 2,048", lambda: attention(streams), work, limits.bytes)
     work = pair_flops * 512 * (_CONTEXT - 256)
-    _report(
+    report(
         "attention, a prompt's last 512", lambda: attention(prompt_steps[-1]), work, limits.flops
     )
     alone, work = (
         [ScheduledChunk([1], 191, tables[0], True)],
         weight_bytes(1, [shape for shape in shapes if shape.multiplied]) + 192 * token_bytes,
     )
-    _report("whole step, one user", lambda: steps(alone), work, limits.bytes)
-    _report("whole prompt of 2,048", lambda: steps(*prompt_steps), prompt_flops, limits.flops)
+    report("whole step, one user", lambda: steps(alone), work, limits.bytes)
+    report("whole prompt of 2,048", lambda: steps(*prompt_steps), prompt_flops, limits.flops)
 
 
 if __name__ == "__main__":

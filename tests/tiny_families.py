@@ -196,6 +196,11 @@ FAMILIES = {
     },
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32},
 }
+# Gemma 4 does not scale its scores, and OLMo's layers would drown an embedding of the usual size.
+_RESCALED = {
+    "gemma4_text": {"q_norm.weight": 0.3},
+    **{family: {"embed_tokens.weight": 8} for family in ("olmo2", "olmo3")},
+}
 # Those of release 0.1.0, which are also read from GGUF files.
 OLDER_FAMILIES = list(FAMILIES)[: list(FAMILIES).index("smollm3")]
 
@@ -233,9 +238,12 @@ def save_tiny(family, folder, *, dtype=torch.bfloat16, spread=0.12, config=None)
     with torch.no_grad():
         for name, values in model.state_dict().items():
             if values.ndim == 1 and name.endswith(("weight", "scale", "scalar", ".D", "sinks")):
-                values.uniform_(0.5, 1.5)
+                is_less_one = name.endswith("weight") and not values.any()
+                values.uniform_(0.5, 1.5).sub_(int(is_less_one))
             else:
                 values.normal_(0, spread)
+            for ending, factor in _RESCALED.get(config.model_type, {}).items():
+                values *= factor if name.endswith(ending) else 1
     model.to(dtype).save_pretrained(folder)
     _save_tokenizer(config, folder)
     return folder

@@ -81,6 +81,11 @@ def save_float(family, folder, **options):
     return save_tiny(family, folder, config=config)
 
 
+def _is_stack(name, tensors):
+    """Of experts, but not of gpt-oss's, which have biases and are published only as MXFP4."""
+    return ".conv" not in name and f"{name}_bias" not in tensors
+
+
 def pack_tensors(tensors, packer, *, inputs_first=False):
     """The tensors to store, and the values of those that were quantised as [outputs][inputs]."""
     stored, values = {}, {}
@@ -88,9 +93,14 @@ def pack_tensors(tensors, packer, *, inputs_first=False):
         module, packed = name.removesuffix(".weight"), None
         is_table = bool(_TABLES.search(module))
         is_wanted = not is_table or isinstance(packer, Compressed)
-        if is_wanted and weight.ndim == 2 and not _NEVER_QUANTIZED.search(module):
+        if (
+            is_wanted
+            and weight.ndim == 2
+            and module != name
+            and not _NEVER_QUANTIZED.search(module)
+        ):
             packed = packer.pack(module, weight.T if inputs_first and not is_table else weight)
-        elif weight.ndim == 3 and isinstance(packer, Fp8 | Compressed):
+        elif weight.ndim == 3 and isinstance(packer, Fp8 | Compressed) and _is_stack(name, tensors):
             parts, expanded = zip(*(packer.pack(module, own) for own in weight), strict=True)
             stack = {key: torch.stack([part[key] for part in parts]) for key in parts[0]}
             shape = {"weight_shape": torch.tensor(weight.shape)} if "weight_shape" in stack else {}

@@ -49,6 +49,8 @@ class Awq:
         return {"quant_method": "awq", "version": "gemm"} | options
 
     def pack(self, module, weight):
+        if len(weight) % 8:  # a word holds eight outputs
+            return None
         inputs = weight.shape[1]
         groups = torch.arange(inputs) // (self.group_size if self.group_size > 0 else inputs)
         codes, scales, zeros, values = _round_to_groups(weight, 4, groups, symmetric=False)
