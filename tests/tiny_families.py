@@ -196,10 +196,14 @@ FAMILIES = {
     },
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True, "block_multiple_of": 32},
 }
-# Gemma 4 does not scale its scores, and OLMo's layers would drown an embedding of the usual size.
+# Gemma 4 does not scale its scores. In the others, what a layer adds has been through a norm, and
+# would drown an embedding of the usual size.
 _RESCALED = {
     "gemma4_text": {"q_norm.weight": 0.3},
-    **{family: {"embed_tokens.weight": 8} for family in ("olmo2", "olmo3")},
+    **{
+        family: {"embed_tokens.weight": 8}
+        for family in ("olmo2", "olmo3", "qwen3_5_moe_text", "qwen3_next")
+    },
 }
 # Those of release 0.1.0, which are also read from GGUF files.
 OLDER_FAMILIES = list(FAMILIES)[: list(FAMILIES).index("smollm3")]

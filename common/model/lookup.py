@@ -11,7 +11,7 @@ from common.model.files import CHECKPOINTS, ModelFiles
 from common.model.gguf.file_names import choose_model, model_names
 from common.model.gguf.files import GgufFiles
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model*"]
 _USUAL_WEIGHTS = ["model*.safetensors"]
 
 

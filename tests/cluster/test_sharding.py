@@ -63,7 +63,8 @@ def test_shards_reply_as_one_process_does(launch, family_model, family, cut):
     cluster = launch.serve(folder := family_model(family), **SPLIT | CUTS[cut])
     assert_replies_as_one_process_does(cluster, folder)
     assert sorted(w["role"] for w in cluster.workers()) == ["decode", "prefill", "router", "store"]
-    assert_only_recompute_works(cluster, "this model has no" if family == "gpt2" else "a sharded")
+    reason = "this model has no" if family == "gpt2" else "(a sharded|some of this model's layers)"
+    assert_only_recompute_works(cluster, reason)
     for rank in _ranks(cluster):
         listening = [own.laddr.port for own in rank.net_connections() if own.status == "LISTEN"]
         assert listening == [int(rank.environ()["KVRELAY_GRPC_PORT"])], "a port needs no token"

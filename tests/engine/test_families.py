@@ -142,7 +142,7 @@ MISTAKES = {
     "shared expert without its gate": ("qwen3_5_moe_text", {"shared_gate": False}),
     "weights normalized in Qwen3-Next": ("qwen3_next", {"normalize": True}),
     "no bias in Mamba's convolution": ("granitemoehybrid", {"convolution_bias": False}),
-    "other limits on steps": ("nemotron_h", {"step_limits": (0.0, 0.05)}),
+    "other limits on steps": ("nemotron_h", {"step_limits": (30.0, 40.0)}),
     "no bias in short convolutions": ("lfm2", {"bias": False}),
 }
 

@@ -14,6 +14,7 @@ from common.engine.ops.reference import TorchOps
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.footprint import tensor_names
 from common.machine.errors import StartupError
+from common.model.edits import with_context
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
 from common.model.on_load import quantize_on_load, tensors_on_load
@@ -142,6 +143,8 @@ def test_logits_match_transformers_on_the_rounded_weights(family, tmp_path):
     expected = transformers_logits(
         write_checkpoint(tmp_path / "rounded", rounded, config), TOKENS, ENDS
     )
-    decoder = Decoder(spec, weights, TorchOps("float32", 1), Capacity(64, 1, 64, 4))
+    decoder = Decoder(
+        with_context(spec, 64), weights, TorchOps("float32", 1), Capacity(64, 1, 64, 4)
+    )
     assert np.abs(logits_after(decoder, TOKENS, ENDS) - expected).max() < 1e-4
     assert np.abs(transformers_logits(folder, TOKENS, ENDS) - expected).max() > 0.05

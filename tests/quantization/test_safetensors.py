@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from common.engine.ops.reference import TorchOps
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.footprint import tensor_names
+from common.model.edits import with_context
 from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
-from common.model.on_load import quantize_on_load
+from common.model.opening import open_weights
 from common.model.quantization.formats import Format
 from common.model.safetensors.checkpoint import logical_tensors
 from common.model.weight_files import header_info
@@ -166,10 +167,11 @@ def test_logits_match_transformers_on_the_expanded_weights(family, name, tmp_pat
     folder = save_quantized(
         family, name, tmp_path / "model", shards=3, expanded=tmp_path / "floats"
     )
-    spec = read_spec(ModelFiles(folder, "").json("config.json"))
-    spec, weights = quantize_on_load(spec, opened(folder), None)
+    spec, weights = open_weights(ModelFiles(folder, ""), folder / "cache", None, None)
     assert weights.other_than(tensor_names(spec)) == []
-    decoder = Decoder(spec, weights, TorchOps("float32", 1), Capacity(64, 1, 64, 4))
+    decoder = Decoder(
+        with_context(spec, 64), weights, TorchOps("float32", 1), Capacity(64, 1, 64, 4)
+    )
     expected = transformers_logits(tmp_path / "floats", TOKENS, ENDS)
     assert np.abs(logits_after(decoder, TOKENS, ENDS) - expected).max() < 1e-4
 

@@ -24,6 +24,8 @@ def outputs_first(stored: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
     tensors = dict(stored)
     for key, info in stored.items():
         if key.endswith(_STACKS) and len(info.shape) == 3:
+            if info.format:
+                raise StartupError(f"{key} is {info.format.name}; it must be MXFP4, or floats")
             tensors[key] = info._replace(shape=(info.shape[0], info.shape[2], info.shape[1]))
         elif (name := key.removesuffix("_blocks")) != key and name.endswith(_STACKS):
             del tensors[key]
