@@ -1,7 +1,7 @@
 """Sends a reply's own blocks to the store, where the next turn or a failover finds them."""
 
 import asyncio
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 from common.engine.client import Job
 from common.engine.core.events import EngineError
@@ -55,8 +55,7 @@ class Publisher:
         """Returns where it stopped, which is before `end` if a block has left the pages."""
         worker, address = self._worker, self._handoff.store_address
         # These go first, since a prefix that has been found must be one that can be gone on from.
-        with suppress(StoreError):
-            await push_kept(worker, self._job, address, range(first, end))
+        await push_kept(worker, self._job, address, range(first, end))
         async with worker.engine.pinned(self._job.hashes[first:end]) as pages:
             blocks, held = range(first, first + len(pages)), nullcontext([0] * first + pages)
             await worker.transfers.push_whole(

@@ -5,7 +5,6 @@ from contextlib import suppress
 
 from common.engine.client import Job
 from common.engine.core.events import EngineError, Progress
-from common.kv.client import StoreError
 from common.worker.tail_pushes import push_kept, push_last
 from common.worker.worker import Worker
 from kvrelay.v1.store_pb2 import Handoff
@@ -43,7 +42,7 @@ class TailPusher:
             self._offered = end
 
     async def _push(self, blocks: range) -> None:
-        with suppress(StoreError, EngineError, TimeoutError):
+        with suppress(EngineError, TimeoutError):
             async with asyncio.timeout(_PUSH_SECONDS):
                 await push_kept(
                     self._worker, self._job, self._handoff.store_address, blocks, but_last=True

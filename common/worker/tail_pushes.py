@@ -6,6 +6,7 @@ from functools import partial
 
 from common.engine.client import Job
 from common.engine.core.tail_pages import TailGroup
+from common.kv.client import StoreError
 from common.kv.frames import MAX_PLACED_BYTES
 from common.kv.tails import needed, tail_names
 from common.worker.transfers import Route, tail_route
@@ -45,7 +46,11 @@ async def push_kept(
         # A push is all or nothing, and its pages are pinned meanwhile, so each is kept small.
         most = max(1, MAX_PLACED_BYTES // layout.block_bytes)
         for first in range(0, len(names), most):
-            await _push_cached(worker, group, address, names[first : first + most])
+            try:
+                await _push_cached(worker, group, address, names[first : first + most])
+            except StoreError:  # a later request will compute them again
+                worker.service.counters["publish_failures"] += 1
+                return
 
 
 async def _push_cached(worker: Worker, group: TailGroup, address: str, names: list[bytes]) -> None:

@@ -39,7 +39,7 @@ const runsPast = (request, span) => sum(stagesOf(request), (stage) => stage.ms) 
 function layerChart(request, width) {
   const [left, top, bottom, span] = [52, 16, 166, chartSpan(request)];
   const x = (ms) => left + (Math.min(ms, span) / span) * (width - left - 14);
-  const layers = 1 + Math.max(0, ...request.transfers.map((transfer) => transfer.layers.at(-1)));
+  const layers = 1 + Math.max(0, ...request.transfers.flatMap((transfer) => transfer.layers.slice(-1)));
   const y = (layer) => bottom - (layer / layers) * (bottom - top);
   const chart = svg("svg", { height: bottom + 18, role: "img", "aria-label": "Layers by time" });
   for (let ms = 0; ms < span; ms += tickStep(span, width - left)) {
