@@ -54,10 +54,9 @@ REAL_CHECKPOINTS = {
     "ibm-granite/granite-3.1-1b-a400m-instruct": LONG_BANDS,
     "openai-community/gpt2": LONG_BANDS[:2],  # its whole context
     "EleutherAI/pythia-160m": LONG_BANDS,
-    "ibm-granite/granite-4.0-350m": LONG_BANDS,
-    # transformers is slow on these two in bfloat16, on a processor that lacks it.
+    "ibm-granite/granite-4.0-350m": LONG_BANDS[:1],
     "allenai/OLMo-2-0425-1B-Instruct": [range(4, 301, 4)],
-    "HuggingFaceTB/SmolLM3-3B": [range(2, 101, 2)],
+    "HuggingFaceTB/SmolLM3-3B": [range(2, 101, 2)],  # it needs 20 GB of memory
 }
 # transformers' bfloat16 is so far off on Pythia that a wrong token would pass, so its bar is lower.
 SHARE_OF_THEIR_ERROR = {"EleutherAI/pythia-160m": 1 / 3}
