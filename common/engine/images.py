@@ -27,6 +27,6 @@ class ImageFeatures(StepPlugin):
         sequence = scheduled.sequence
         for tile in sequence.tiles:
             first = max(tile.start, sequence.computed)
-            end = min(tile.start + self.encoder.tokens, sequence.computed + scheduled.count)
+            end = min(tile.span.end, sequence.computed + scheduled.count)
             if first < end:
                 yield first, sequence.features[tile.digest][first - tile.start : end - tile.start]

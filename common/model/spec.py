@@ -236,20 +236,46 @@ class LayerSpec:
     scaled: bool = False  # a learned number multiplies the layer's output
 
 
+MergerKind = Literal["projection", "pooling", "mlp"]
+
+
 @dataclass(frozen=True)
 class Vision:
-    """An encoder reads a square tile as patches, and makes a token of each `shuffle` squared."""
+    """An encoder reads a tile as patches, and makes a token of each `shuffle` squared."""
 
-    encoder: "ModelSpec"  # its embedding reads a patch, and its head makes the decoder's rows
-    tile_size: int
+    # Its embedding reads a patch, its context is the most patches in a tile, and its head makes
+    # the decoder's rows.
+    encoder: "ModelSpec"
+    tile_size: int  # the side of a square, or 0 if tiles may have any shape
     patch_size: int
     shuffle: int
     image_token: int
+    processor: str = "idefics3"  # the family of image processors that makes the tiles
+    merger: MergerKind = "projection"
+    bidirectional: bool = False  # in the decoder, a tile's tokens all attend to each other
+    frames: int = 0  # if a patch is of video, how many frames it spans
+    learned_side: int = 0  # if positions are stretched to fit a tile, the side of their square
+    # If the decoder's rope is M-RoPE, how many frequencies follow time, rows and columns.
+    rope_sections: tuple[int, ...] = ()
 
     @property
     def tokens(self) -> int:
-        """How many tokens stand for one tile."""
+        """The most tokens that stand for one tile."""
         return self.encoder.context // self.shuffle**2
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.patch_size * self.shuffle
+
+    def grid(self, rgb_bytes: int, width: int) -> tuple[int, int]:
+        """A tile's rows and columns of tokens. `width` must be 0 if the model has a `tile_size`."""
+        columns, rest = divmod(width or self.tile_size, self.token_side)
+        if columns > 0 and not rest and not (width and self.tile_size):
+            rows, rest = divmod(rgb_bytes, 3 * columns * self.token_side**2)
+            if not rest and (self.tokens if self.tile_size else 1) <= rows * columns <= self.tokens:
+                return rows, columns
+        raise ValueError("a tile does not fit this model")
 
 
 @dataclass(frozen=True)
@@ -301,6 +327,11 @@ class ModelSpec:
     def experts(self) -> list[ExpertsSpec]:
         """Each different mixture of experts once."""
         return [found for own in self.feed_forwards if (found := experts_of(own))]
+
+    @property
+    def step_overrun(self) -> int:
+        """How far a step may pass its budget of tokens, so as not to end inside a tile."""
+        return self.vision.tokens - 1 if self.vision and self.vision.bidirectional else 0
 
     def context_within(self, max_model_len: int | None) -> int:
         if max_model_len is not None and max_model_len > self.context:

@@ -10,7 +10,7 @@ from common.cluster.placement import RETURN_SECONDS
 from common.kv.blocks import BLOCK_TOKENS, extend_chain, reusable_blocks
 from common.kv.client import StoreError
 from common.kv.handoff import root_of
-from common.kv.tiles import tile_marks
+from common.kv.tiles import tile_cut_at, tile_marks
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.prefill_pb2 import FillRequest
 from router_svc.cluster.member import Member
@@ -171,9 +171,12 @@ class Placer:
         store.mark_suspect(reason)
 
     def _new_fill(self, blocks: int, cached: CachedBlocks) -> FillJob:
+        # The KV of a bidirectional tile's first tokens needs its last ones, which may be in the
+        # block after the fill's. They are computed, and not sent.
+        spans = (tile.span for tile in self._request.tiles)
         request = FillRequest(
             request_id=self._request.id,
-            token_ids=self._tokens[: blocks * BLOCK_TOKENS],
+            token_ids=self._tokens[: tile_cut_at(spans, blocks * BLOCK_TOKENS).stop],
             handoff=self._handoff_message(),
             tiles=tile_messages(self._request.tiles),
         )

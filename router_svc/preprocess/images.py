@@ -4,18 +4,18 @@ import asyncio
 import io
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Any
+from itertools import accumulate
+from typing import TYPE_CHECKING
 
 from common.kv.tiles import Tile
-from common.machine.errors import StartupError
 from common.model.files import ModelFiles
 from common.model.spec import Vision
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import store_pb2
 from router_svc.preprocess.checks import require
+from router_svc.preprocess.tilers import TILERS, ShapeError, TiledImage
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -24,17 +24,10 @@ MAX_PIXELS = 50_000_000
 MAX_TILE_BYTES = 128 << 20
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_PLACEHOLDER, _FENCE = "<image>", "<fake_token_around_image>"
-
-
-@dataclass(frozen=True)
-class _TiledImage:
-    text: str  # what stands for the image in the prompt
-    tiles: list[Tile]  # their `start` is not known until the prompt is tokenized
 
 
 def tile_messages(tiles: Sequence[Tile]) -> list[store_pb2.Tile]:
-    return [store_pb2.Tile(start=tile.start, pixels=tile.pixels) for tile in tiles]
+    return [store_pb2.Tile(start=own.start, pixels=own.pixels, width=own.width) for own in tiles]
 
 
 def _decode(data: bytes, number: int) -> "Image":
@@ -66,17 +59,10 @@ def _decode(data: bytes, number: int) -> "Image":
 class ImageReader:
     def __init__(self, files: ModelFiles, vision: Vision, context: int) -> None:
         import PIL.Image
-        from transformers.models.idefics3.image_processing_pil_idefics3 import (
-            Idefics3ImageProcessorPil,
-        )
 
         PIL.Image.MAX_IMAGE_PIXELS = None  # `_decode` checks this, with a clearer refusal
         config = files.image_processor()
-        self._processor: Any = Idefics3ImageProcessorPil.from_dict(dict(config))
-        if self._processor.max_image_size["longest_edge"] != vision.tile_size:
-            raise StartupError(
-                "the model's preprocessor_config.json and config.json disagree on tiles"
-            )
+        self._tiler = TILERS[vision.processor](config, vision)
         self._vision, self._context = vision, context
         self.description = sorted(config.items()), version("pillow")
         # Images are decoded one at a time, since each may take hundreds of megabytes.
@@ -84,9 +70,12 @@ class ImageReader:
 
     async def expand(self, text: str, images: Sequence[pb.Image]) -> tuple[str, list[Tile]]:
         """The prompt with each placeholder written out, and the tiles in order."""
-        first, *after = text.split(_PLACEHOLDER)
-        rule = f"has {len(images)} images, but the prompt has {len(after)} of {_PLACEHOLDER}"
+        placeholder, token = self._tiler.placeholder, self._tiler.token
+        first, *after = text.split(placeholder)
+        rule = f"has {len(images)} images, but the prompt has {len(after)} of {placeholder}"
         require(len(after) == len(images), "messages", f"{rule}, which text may not contain")
+        rule = f"has images, so its text may not contain {token}"
+        require(not any(token in piece for piece in (first, *after)), "messages", rule)
         pieces, tiles = [first], list[Tile]()
         for number, (image, following) in enumerate(zip(images, after, strict=True), 1):
             rule = "may have only auto, low or high as an image's detail"
@@ -95,44 +84,38 @@ class ImageReader:
             tiled = await loop.run_in_executor(self._thread, self._read, image, number)
             pieces += [tiled.text, following]
             tiles += tiled.tiles
-            self._check_count(len(tiles), number)
+            self._check_size(tiles, number)
         return "".join(pieces), tiles
 
-    def _check_count(self, tiles: int, images: int) -> None:
-        vision = self._vision
-        limit = min(self._context // vision.tokens, MAX_TILE_BYTES // (3 * vision.tile_size**2))
-        if tiles > limit:
-            raise ContextLengthError(
-                f"the first {images} images make {tiles} tiles of {vision.tokens} tokens, and the "
-                f"limit is {limit}; send fewer, or set their detail to low",
-                "messages",
-            )
+    def _check_size(self, tiles: Sequence[Tile], images: int) -> None:
+        vision, tokens = self._vision, sum(tile.span.tokens for tile in tiles)
+        if tokens <= (limit := min(self._context, MAX_TILE_BYTES // (3 * vision.token_side**2))):
+            return
+        made = f"{tokens:,} tokens"
+        if vision.tile_size:
+            made, limit = f"{len(tiles)} tiles of {vision.tokens} tokens", limit // vision.tokens
+        raise ContextLengthError(
+            f"the first {images} images make {made}, and the limit is {limit:,}; send fewer"
+            + (", or set their detail to low" if self._tiler.has_low_detail else ""),
+            "messages",
+        )
 
-    def _read(self, image: pb.Image, number: int) -> _TiledImage:
-        options = {"do_image_splitting": False} if image.detail == "low" else {}
-        cut = self._processor(
-            [[_decode(image.data, number)]],
-            **dict.fromkeys(("do_rescale", "do_normalize", "do_pad", "do_convert_rgb"), False),
-            return_row_col_info=True,
-            **options,
-        )
-        run, rows, columns = (
-            _PLACEHOLDER * self._vision.tokens,
-            cut["rows"][0][0],
-            cut["cols"][0][0],
-        )
-        lines = [
-            "".join(f"{_FENCE}<row_{row}_col_{column}>{run}" for column in range(1, columns + 1))
-            for row in range(1, rows + 1)
-        ]
-        grid = "\n".join(lines) + "\n\n" if lines else ""
-        tiles = [Tile.of(0, pixels.astype("uint8").tobytes()) for pixels in cut["pixel_values"][0]]
-        return _TiledImage(f"{grid}{_FENCE}<global-img>{run}{_FENCE}", tiles)
+    def _read(self, image: pb.Image, number: int) -> TiledImage:
+        picture = _decode(image.data, number)
+        try:
+            return self._tiler.cut(picture, is_low=image.detail == "low")
+        except ShapeError as error:
+            size = f"{picture.width:,} by {picture.height:,}"
+            problem = f"messages: image {number} is {size} pixels; {error}"
+            raise InvalidRequestError(problem, "messages") from None
 
     def place(self, tiles: Sequence[Tile], tokens: Sequence[int]) -> tuple[Tile, ...]:
         """Gives each tile the position in the prompt at which its tokens start."""
         positions = [at for at, token in enumerate(tokens) if token == self._vision.image_token]
+        *firsts, total = accumulate((tile.span.tokens for tile in tiles), initial=0)
         rule = "cannot have images: the model's tokenizer and config.json disagree on their token"
-        require(len(positions) == len(tiles) * self._vision.tokens, "messages", rule)
-        starts = positions[:: self._vision.tokens]
-        return tuple(tile._replace(start=at) for tile, at in zip(tiles, starts, strict=True))
+        require(len(positions) == total, "messages", rule)
+        return tuple(
+            tile._replace(span=tile.span._replace(start=positions[first]))
+            for tile, first in zip(tiles, firsts, strict=True)
+        )

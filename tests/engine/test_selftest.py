@@ -5,16 +5,18 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from common.engine.layers import rope, workspace
+from common.engine.layers import image_rope, patch_embedding, rope, workspace
+from common.engine.ops import native
 from common.engine.ops.native import NativeOps
 from common.engine.ops.reference import TorchOps
 from common.engine.runner import kv_shift
 from common.engine.selftest.numerics import model_numerics, numerics_digest
 from common.engine.selftest.probes import PROBES, probes_for
-from common.model.families import read_spec
+from common.model.families import WITH_IMAGES, read_spec
 from tests.engine.decoders import KERNELS, native_ops
 from tests.specs import llama_spec
 from tests.tiny_families import tiny_config
+from tests.tiny_vision import seeing_config
 
 LLAMA = llama_spec(99, 48, 80, 2, 1, 16, 1e4)
 NUDGE = 1 + 2**-20
@@ -45,6 +47,10 @@ def off_narrow_rope(real, rope, rope_dim, positions):
     return real(rope, rope_dim, positions) * np.float32(NUDGE if rope_dim < 16 else 1)
 
 
+def untiled(chunk):
+    return replace(chunk, tiles=())
+
+
 def added_twice(real, *args):
     real(*args)
     real(*args)
@@ -72,6 +78,16 @@ FAULTS = {
         "idefics3",
         (NativeOps, "batch", lambda real, ops, chunks, causal=True: real(ops, chunks)),
     ),
+    "pooled patches": ("gemma3", off_matrices(lambda own: "mm_input" in own.parts[0].name)),
+    "images of any size": (
+        "qwen3_5",
+        (patch_embedding, "_stretch", lambda real, *args: real(*args) * np.float32(1.01)),
+    ),
+    "bidirectional tiles": (
+        "gemma3",
+        (native, "attending", lambda real, chunks, causal: real(map(untiled, chunks), causal)),
+    ),
+    "M-RoPE": ("qwen3_5", (image_rope, "coordinates", lambda real, chunk: real(untiled(chunk)))),
     "YaRN": ("llama", (rope, "_yarn", lambda real, *args: [own * NUDGE for own in real(*args)])),
     "the rotation of reused passages": (
         "mistral",
@@ -97,7 +113,7 @@ def test_fault_changes_the_fingerprint_of_only_the_models_that_it_touches(
     name, monkeypatch, caplog
 ):
     family, fault = FAULTS[name]
-    spec = read_spec(tiny_config(family).to_dict())
+    spec = read_spec((seeing_config if family in WITH_IMAGES else tiny_config)(family).to_dict())
     sound, sound_llama = numerics(spec), numerics(LLAMA)
     assert not caplog.text
     rope._frequencies.cache_clear()

@@ -105,7 +105,7 @@ def test_vision_encoder_gives_the_native_ops_features(model):  # noqa: F811
         )
         pixels = random.Random(seed).randbytes(3 * spec.vision.tile_size**2)
         with pytest.raises(StopIteration) as end:
-            encoding = encoder.encode(Tile.of(0, pixels))
+            encoding = encoder.encode(Tile.of(spec.vision, 0, pixels))
             while True:
                 next(encoding)
         return end.value.value

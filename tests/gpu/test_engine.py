@@ -12,7 +12,7 @@ from common.engine.images import ImageFeatures
 from common.engine.ops.cuda.ops import JUST_SAMPLED
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Speculator
-from common.kv.tiles import Tile
+from common.kv.tiles import Tile, TileSpan
 from tests.cluster.harness import wait_for
 from tests.engine import test_engine
 from tests.engine.decoders import random_tokens
@@ -204,5 +204,7 @@ async def test_request_ends_if_its_picture_runs_out_of_memory_and_the_worker_liv
     images, job = ImageFeatures(FullEncoder()), job_for([1])
     async with running(llama, ops=cuda_ops(), plugins=[images]) as engine:
         with pytest.raises(EngineError, match="out of device memory"):
-            await engine.run_between_steps(job, images.encode(job, Tile.of(0, b"")))
+            await engine.run_between_steps(
+                job, images.encode(job, Tile(TileSpan(0, 1, 1), b"", 0, b""))
+            )
         assert len(await generate(engine, job_for([1]))) == NEW

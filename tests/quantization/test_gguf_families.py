@@ -103,7 +103,7 @@ def test_an_mmproj_file_gives_transformers_image_features(tmp_path, older):
     ops, vision = TorchOps("float32", 1), stored.spec.vision
     encoder = VisionEncoder(vision, 64, stored.checkpoint, ops, stored.pixel_levels)
     pixels = np.random.default_rng(0).integers(0, 256, (3, 40, 40), np.uint8)
-    steps = encoder.encode(Tile.of(0, pixels.tobytes()))
+    steps = encoder.encode(Tile.of(vision, 0, pixels.tobytes()))
     with pytest.raises(StopIteration) as end:
         for _ in range(10):
             next(steps)

@@ -11,6 +11,7 @@ from common.engine.core.page_pool import Pool
 from common.engine.core.sequence import Sequence, State
 from common.engine.core.tails import Tails
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
+from common.kv.tiles import tile_cut_at
 from common.machine.step_time import PROMPT_SHARE, StepTime, seconds_for_prompts
 
 _PROMPTS_GET_ONE_IN = round(1 / PROMPT_SHARE)
@@ -161,9 +162,9 @@ class Scheduler:
             self._adopt_cached(sequence)
             # The first prompt advances however slow the worker is.
             in_time = max(costs.longest_chunk(sequence.computed, seconds), not chunks)
-            if not (most := int(min(budget, in_time))):
+            if (most := int(min(budget, in_time))) <= 0:
                 break
-            tokens = work = self.tails.make_room(sequence, min(sequence.remaining, most))
+            tokens = work = self._make_room_for_chunk(sequence, most, is_first=not chunks)
             if sequence.remaining and not tokens:
                 continue
             if sequence.preloaded and (runs := sequence.runs(most)):
@@ -173,6 +174,18 @@ class Scheduler:
             budget -= work
             self._clock += work
         return chunks
+
+    def _make_room_for_chunk(self, sequence: Sequence, most: int, *, is_first: bool) -> int:
+        """Returns how many tokens the chunk has. It never ends inside a bidirectional tile.
+
+        It stops before such a tile. If that leaves nothing of a step's first prompt, it takes the
+        whole tile instead, and so passes the step's limits.
+        """
+        start, tiles = sequence.computed, sequence.tile_spans
+        cut = tile_cut_at(tiles, start + min(sequence.remaining, most))
+        end = cut.stop if is_first and cut.start <= start else max(start, cut.start)
+        end = start + self.tails.make_room(sequence, end - start)
+        return max(0, tile_cut_at(tiles, end).start - start)
 
     def _kept_for(self, prompts: list[Sequence], budget: int) -> int:
         # The clock carries the remainder, so prompts get their share even of one-token steps.

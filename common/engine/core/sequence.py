@@ -76,6 +76,7 @@ class Sequence:
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __post_init__(self) -> None:
+        self.tile_spans = tuple(tile.span for tile in self.tiles)
         self._marks = tile_marks(self.tiles)
         self.hashes = extend_chain([], self.root, self.tokens, self._marks)
 
@@ -140,7 +141,9 @@ class ScheduledSequence:
                 tokens = sequence.tokens[run.start : run.stop]
                 chunks.append(ScheduledChunk(tokens, run.start, sequence.pages, 0))
         tokens = [*sequence.tokens[start:end], *self.drafts]
-        chunk = ScheduledChunk(tokens, start, sequence.pages, self.logits, self.features)
+        chunk = ScheduledChunk(
+            tokens, start, sequence.pages, self.logits, self.features, tiles=sequence.tile_spans
+        )
         for tail in sequence.tails:
             chunk = tail.placed(chunk)
         return [*chunks, chunk]

@@ -39,7 +39,7 @@ class Attention:
         heads, kv_heads = (len(site.shard.share(count)) for count in (spec.heads, spec.kv_heads))
         self._spec, self._ops, self._pages, self._layer = spec, space.ops, kv.pages, kv.layer
         self._scale, self._width = spec.scale or 1 / math.sqrt(spec.head_dim), heads * spec.head_dim
-        self._out = parameters.linear("attention_out")
+        self._space, self._out = space, parameters.linear("attention_out")
         self._rope = space.rope_table(spec.rope, spec.rope_dim)
         self._query_scales = spec.query_scaling and space.query_scales(spec.query_scaling)
         self._qkv = space.rows("qkv", (heads + 2 * kv_heads) * spec.head_dim)
@@ -58,7 +58,9 @@ class Attention:
             self._gate.read(x, rows)
         if self._query_scales is not None:
             ops.scale_by_position(made, self._width, self._query_scales, batch)
-        if made is self._qkv:
+        if (angles := self._space.row_angles) is not None:
+            ops.rope_rows_and_store(made, angles, self._pages, self._layer, batch)
+        elif made is self._qkv:
             ops.rope_and_store(made, self._rope, self._pages, self._layer, batch)
         else:
             ops.rotate(made, self._rope, self._spec.head_dim, batch)

@@ -75,8 +75,12 @@ def _taylor(square: NDArray[np.float64], last_power: int) -> NDArray[np.float64]
 
 
 def rotations(rope: Rope, rope_dim: int, positions: NDArray[np.int_]) -> NDArray[np.float64]:
-    """A row for each position: the cosines, then the sines."""
-    products = positions.astype(np.float32)[:, None] * _frequencies(rope, rope_dim)
+    """A row for each position: the cosines, then the sines.
+
+    `positions` may have a second axis, with a position for each frequency.
+    """
+    by_frequency = positions if positions.ndim == 2 else positions[:, None]
+    products = by_frequency.astype(np.float32) * _frequencies(rope, rope_dim)
     angles = products.astype(np.float64)
     angles -= np.rint(angles / math.tau) * math.tau
     square = angles * angles
@@ -87,13 +91,18 @@ def rope_table(rope: Rope | None, rope_dim: int, positions: int) -> NDArray[np.f
     """The rotations of the first `positions`. Without rope, each has one angle of zero."""
     if rope is None:
         return np.tile(np.array([1, 0], np.float32), (positions, 1))
+    return rope_rows(rope, rope_dim, np.arange(positions))
+
+
+def rope_rows(rope: Rope, rope_dim: int, positions: NDArray[np.int_]) -> NDArray[np.float32]:
+    """The rotations of these positions, as the ops take them."""
     scaling = rope.scaling
     gain = scaling.attention_factor if isinstance(scaling, YarnScaling | LongScaling) else 1.0
-    table = np.empty((positions, rope_dim), np.float32)
+    table = np.empty((len(positions), rope_dim), np.float32)
     rows = max(1, _VALUES_AT_ONCE // rope_dim)
-    for first in range(0, positions, rows):
-        end = min(first + rows, positions)
-        table[first:end] = gain * rotations(rope, rope_dim, np.arange(first, end))
+    for first in range(0, len(positions), rows):
+        part = slice(first, first + rows)
+        table[part] = gain * rotations(rope, rope_dim, positions[part])
     return table
 
 

@@ -36,6 +36,8 @@ class Workspace(Buffers):
         super().__init__(ops, step_tokens)
         self.residual = self.rows("residual", hidden_size)
         self.normed = self.operand("normed", hidden_size)
+        # If it is set, it has each row's rotation, in place of that of the row's position.
+        self.row_angles: Rows | None = None
         self._context = context
         self._rope_tables: dict[tuple[Rope | None, int], Rows] = {}
         self._query_scales: dict[QueryScaling, Rows] = {}

@@ -113,7 +113,12 @@ class Pages:
 
 class Batch:
     def __init__(
-        self, starts: list[int], counts: list[int], pages: list[list[int]], causal: bool, /
+        self,
+        starts: Sequence[int],
+        counts: Sequence[int],
+        pages: Sequence[list[int]],
+        causal: Sequence[bool],
+        /,
     ) -> None: ...
 
 class Stream:
@@ -141,6 +146,9 @@ class Stream:
     def linear_add(self, x: Operand, weight: Weight, out: Rows, rows: int) -> None: ...
     def activate(self, x: Operand, weight: Weight, out: Operand, rows: int) -> None: ...
     def rope_and_store(
+        self, qkv: Rows, rope: Rows, pages: Pages, layer: int, batch: Batch
+    ) -> None: ...
+    def rope_rows_and_store(
         self, qkv: Rows, rope: Rows, pages: Pages, layer: int, batch: Batch
     ) -> None: ...
     def attend(

@@ -117,7 +117,10 @@ class Ops(Protocol):
     def pages(self, layout: KvLayout | StateLayout, count: int) -> Pages: ...
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> Batch:
-        """Describes a step to the ops. Without `causal`, a token attends to its whole chunk."""
+        """Describes a step to the ops. Without `causal`, a token attends to its whole chunk.
+
+        A token of a bidirectional tile also attends to the rest of that tile.
+        """
 
     def experts(
         self,
@@ -166,6 +169,11 @@ class Ops(Protocol):
 
         Only a head's first dimensions are rotated, as many as `rope` is wide.
         """
+
+    def rope_rows_and_store(
+        self, qkv: Rows, rope: Rows, pages: Any, layer: int, batch: Batch
+    ) -> None:
+        """As `rope_and_store`, but each row of `qkv` is rotated by the same row of `rope`."""
 
     def attend(
         self,

@@ -9,7 +9,7 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.chunk import ScheduledChunk, attending
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
 from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
@@ -116,12 +116,7 @@ class NativeOps(_native.Stream):
         return _native.Experts(ups, downs, astuple(routing), bias, first)
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> _native.Batch:
-        return _native.Batch(
-            [chunk.start for chunk in chunks],
-            [len(chunk.tokens) for chunk in chunks],
-            [chunk.pages for chunk in chunks],
-            causal,
-        )
+        return _native.Batch(*zip(*attending(chunks, causal), strict=True))
 
     def sample(self, logits: _native.Rows, params: Sequence[SamplingParams]) -> list[Sample]:
         return [Sample(*fields) for fields in self.draw(logits, params)]

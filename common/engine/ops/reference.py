@@ -200,10 +200,15 @@ class TorchOps(ElementwiseOps, RecurrentOps):
     def rope_and_store(
         self, qkv: Tensor, rope: Tensor, pages: TorchPages, layer: int, batch: TorchBatch
     ) -> None:
+        self.rope_rows_and_store(qkv, rope[batch.positions], pages, layer, batch)
+
+    def rope_rows_and_store(
+        self, qkv: Tensor, rope: Tensor, pages: TorchPages, layer: int, batch: TorchBatch
+    ) -> None:
         layout, rows = pages.layout, len(batch.positions)
         heads = qkv[:rows].view(rows, -1, layout.head_dim)
         rotated = heads[:, : None if layout.latent else -layout.kv_heads]
-        rotate_in_place(rotated, rope[batch.positions])
+        rotate_in_place(rotated, rope[:rows])
         names = ["latent"] if layout.latent else ["k", "v"]
         stored = heads[:, -len(names) * layout.kv_heads :].chunk(len(names), dim=1)
         for name, part in zip(names, stored, strict=True):
@@ -221,16 +226,16 @@ class TorchOps(ElementwiseOps, RecurrentOps):
         sinks: Tensor | None = None,
     ) -> None:
         row, names = 0, ("latent", "latent") if pages.layout.latent else ("k", "v")
-        for chunk, table in zip(batch.chunks, batch.tables, strict=True):
-            count, first = len(chunk.tokens), max(0, chunk.start - window + 1) if window else 0
+        for (start, count, _, causal), table in zip(batch.runs, batch.tables, strict=True):
+            first, end = max(0, start - window + 1) if window else 0, start + count
             keys, values = (
-                pages.load(name, layer, table, range(first, chunk.end))[None] for name in names
+                pages.load(name, layer, table, range(first, end))[None] for name in names
             )
             queries = self._rounded(qkv[row : row + count, : out.shape[1]])
             queries = queries.view(1, count, -1, keys.shape[-1]).transpose(1, 2)
-            seen = torch.ones(count, chunk.end - first, dtype=torch.bool)
-            seen = seen.tril(chunk.start - first) if batch.causal else seen
-            mask = seen.triu(chunk.start - first - window + 1) if window else seen
+            seen = torch.ones(count, end - first, dtype=torch.bool)
+            seen = seen.tril(start - first) if causal else seen
+            mask = seen.triu(start - first - window + 1) if window else seen
             if sinks is not None:  # a sink is one more key, of zeros, whose mask is its score
                 keys, values = (functional.pad(own, (0, 0, 0, 1)) for own in (keys, values))
                 mask = mask.log().expand(sinks.shape[1], -1, -1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.chunk import ScheduledChunk, attending
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.kv.layout import KvLayout, StateLayout
 
@@ -20,9 +20,9 @@ def quantize(heads: Tensor) -> tuple[Tensor, Tensor]:
 
 class TorchBatch:
     def __init__(self, chunks: Sequence[ScheduledChunk], causal: bool) -> None:
-        self.chunks, self.causal = chunks, causal
-        self.tables = [torch.tensor(chunk.pages) for chunk in chunks]
-        ranges = [torch.arange(chunk.start, chunk.start + len(chunk.tokens)) for chunk in chunks]
+        self.runs = list(attending(chunks, causal))
+        self.tables = [torch.tensor(run.pages) for run in self.runs]
+        ranges = [torch.arange(run.start, run.start + run.tokens) for run in self.runs]
         self.positions = torch.cat(ranges)
         pages = [
             table[positions // BLOCK_TOKENS]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from common.engine.core.cache_groups import block_layout, group_layers, tail_layouts
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
+from common.engine.layers.image_rope import InterleavedRope
 from common.engine.layers.linear import TensorGroup
 from common.engine.layers.norm import Norm
 from common.engine.layers.parameters import load_parameters
@@ -83,6 +84,10 @@ class Decoder:
         *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
         slots = _slots(spec, shard, [self.kv_pages, *tails])
         self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
+        sections = spec.vision and spec.vision.rope_sections
+        self._rope = (
+            InterleavedRope(spec.attentions[0], sections, self._space) if sections else None
+        )
         if shard.has_head(spec):
             self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
             self.logits = ops.rows(self._logit_rows, spec.vocab_size)
@@ -94,6 +99,11 @@ class Decoder:
         return [CacheGroup(self.layout, self.pages), *self.tails]
 
     @property
+    def step_budget(self) -> int:
+        """The scheduler's. The buffers also have room for a step to finish a tile."""
+        return self.capacity.step_tokens - self.spec.step_overrun
+
+    @property
     def embedding(self) -> Weight:
         return self._outer.weight("embedding" if "embedding" in self._outer.matrices else "head")
 
@@ -102,6 +112,8 @@ class Decoder:
 
         When the ops have run, `logits` has a row for each token that wants one, as far as they fit.
         """
+        if self._rope:
+            self._rope.prepare(chunks)
         self._read_input(chunks)
         layers = self._stack.forward(chunks, all_rows=self._keeps_all_rows)
         try:

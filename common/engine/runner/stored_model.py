@@ -23,11 +23,16 @@ from common.model.on_load import Choice
 from common.model.opening import open_weights
 from common.model.quantization.formats import Format
 from common.model.shards import Shard
-from common.model.spec import ModelSpec
+from common.model.spec import ModelSpec, Vision
 from common.model.weight_names import OTHER_MODELS, STORED_CONSTANTS
 from common.model.weights import Checkpoint
 
 log = logging.getLogger(__name__)
+
+# An image processor's default mean and deviation, if they are not 0.5. These are CLIP's.
+_USUAL_LEVELS = {
+    "qwen2_vl": ([0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711])
+}
 
 
 def short_digest(*parts: object) -> str:
@@ -82,16 +87,18 @@ def open_model(
     quantization: Choice | None = None,
 ) -> StoredModel:
     spec, checkpoint = open_weights(files, cache, cache_bytes, quantization)
-    levels = _pixel_levels(files) if spec.vision else np.empty(0, np.float32)
+    levels = _pixel_levels(files, spec.vision) if spec.vision else np.empty(0, np.float32)
     return StoredModel(spec, checkpoint, levels)
 
 
-def _pixel_levels(files: ModelFiles) -> Floats:
+def _pixel_levels(files: ModelFiles, vision: Vision) -> Floats:
     config = files.image_processor()
     levels = np.tile(np.arange(256.0), (3, 1))
     if config.get("do_rescale", True):
         levels *= config.get("rescale_factor", 1 / 255)
     if config.get("do_normalize", True):
-        mean, deviation = (np.c_[config.get(f"image_{name}", 0.5)] for name in ("mean", "std"))
+        usual = _USUAL_LEVELS.get(vision.processor, (0.5, 0.5))
+        names = zip(("image_mean", "image_std"), usual, strict=True)
+        mean, deviation = (np.c_[config.get(name, default)] for name, default in names)
         levels = (levels - mean) / deviation
     return levels.astype(np.float32)

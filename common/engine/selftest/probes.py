@@ -17,7 +17,7 @@ from common.engine.runner.decoder import Decoder
 from common.engine.runner.kv_shift import KvShift
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.selftest.tiny_model import CAPACITY, PAGES, ROPE, SPEC, TOKENS, NoiseWeights
-from common.kv.tiles import Tile
+from common.kv.tiles import Tile, TileSpan
 from common.model.edits import with_experts, with_layers, with_mixers
 from common.model.spec import (
     Activation,
@@ -68,11 +68,11 @@ class _ResidualDecoder(Decoder):
         return ()
 
 
-def _run_model(spec: ModelSpec, ops: Ops) -> bytes:
+def _run_model(spec: ModelSpec, ops: Ops, tiles: tuple[TileSpan, ...] = ()) -> bytes:
     """A prompt and then one token, since a few rows take other kernels than many do."""
     decoder, outputs = _ResidualDecoder(spec, NoiseWeights(), ops, CAPACITY), b""
     for tokens, start in ((TOKENS, 0), (TOKENS[:1], len(TOKENS))):
-        decoder.queue([ScheduledChunk(tokens, start, PAGES, 0)])
+        decoder.queue([ScheduledChunk(tokens, start, PAGES, 0, tiles=tiles)])
         outputs += decoder.output.tobytes()
     return outputs
 
@@ -81,19 +81,46 @@ def _run_experts(routing: Routing, shared_size: int, ops: Ops) -> bytes:
     return _run_model(with_experts(SPEC, ExpertsSpec(8, 32, routing, shared_size)), ops)
 
 
-def _run_vision(ops: Ops) -> bytes:
-    """Its 324 patches attend to each other, across more than one attention segment."""
-    spec = replace(_LEARNED_POSITIONS, context=18 * 18)
+def _encode(vision: Vision, width: int, height: int, ops: Ops) -> bytes:
     levels = np.tile(np.arange(256) / 128 - 1, (3, 1)).astype(np.float32)
-    encoder = VisionEncoder(Vision(spec, 36, 2, 2, 0), 32, NoiseWeights(), ops, levels)
-    features = []
+    encoder, features = VisionEncoder(vision, 32, NoiseWeights(), ops, levels), []
+    pixels = hashlib.shake_128(b"pixels").digest(3 * width * height)
+    tile = Tile.of(vision, 0, pixels, 0 if vision.tile_size else width)
 
     def encode() -> Iterator[None]:
-        pixels = hashlib.shake_128(b"pixels").digest(3 * 36 * 36)
-        features.append((yield from encoder.encode(Tile.of(0, pixels))))
+        features.append((yield from encoder.encode(tile)))
 
     list(encode())
     return features[0].tobytes()
+
+
+def _run_vision(ops: Ops) -> bytes:
+    """Its 324 patches attend to each other, across more than one attention segment."""
+    return _encode(Vision(replace(_LEARNED_POSITIONS, context=18 * 18), 36, 2, 2, 0), 36, 36, ops)
+
+
+def _run_pooling(ops: Ops) -> bytes:
+    encoder = replace(_LEARNED_POSITIONS, context=6 * 6)
+    return _encode(Vision(encoder, 12, 2, 3, 0, merger="pooling"), 12, 12, ops)
+
+
+def _run_any_size(ops: Ops) -> bytes:
+    encoder = replace(SPEC, names=_LEARNED_POSITIONS.names)
+    return _encode(Vision(encoder, 0, 2, 2, 0, merger="mlp", frames=2, learned_side=5), 28, 8, ops)
+
+
+def _run_bidirectional(ops: Ops) -> bytes:
+    """The tile is wider than the window, and lies across two attention segments."""
+    return _run_model(with_mixers(SPEC, window=20), ops, (TileSpan(235, 6, 6, bidirectional=True),))
+
+
+def _run_interleaved_rope(ops: Ops) -> bytes:
+    spec = replace(SPEC, vision=Vision(SPEC, 0, 2, 2, 0, rope_sections=(6, 5, 4)))
+    return _run_model(spec, ops, (TileSpan(21, 5, 7),))
+
+
+def _has_vision(test: Callable[[Vision], object]) -> Callable[[ModelSpec], bool]:
+    return lambda spec: bool(spec.vision and test(spec.vision))
 
 
 def _run_yarn(ops: Ops) -> bytes:
@@ -249,6 +276,30 @@ PROBES = [
     ),
     Probe(
         "the vision encoder", lambda spec: bool(spec.vision), _run_vision, ("393d3c9b", "403d45b4")
+    ),
+    Probe(
+        "pooled patches",
+        _has_vision(lambda vision: vision.merger == "pooling"),
+        _run_pooling,
+        ("13eaf5b2", "49c1f860"),
+    ),
+    Probe(
+        "images of any size",
+        _has_vision(lambda vision: not vision.tile_size),
+        _run_any_size,
+        ("d3d7cbd1", "a845491a"),
+    ),
+    Probe(
+        "bidirectional tiles",
+        _has_vision(lambda vision: vision.bidirectional),
+        _run_bidirectional,
+        ("b5f61df0", "721bd366", "bdc04126", "015ca5f7"),
+    ),
+    Probe(
+        "M-RoPE",
+        _has_vision(lambda vision: vision.rope_sections),
+        _run_interleaved_rope,
+        ("57283e2b", "dedbc694", "ae4f3c1b", "85024d0d"),
     ),
     Probe(
         "YaRN",

@@ -40,19 +40,22 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "nemotron_h": hybrid.nemotron_h,
     "lfm2": hybrid.lfm2,
 }
+# Checkpoints in which one of those text models has a vision encoder.
+WITH_IMAGES: dict[str, Callable[[Config], ModelSpec]] = {
+    "gemma3": vision.gemma3,
+    "qwen3_5": vision.qwen3_5,
+    "qwen3_5_moe": vision.qwen3_5_moe,
+}
 # Multimodal checkpoints, of which only the text model is served.
 TEXT_ONLY: dict[str, Callable[[Config], ModelSpec]] = {
     "mistral3": dense.mistral3,
-    "gemma3": text_of(gemma.gemma3, tied=True),
     "gemma4": text_of(gemma.gemma4, tied=True),
-    "qwen3_5": text_of(hybrid.qwen3_5, tied=False),
-    "qwen3_5_moe": text_of(hybrid.qwen3_5_moe, tied=False),
 }
 
 
 def read_spec(config: Config) -> ModelSpec:
     """Reads config.json, and refuses by name any option that the layers would get wrong."""
-    family, readers = config.get("model_type"), FAMILIES | TEXT_ONLY
+    family, readers = config.get("model_type"), FAMILIES | WITH_IMAGES | TEXT_ONLY
     if not isinstance(family, str) or family not in readers:
         raise unknown_family(config, readers)
     try:

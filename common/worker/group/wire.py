@@ -5,6 +5,7 @@ import numpy as np
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.runner.decoder import Decoder
 from common.engine.sharding.microbatches import Microbatches
+from common.kv.tiles import TileSpan
 from kvrelay.v1 import group_pb2 as pb
 from kvrelay.v1.cluster_pb2 import ExpertLoad
 
@@ -19,6 +20,7 @@ def write_step(microbatches: Microbatches) -> pb.JoinResponse:
             )
             message.window_pages.extend(chunk.window_pages or ())
             message.states.update(dict(chunk.states))
+            message.tiles.extend(pb.StepSpan.TileSpan(**own._asdict()) for own in chunk.tiles)
             message.features.update({position: rows.tobytes() for position, rows in chunk.features})
     return command
 
@@ -33,6 +35,7 @@ def read_step(step: pb.Step, width: int) -> Microbatches:
             *(list(chunk.token_ids), chunk.start, list(chunk.pages), chunk.logits, features),
             window_pages=list(chunk.window_pages) or None,
             states=tuple(sorted(chunk.states.items())),
+            tiles=tuple(TileSpan(t.start, t.rows, t.columns, t.bidirectional) for t in chunk.tiles),
         )
 
     return [[read(chunk) for chunk in microbatch.spans] for microbatch in step.halves]

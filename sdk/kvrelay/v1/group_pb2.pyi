@@ -349,6 +349,38 @@ class StepSpan(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class TileSpan(_message.Message):
+        """The tokens that stand for one of an image's tiles."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        START_FIELD_NUMBER: _builtins.int
+        ROWS_FIELD_NUMBER: _builtins.int
+        COLUMNS_FIELD_NUMBER: _builtins.int
+        BIDIRECTIONAL_FIELD_NUMBER: _builtins.int
+        start: _builtins.int
+        """The first one's position."""
+        rows: _builtins.int
+        """How many rows they make."""
+        columns: _builtins.int
+        """How many are in a row."""
+        bidirectional: _builtins.bool
+        """Whether each of them attends to all the others."""
+        def __init__(
+            self,
+            *,
+            start: _builtins.int = ...,
+            rows: _builtins.int = ...,
+            columns: _builtins.int = ...,
+            bidirectional: _builtins.bool = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["bidirectional", b"bidirectional", "columns", b"columns", "rows", b"rows", "start", b"start"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
@@ -356,6 +388,7 @@ class StepSpan(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     WINDOW_PAGES_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    TILES_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The first one's position."""
     logits: _builtins.int
@@ -380,6 +413,10 @@ class StepSpan(_message.Message):
     def states(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
         """By position, the page that the recurrent state is read from or left in, if the model has one."""
 
+    @_builtins.property
+    def tiles(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepSpan.TileSpan]:
+        """All of the sequence's tiles, among these tokens or not."""
+
     def __init__(
         self,
         *,
@@ -390,10 +427,11 @@ class StepSpan(_message.Message):
         features: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
         window_pages: _abc.Iterable[_builtins.int] | None = ...,
         states: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+        tiles: _abc.Iterable[Global___StepSpan.TileSpan] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "logits", b"logits", "pages", b"pages", "start", b"start", "states", b"states", "token_ids", b"token_ids", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "logits", b"logits", "pages", b"pages", "start", b"start", "states", b"states", "tiles", b"tiles", "token_ids", b"token_ids", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

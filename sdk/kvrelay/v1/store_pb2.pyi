@@ -726,25 +726,29 @@ Global___Graft: _TypeAlias = Graft  # noqa: Y015
 
 @_typing.final
 class Tile(_message.Message):
-    """A square of an image. Its digest enters the hash of the block in which it starts."""
+    """An image, or a square of one. Its digest enters the hash of the block in which it starts."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
     PIXELS_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The position of the first of its tokens."""
     pixels: _builtins.bytes
     """[channel][row][column] of RGB bytes."""
+    width: _builtins.int
+    """How many columns of pixels it has. Unset if all of the model's tiles have one size."""
     def __init__(
         self,
         *,
         start: _builtins.int = ...,
         pixels: _builtins.bytes = ...,
+        width: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pixels", b"pixels", "start", b"start", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

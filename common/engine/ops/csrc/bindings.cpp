@@ -300,7 +300,7 @@ NB_MODULE(_native, module) {
       .def("copy_in", copy_pieces_in);
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<const std::vector<int>&, const std::vector<int>&,
-                    std::vector<std::vector<int>>, bool>());
+                    std::vector<std::vector<int>>, const std::vector<bool>&>());
 
   nb::class_<Stream>(module, "Stream")
       .def("__init__",
@@ -338,6 +338,7 @@ NB_MODULE(_native, module) {
       .def("activate", [](Stream& self, const Operand& x, const Weight& weight, Operand& out,
                           int rows) { self.activate(x, weight.view, out, rows); })
       .def("rope_and_store", &Stream::rope_and_store)
+      .def("rope_rows_and_store", &Stream::rope_rows_and_store)
       .def("attend", &Stream::attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg("sinks").none() = nb::none())
       .def("rotate", &Stream::rotate)

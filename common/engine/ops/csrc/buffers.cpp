@@ -199,9 +199,10 @@ void Pages::write(int layer, int page, const char* piece) {
 }
 
 Batch::Batch(const std::vector<int>& starts, const std::vector<int>& counts,
-             std::vector<std::vector<int>> page_tables, bool causal)
+             std::vector<std::vector<int>> page_tables, const std::vector<bool>& causal)
     : tables(std::move(page_tables)) {
-  require(starts.size() == tables.size() && counts.size() == tables.size(), "ragged batch");
+  require(starts.size() == tables.size() && counts.size() == tables.size() &&
+              causal.size() == tables.size(), "ragged batch");
   for (size_t i = 0; i < tables.size(); ++i) {
     const int end = starts[i] + counts[i];
     require(starts[i] >= 0 && counts[i] > 0, "empty span");
@@ -212,7 +213,7 @@ Batch::Batch(const std::vector<int>& starts, const std::vector<int>& counts,
     end_position = std::max(end_position, end);
     for (int position = starts[i]; position < end;) {
       const int tokens = std::min(end - position, kBlockTokens - position % kBlockTokens);
-      runs.push_back({rows, position, tokens, tables[i].data(), causal ? 0 : end});
+      runs.push_back({rows, position, tokens, tables[i].data(), causal[i] ? 0 : end});
       rows += tokens;
       position += tokens;
     }

@@ -61,10 +61,11 @@ class Pages {
   Memory memory_;
 };
 
-// The tokens of one step: for each sequence, where they start, how many, and its pages.
+// The tokens of one step: for each sequence, where they start, how many, its pages, and whether
+// each of them attends only to earlier ones or to them all.
 struct Batch {
   Batch(const std::vector<int>& starts, const std::vector<int>& counts,
-        std::vector<std::vector<int>> page_tables, bool causal = true);
+        std::vector<std::vector<int>> page_tables, const std::vector<bool>& causal);
   Batch(const Batch&) = delete;
   const std::vector<std::vector<int>> tables;
   std::vector<Run> runs;

@@ -95,7 +95,7 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
       params.back().adjustments =
           LogitAdjustments{{{i + 1, 2.5f}}, history.data(), i, i / 2, 1.3f, 0.2f, 0.4f};
     }
-    const Batch batch({position}, {rows}, {page_table});
+    const Batch batch({position}, {rows}, {page_table}, {true});
     stream.embed(table.view, tokens, 1.5f, false, x);
     stream.norm(x, gain, unusual, 1e-5f, normed, rows);
     stream.linear(normed, to_qkv.view, qkv, rows, Finish::kStore);

@@ -132,16 +132,42 @@ int Stream::query_heads(const Rows& qkv, const Pages& pages, const Batch& batch)
   return heads;
 }
 
+// Two tokens' values share a word of their page, so one task takes all the runs in a page. A page
+// has several runs where a bidirectional tile begins or ends.
+template <class Body>
+void Stream::queue_by_page(const Batch& batch, Body body) {
+  queue_.push_back([this, &runs = batch.runs, body] {
+    const int count = static_cast<int>(runs.size());
+    const auto page = [&](int at) { return runs[at].pages[runs[at].position / kBlockTokens]; };
+    pool_.run(count, threads_, [&](int task, int) {
+      if (task > 0 && page(task - 1) == page(task)) return;
+      for (int at = task; at < count && page(at) == page(task); ++at) body(runs[at]);
+    });
+  });
+}
+
 void Stream::rope_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer,
                             const Batch& batch) {
   const int heads = query_heads(qkv, pages, batch);
   const PagesView view = pages.layer(layer);
   require(batch.end_position <= rope.capacity && rope.view.width <= view.head_dim,
           "position is beyond the rope table");
-  queue_.push_back([this, qkv = qkv.view, rope = rope.view, heads, view, &batch] {
-    pool_.run(static_cast<int>(batch.runs.size()), threads_, [&](int task, int) {
-      kernels.rope_and_store(qkv, rope, heads, view, batch.runs[task]);
-    });
+  queue_by_page(batch, [this, qkv = qkv.view, rope = rope.view, heads, view](const Run& run) {
+    kernels.rope_and_store(qkv, rope, heads, view, run);
+  });
+}
+
+void Stream::rope_rows_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer,
+                                 const Batch& batch) {
+  const int heads = query_heads(qkv, pages, batch);
+  const PagesView view = pages.layer(layer);
+  require(batch.rows <= rope.capacity && rope.view.width <= view.head_dim, "rows have the wrong shape");
+  queue_by_page(batch, [this, qkv = qkv.view, rope = rope.view, heads, view](const Run& run) {
+    for (int row = run.row; row < run.row + run.tokens; ++row) {
+      kernels.rotate_heads(qkv.row(row), heads + view.kv_heads, view.head_dim, rope.row(row),
+                           rope.width / 2);
+    }
+    kernels.rope_and_store(qkv, RowsView{}, heads, view, run);  // an empty rope only stores
   });
 }
 

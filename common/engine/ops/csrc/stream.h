@@ -35,6 +35,7 @@ class Stream {
   void expert_terms(const Operand& x, const Rows& scores, Experts& experts, Rows& chosen,
                     Rows& terms, int rows);
   void rope_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer, const Batch& batch);
+  void rope_rows_and_store(Rows& qkv, const Rows& rope, Pages& pages, int layer, const Batch& batch);
   void attend(const Rows& qkv, const Pages& pages, int layer, const Batch& batch, float scale,
               int window, Operand& out, const Rows* sinks = nullptr);
   void rotate(Rows& x, const Rows& rope, int head_dim, const Batch& batch);
@@ -93,6 +94,8 @@ class Stream {
   // Queues `body(row, position)` for each of a batch's tokens.
   template <class Body>
   void queue_by_token(const Batch& batch, Body body);
+  template <class Body>
+  void queue_by_page(const Batch& batch, Body body);
   void run_attention(const AttentionArgs& args, const Batch& batch);
 
   const bool float32_inputs_;

@@ -5,6 +5,7 @@ Only `run`, `rest`, `sample` and `to_numpy` wait for the device.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -196,6 +197,12 @@ class CudaOps(ElementwiseOps):
             num_warps=8,
         )
         self._unrecorded.add((pages, layer))
+
+    def rope_rows_and_store(
+        self, qkv: Tensor, rope: Tensor, pages: DevicePages, layer: int, batch: DeviceBatch
+    ) -> None:
+        rows = torch.arange(batch.rows, dtype=batch.positions.dtype, device=qkv.device)
+        self.rope_and_store(qkv, rope, pages, layer, replace(batch, positions=rows))
 
     def attend(
         self,
