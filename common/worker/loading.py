@@ -253,7 +253,7 @@ def _shared_settings(decoder: Decoder, grid: Grid, fingerprint: str) -> dict[str
         "--pipeline-parallel-size or --plan": str(grid.cuts),
         "--tensor-parallel-size": str(grid.columns),
         "--max-model-len": str(decoder.capacity.context),
-        "--max-num-batched-tokens": str(decoder.capacity.step_tokens),
+        "--max-num-batched-tokens": str(decoder.step_budget),
     }
 
 
@@ -279,7 +279,7 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
         log.warning("the %s ops expand quantised weights, which then save no memory", ops.backend)
     weight_bytes = stored.weight_bytes(shard, ops.backend)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
-    step_tokens = settings.step_tokens(len(grid.stages), ops.backend)
+    step_tokens = settings.step_tokens(len(grid.stages), ops.backend) + spec.step_overrun
     sizes = CacheSizes(spec, ops.kv_dtype, context, step_tokens)
     pages = WIDE_PAGES  # a GPU gets the rest once it knows what a step needs
     if not on_gpu:

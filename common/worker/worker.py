@@ -96,7 +96,7 @@ class Worker:
         if loaded.drafter:
             rows = min(decoder.capacity.step_tokens, loaded.identity.max_model_len)
             plugins.append(Speculator(loaded.drafter, await aside(measure_row_cost, decoder, rows)))
-        limits = Limits(decoder.capacity.step_tokens, settings.max_num_seqs)
+        limits = Limits(decoder.step_budget, settings.max_num_seqs)
         self.engine = engine = EngineClient(
             new_runner(decoder, pages, limits, speculates=bool(loaded.drafter)),
             self.service.note_blocks,

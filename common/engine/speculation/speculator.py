@@ -105,7 +105,7 @@ class Speculator(StepPlugin):
             record.rest -= 1
             return 0
         most = min(goal.policy.most_drafts(sequence.tokens), scheduler.limits.step_tokens - rows)
-        return min(most, MOST_DRAFTS)
+        return max(0, min(most, MOST_DRAFTS))  # a step may pass its budget to finish a tile
 
     def after_step(self, counters: Counter[str]) -> None:
         for scheduled in self._guessed:
