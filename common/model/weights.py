@@ -52,6 +52,8 @@ class Weights(Protocol):
 
 def plain_name(name: str) -> str:
     """A tensor's name without the base model's prefix, which transformers treats as optional."""
+    # transformers 5 also leaves out a level inside a vision tower.
+    name = name.replace("vision_tower.vision_model.", "vision_tower.")
     return _BASE_MODEL.sub("", name).removesuffix(".weight")
 
 
