@@ -23,10 +23,12 @@ _NO_NATIVE = (
 def lacking_on_gpus(spec: ModelSpec) -> str:
     """What the model has that the cuda back end cannot run, or an empty string."""
     activations = {own.activation for own in spec.feed_forwards if isinstance(own, MlpSpec)}
+    vision = spec.vision
     kinds = {
         "recurrent layers": len(spec.attentions) < len(spec.mixers),
         "layers that keep only their windows": spec.keeps_only_windows,
         "attention sinks": any(isinstance(own, AttentionSpec) and own.sinks for own in spec.mixers),
+        "its images": bool(vision and (vision.bidirectional or vision.rope_sections)),
         "its experts": any(own.activation != "swiglu" or own.bias for own in spec.experts),
         "its activation": bool(activations - {"swiglu", "gelu", "gelu_erf"}),
     }
