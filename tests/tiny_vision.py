@@ -51,8 +51,9 @@ _GEMMA_TOKENS = {
 _QWEN_TOKENS = ["<|image_pad|>", "<|vision_start|>", "<|vision_end|>"]
 # It ends soon after the last part, so that a prompt's last block may begin inside an image.
 _TEMPLATE = (
-    "{% for m in messages %}{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %};{% endfor %}"
+    "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text if part.type == 'text' else 'IMAGE' }}{% endfor %}"
+    "{% endif %};{% endfor %}"
 )
 
 

@@ -91,7 +91,7 @@ class Passages:
         else:
             message.content = mark + message.content
         model = self._model
-        text, _ = render_chat(marked, model.vocabulary, now, in_parts=bool(model.images))
+        text, _ = render_chat(marked, model.vocabulary, now, in_parts=model.needs_parts)
         rule = "needs a chat template that writes the last user message once"
         require(text.count(mark) == 1, "corpus", rule)
         return text.split(mark)

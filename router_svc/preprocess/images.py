@@ -9,6 +9,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from common.kv.tiles import Tile
+from common.model.families import TEXT_ONLY, WITH_IMAGES
 from common.model.files import ModelFiles
 from common.model.spec import Vision
 from kvrelay import ContextLengthError, InvalidRequestError
@@ -28,6 +29,13 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 
 def tile_messages(tiles: Sequence[Tile]) -> list[store_pb2.Tile]:
     return [store_pb2.Tile(start=own.start, pixels=own.pixels, width=own.width) for own in tiles]
+
+
+def why_no_images(files: ModelFiles) -> str:
+    """For a model that is served without a vision encoder."""
+    if (family := files.json("config.json").get("model_type")) in TEXT_ONLY | WITH_IMAGES:
+        return f"only the text model of this {family} checkpoint is served"
+    return "this model reads only text"
 
 
 def _decode(data: bytes, number: int) -> "Image":
@@ -64,6 +72,7 @@ class ImageReader:
         config = files.image_processor()
         self._tiler = TILERS[vision.processor](config, vision)
         self._vision, self._context = vision, context
+        self.needs_parts = self._tiler.needs_parts
         self.description = sorted(config.items()), version("pillow")
         # Images are decoded one at a time, since each may take hundreds of megabytes.
         self._thread = ThreadPoolExecutor(1, "images")

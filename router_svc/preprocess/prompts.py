@@ -7,7 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 from common.kv.tiles import Tile
-from kvrelay import ContextLengthError
+from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.preprocess.chat.prompt import (
     PLAIN_REPLY,
@@ -18,6 +18,7 @@ from router_svc.preprocess.chat.prompt import (
 )
 from router_svc.preprocess.chat.tools import read_tool_use
 from router_svc.preprocess.checks import refuse_unknown_fields, require
+from router_svc.preprocess.images import why_no_images
 from router_svc.preprocess.served_model import ServedModel
 from router_svc.preprocess.tenant_limits import TenantSemaphore
 from router_svc.preprocess.threads import offload_if_large
@@ -95,9 +96,12 @@ async def _render(
     """A chat's text, with each image written out as the tokens that stand for its tiles."""
     check_messages(wire.messages)
     images = images_in(wire.messages)
-    require(model.images or not images, "messages", "has an image, but this model reads only text")
+    if images and not model.images:
+        problem = f"messages has an image, but {why_no_images(model.files)}"
+        raise InvalidRequestError(problem, "messages")
     require(not (images and keep_last), "truncate_prompt_tokens", "cannot be used with images")
-    render = partial(render_chat, wire, model.vocabulary, now, in_parts=bool(model.images))
+    in_parts = bool(images) or model.needs_parts
+    render = partial(render_chat, wire, model.vocabulary, now, in_parts=in_parts)
     text, reply_format = await offload_if_large(size, render)
     tiles: list[Tile] = []
     if images and model.images:

@@ -44,6 +44,11 @@ class ServedModel:
         return self.files.revision
 
     @property
+    def needs_parts(self) -> bool:
+        """Whether its template takes even a chat without images as lists of parts."""
+        return bool(self.images and self.images.needs_parts)
+
+    @property
     def status(self) -> WorkerStatus:
         return WorkerStatus(
             model=self.name, revision=self.revision, max_model_len=self.context, text=self.text

@@ -2,7 +2,8 @@
 
 transformers' image processors do the resizing, so that the pixels are those it would give. A
 tiler's `placeholder` is what a chat template writes for an image, and its `token` is the one whose
-embedding a tile's features replace.
+embedding a tile's features replace. With `needs_parts`, its templates cannot take a message as a
+string even in a chat without images.
 """
 
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -40,7 +41,7 @@ class Idefics3Tiler:
     """A grid of squares, and then the whole picture in one more."""
 
     placeholder = token = "<image>"
-    has_low_detail = True
+    has_low_detail, needs_parts = True, True
     _FENCE = "<fake_token_around_image>"
 
     def __init__(self, config: Config, vision: Vision) -> None:
@@ -68,7 +69,7 @@ class GemmaTiler:
     """One square, whatever the picture's shape and detail."""
 
     placeholder, token = "<start_of_image>", "<image_soft_token>"
-    has_low_detail = False
+    has_low_detail, needs_parts = False, False
 
     def __init__(self, config: Config, vision: Vision) -> None:
         from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
@@ -88,7 +89,7 @@ class QwenTiler:
     """One tile of about the picture's own shape and size."""
 
     placeholder = token = "<|image_pad|>"
-    has_low_detail = True
+    has_low_detail, needs_parts = True, False
 
     def __init__(self, config: Config, vision: Vision) -> None:
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (

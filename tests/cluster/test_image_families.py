@@ -40,15 +40,19 @@ def test_logprobs_match_transformers(split, folder):
     assert np.mean([abs(own.logprob - expected[own.token_id]) for own in top]) < 0.02
 
 
-def test_features_and_kv_are_stored_and_decode_encodes_nothing(split):
+def test_features_and_kv_are_stored_and_decode_encodes_nothing(split, folder):
     picture, before = noise(100, 70), tiles_encoded(split)
     first = ask(split, picture, "What is it, and why is it there?")
     again = ask(split, picture, "What is it, and why is it there?")
     assert again.usage.cached_tokens == (first.usage.prompt_tokens - 1) // 16 * 16
     assert bits(again) == bits(first)
-    for padding in range(1, 17):
-        trace = ask(split, "." * padding, picture, max_tokens=1).trace
-        assert trace.pulled_tokens == trace.prefilled_tokens > 0
+    past_the_blocks = set()
+    for padding in range(1, 17):  # so that the last full block ends at every place near the end
+        reply = ask(split, "." * padding, picture, max_tokens=1)
+        assert reply.trace.pulled_tokens == (reply.usage.prompt_tokens - 1) // 16 * 16
+        past_the_blocks.add(reply.trace.prefilled_tokens - reply.trace.pulled_tokens)
+    # After Gemma's tile come three tokens, so up to 13 of its own lie past the full blocks.
+    assert past_the_blocks == set(range(14 if "gemma3" in folder.name else 1))
     assert tiles_encoded(split) == [before[0] + 1, before[1]]
     assert ask(split, noise(100, 70), "What is it, and why is it there?").usage.cached_tokens == 0
     split.assert_untroubled()

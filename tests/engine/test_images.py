@@ -129,7 +129,6 @@ def error_within(logits, case, tile):
         ("gemma3", {"bidirectional": False}),
         ("gemma3", {"window": 0}),
         ("qwen3_5", {"rope_sections": ()}),
-        ("qwen3_5", {"rope_sections": (10, 1, 1)}),
         ("qwen3_5", {"bidirectional": True}),
     ],
     ids=str,
@@ -139,6 +138,12 @@ def test_that_bar_is_tight_enough_to_notice(case, family, mistake):
     wrong = replace(stored, spec=changed(stored.spec, **mistake))
     logits = all_logits(own, native_ops(), stored=wrong)
     assert max(error_within(logits, own, tile) for tile in own.tiles) > 0.04
+
+
+def test_float32_bar_notices_one_frequency_that_follows_the_wrong_coordinate(case):
+    stored = opened((own := case("qwen3_5")).folder)
+    wrong = replace(stored, spec=changed(stored.spec, rope_sections=(7, 3, 2)))
+    assert np.abs(all_logits(own, TorchOps("float32", 1), stored=wrong) - own.expected).max() > 1e-3
 
 
 @both_encoders

@@ -1,17 +1,27 @@
 """How pictures become tiles for Gemma 3 and Qwen3.5, and which are refused."""
 
+import asyncio
+import json
+import shutil
+
 import pytest
 from PIL import Image
 
 import kvrelay
+from common.cluster.settings import ModelSettings, RouterSettings
 from common.engine.backends import lacking_on_gpus
 from common.kv.tiles import tile_marks
 from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.worker.images import read_tiles
+from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.store_pb2 import Tile
 from router_svc.preprocess.images import tile_messages
-from tests.pictures import chat, noise
+from router_svc.preprocess.prompts import read_prompt
+from router_svc.preprocess.served_model import load_served_model
+from tests.pictures import chat, encoded, noise
+from tests.tiny_families import tiny_config
+from tests.tiny_models import byte_tokenizer
 from tests.tiny_vision import read_chat, save_seeing, seeing_config
 
 
@@ -104,3 +114,30 @@ def test_encoder_that_would_be_wrong_is_refused_at_start(family, changes, proble
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
 def test_gpus_refuse_these_images_by_name(family):
     assert "its images" in lacking_on_gpus(read_spec(seeing_config(family).to_dict()))
+
+
+def prompt_of(folder, **message):
+    model = load_served_model(ModelSettings(model=str(folder)), RouterSettings())
+    wire = pb.GenerateRequest(messages=[{"role": "user", **message}])
+    return asyncio.run(read_prompt(wire, model))
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [("mistral3", "ministral3"), ("gemma4", "gemma4_text"), ("gemma3", "gemma3_text")],
+)
+def test_image_for_a_text_model_is_refused_with_its_family(tmp_path, family, text):
+    """This Gemma 3 has no vision_config."""
+    config = {"model_type": family, "text_config": tiny_config(text).to_dict()}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    byte_tokenizer().save_pretrained(tmp_path)
+    problem = f"only the text model of this {family} checkpoint is served"
+    with pytest.raises(kvrelay.InvalidRequestError, match=problem):
+        prompt_of(tmp_path, parts=[{"image": {"data": encoded(noise())}}])
+
+
+def test_fine_tune_whose_template_takes_only_strings_still_chats(folders, tmp_path):
+    folder = shutil.copytree(folders["qwen3_5"], tmp_path / "model")
+    template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    assert len(prompt_of(folder, content="Hello").tokens) == 5

@@ -379,8 +379,8 @@ class Image(_message.Message):
     data: _builtins.bytes
     """A PNG, JPEG, WebP or GIF file."""
     detail: _builtins.str
-    """"low" makes one tile of it, which is much quicker. Unset, "auto" or "high": as many as the
-    model's processor makes.
+    """"low" makes few tokens of it, which is much quicker. Unset, "auto" or "high": as many as the
+    model's processor makes, within the server's limits.
     """
     def __init__(
         self,
