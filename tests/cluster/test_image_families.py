@@ -27,8 +27,9 @@ def folder(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def split(module_launch, folder):
-    """Its prefill worker is a pipeline, and its steps are shorter than a picture."""
+    """Its prefill worker is cut both ways, and its steps are shorter than a picture."""
     sharded = {"prefill_pipeline_parallel_size": 2, "overlap_tokens": 4}
+    sharded["prefill_tensor_parallel_size"] = 2
     return module_launch.serve(folder, max_num_batched_tokens=20, speculate="ngram", **sharded)
 
 
@@ -51,8 +52,8 @@ def test_features_and_kv_are_stored_and_decode_encodes_nothing(split, folder):
         reply = ask(split, "." * padding, picture, max_tokens=1)
         assert reply.trace.pulled_tokens == (reply.usage.prompt_tokens - 1) // 16 * 16
         past_the_blocks.add(reply.trace.prefilled_tokens - reply.trace.pulled_tokens)
-    # After Gemma's tile come three tokens, so up to 13 of its own lie past the full blocks.
-    assert past_the_blocks == set(range(14 if "gemma3" in folder.name else 1))
+    # After Gemma's tile come four tokens, so up to 12 of its own lie past the full blocks.
+    assert past_the_blocks == set(range(13 if "gemma3" in folder.name else 1))
     assert tiles_encoded(split) == [before[0] + 1, before[1]]
     assert ask(split, noise(100, 70), "What is it, and why is it there?").usage.cached_tokens == 0
     split.assert_untroubled()

@@ -145,7 +145,7 @@ def _ropes_of(spec: ModelSpec) -> list[Rope]:
 
 def _has_activation(activation: Activation, spec: ModelSpec) -> bool:
     mlps = (own for own in spec.feed_forwards if isinstance(own, MlpSpec))
-    return any(own.activation == activation for own in (*mlps, *spec.experts))
+    return activation in [own.activation for own in mlps] + [own.activation for own in spec.experts]
 
 
 def _mixer_probe(name: str, mixer: RecurrentSpec, *digests: str) -> Probe:
