@@ -179,8 +179,8 @@ def _expert(spec: ExpertsSpec, site: Site, number: int) -> tuple[Matrix, Matrix]
         return Part(f"{name}.weight", (spec.count, outputs, inputs), index=number, bias=bias)
 
     if "{1}" in site.names.expert[0]:
-        ups = tuple(linear_part(name, size, width) for name in up_names)
-        down = linear_part(down_name, width, size)
+        ups = tuple(linear_part(name, size, width, bias=spec.bias) for name in up_names)
+        down = linear_part(down_name, width, size, bias=spec.bias)
     else:
         ups = (stacked(up_names[0], size * (2 if spec.activation in GATED else 1), width),)
         down = stacked(down_name, width, size)
