@@ -1,6 +1,7 @@
 """Writes tiny GGUF files as llama.cpp's converter lays them out, beside their reference models."""
 
 import copy
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,12 @@ from transformers import AutoConfig
 
 from common.model.quantization.ggml import FORMATS
 from tests.quantization.gguf_metadata import (
-    ARCHITECTURES,
+    architecture_of,
     model_metadata,
     projector_metadata,
     tokenizer_metadata,
 )
+from tests.quantization.gguf_tensors import changed, gguf_name, pieces, rope_tensors
 from tests.tiny_families import YARN, auto_class, tiny_config
 
 EVERY_TYPE = (*FORMATS, "BF16")
@@ -26,17 +28,18 @@ _SPREAD = 0.12  # at a width of 64, as in save_tiny
 _EXPRESSIBLE = {
     "qwen3_moe": {"norm_topk_prob": True},
     "deepseek_v3": {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "smollm3": {"use_sliding_window": False, "sliding_window": None, "layer_types": None},
+    "gpt_oss": {"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
+    "qwen3_next": {"norm_topk_prob": True},
+    "lfm2": {"block_auto_adjust_ff_dim": False, "conv_bias": False},
+    "nemotron_h": {
+        "time_step_limit": [0.0, math.inf],
+        "layers_block_type": ["linear_attention", "moe", "full_attention"],
+    },
 }
 _WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "n_embd", "n_inner")
+_KEPT_AS_FLOATS = re.compile(r"gate_inp|position|norm|conv(1d)?\.weight|ssm_[ad]$|bias")
 _RANKS = ("kv_lora_rank", "q_lora_rank", "qk_nope_head_dim")
-# From the endings of transformers' names, where the library's table does not have them.
-_MLP_NAMES = {
-    r"experts\.gate_up_proj|input_linear\.weight": "ffn_gate_up_exps.weight",
-    r"experts\.down_proj|output_linear\.weight": "ffn_down_exps.weight",
-    r"(mlp|moe)\.(gate|router|router\.layer)\.weight": "ffn_gate_inp.weight",
-    r"e_score_correction_bias": "exp_probs_b.bias",
-    **{rf"mlp\.{kind}_proj\.weight": f"ffn_{kind}.weight" for kind in ("gate", "up", "down")},
-}
 
 
 @dataclass
@@ -111,41 +114,6 @@ def _store(values, type_name, spread, random):
     return Tensor(data, type_name), gguf.dequantize(data, kind)
 
 
-def _gguf_name(name, table):
-    for ending, stored in _MLP_NAMES.items():
-        if re.search(f"({ending})$", name):
-            return f"blk.{re.search(r'[0-9]+', name)[0]}.{stored}"
-    found = table.get_name(name.replace("text_model.", ""), try_suffixes=(".weight", ".bias"))
-    assert found, name
-    return found
-
-
-def _pieces(name, places, config, *, older):
-    """The tensors that the converter makes of one. `places` numbers that one's values."""
-    heads, rest = config.num_attention_heads, places.shape[1:]
-    architecture = ARCHITECTURES[config.model_type]
-    is_paired = architecture in ("llama", "granite", "granitemoe")
-    if is_paired and (letter := re.match(r"blk.*attn_([qk])\.", name)):
-        count = heads if letter[1] == "q" else config.num_key_value_heads
-        return {name: places.reshape(count, 2, -1, *rest).swapaxes(1, 2).reshape(places.shape)}
-    if architecture == "gptneox" and "attn_qkv" in name:
-        return {name: places.reshape(heads, 3, -1, *rest).swapaxes(0, 1).reshape(places.shape)}
-    if architecture == "gpt2" and name.startswith("blk"):
-        return {name: places.T}
-    if "gate_up_exps" in name and (older or architecture != "deepseek2"):
-        halves = zip(("gate", "up"), np.split(places, 2, axis=1), strict=True)
-        return {name.replace("gate_up", kind): half for kind, half in halves}
-    if "attn_kv_b" in name and not older:
-        keys, values = np.split(places.reshape(heads, -1, *rest), [config.qk_nope_head_dim], axis=1)
-        return {
-            name.replace("kv_b", "k_b"): keys.swapaxes(1, 2),
-            name.replace("kv_b", "v_b"): values,
-        }
-    if older and name.startswith("v.") and (kind := re.search("_(up|down)", name)):
-        return {name.replace(kind[0], "_down" if kind[1] == "up" else "_up"): places}
-    return {name: places}
-
-
 def _config(family, width, options):
     """Every matrix's inputs are a multiple of `width`, apart from the vision encoder's."""
     whole = copy.deepcopy(tiny_config(family).to_dict())
@@ -158,6 +126,10 @@ def _config(family, width, options):
         text.pop("qk_head_dim", None)
     elif "head_dim" in text:
         text["head_dim"] = text["hidden_size"] // 4 if width > 32 else text["head_dim"]
+    if "query_pre_attn_scalar" in text:
+        text["query_pre_attn_scalar"] = text["head_dim"]
+    if "mamba_d_head" in text:
+        text["mamba_d_head"] = "auto"
     text |= copy.deepcopy(_EXPRESSIBLE.get(family, {}) | options)
     return AutoConfig.for_model(**whole)
 
@@ -173,34 +145,34 @@ def tiny_gguf(family, types=("Q8_0",), *, width=32, older=False, **options) -> T
     model, spread = auto_class(config).from_config(config).eval(), _SPREAD
     spread *= (64 / text.hidden_size) ** 0.5
     architecture = next(
-        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == ARCHITECTURES[text.model_type]
+        key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture_of(text)
     )
-    tables = [gguf.get_tensor_name_map(own, 4) for own in (architecture, gguf.MODEL_ARCH.MMPROJ)]
+    tables = [gguf.get_tensor_name_map(own, 8) for own in (architecture, gguf.MODEL_ARCH.MMPROJ)]
     files = [{}, {}]
     for name, parameter in model.state_dict().items():
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
         flat, is_vision = parameter.numpy().reshape(-1), "vision" in name or "connector" in name
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_gain = parameter.ndim == 1 and name.endswith(("weight", "scale", "scalar"))
         flat[:] = (
             random.uniform(0.5, 1.5, flat.size) if is_gain else random.normal(0, spread, flat.size)
         )
         places = np.arange(flat.size).reshape(parameter.shape)
-        for stored, own in _pieces(
-            _gguf_name(name, tables[is_vision]), places, text, older=older
+        for stored, own in pieces(
+            gguf_name(name, tables[is_vision], text), places, text, older=older
         ).items():
             type_name = "F32"
-            if own.ndim in (2, 3) and not re.search("gate_inp|position", stored):
+            if own.ndim in (2, 3) and not _KEPT_AS_FLOATS.search(stored):
                 chosen, turn = types[turn % len(types)], turn + 1
                 type_name = (
                     "F32" if own.shape[-1] % gguf.GGML_QUANT_SIZES[Type[chosen]][0] else chosen
                 )
             files[is_vision][stored], flat[own] = _store(flat[own], type_name, spread, random)
+            if type_name == "F32":
+                files[is_vision][stored] = Tensor(changed(stored, flat[own], text))
     metadata = model_metadata(text, older=older) | tokenizer_metadata(text.vocab_size)
-    if getattr(text, "rope_parameters", {}).get("rope_type") == "llama3":
-        plain = text.rope_parameters["rope_theta"] ** -np.arange(0, 1, 2 / text.head_dim)
-        divisors = plain / model.model.rotary_emb.inv_freq.numpy()
-        files[0]["rope_freqs.weight"] = Tensor(divisors.astype(np.float32))
+    for name, divisors in rope_tensors(model, text).items():
+        files[0][f"{name}.weight"] = Tensor(np.array(divisors, np.float32))
     projector = Contents(projector_metadata(config), files[1]) if files[1] else None
     return TinyGguf(model, Contents(metadata, files[0]), projector)
 

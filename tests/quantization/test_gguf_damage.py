@@ -115,7 +115,7 @@ def test_a_length_that_fits_a_large_file_is_not_allocated(sound, tmp_path):
 
 ONES = Tensor(np.ones(64, np.float32))
 REFUSED = [
-    ("llama", {"general.architecture": "gemma3"}, "'gemma3' architecture .* llama, qwen2"),
+    ("llama", {"general.architecture": "gemma2"}, "'gemma2' architecture .* llama, qwen2"),
     ("llama", {"general.type": "adapter"}, "LoRA"),
     ("llama", {"general.architecture": "clip"}, "mmproj"),
     ("llama", {"llama.rope.scaling.type": "longrope"}, "rope.scaling.type to 'longrope'"),
@@ -139,9 +139,42 @@ REFUSED = [
     ("deepseek_v2", {"deepseek2.expert_weights_norm": True}, "expert_weights_norm"),
     ("deepseek_v3", {"deepseek2.attention.temperature_scale": 0.1}, "temperature_scale"),
 ]
+_CONVOLUTION = Tensor(
+    gguf.quantize(np.ones((64, 32), np.float32), gguf.GGMLQuantizationType.Q8_0), "Q8_0"
+)
+SLOWLY_REFUSED = [
+    ("gemma3_text", {"gemma3.attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+    (
+        "gemma4_text",
+        {"gemma4.attention.sliding_window_pattern": [False, True] * 2},
+        "end with full",
+    ),
+    ("gemma4_text", {"gemma4.rope.dimension_count_swa": 8}, "dimension_count_swa"),
+    ("gemma4_text", {"gemma4.attention.head_count_kv": [4, 2]}, "a count, or 4 of them"),
+    ("gpt_oss", {"blk.0.attn_sinks.weight": None}, "lacks the tensor blk.0.attn_sinks"),
+    ("olmo3", {"olmo2.rope.scaling.attn_factor": 1.5}, "attn_factor to 1.5"),
+    ("phi3", {"rope_factors_short.weight": None}, "rope_factors_short.weight is not 6"),
+    ("phi3", {"phi3.rope.scaling.factor": 2.0}, "Phi-3 does not use"),
+    ("glm4_moe", {"glm4moe.expert_gating_func": 1}, "expert_gating_func"),
+    ("qwen3_5_text", {"qwen35.ssm.group_count": 3}, "ssm.group_count"),
+    ("granitemoehybrid", {"granitehybrid.ssm.inner_size": 96}, "not a multiple"),
+    ("nemotron_h", {"nemotron_h_moe.feed_forward_length": [0, 32, 64]}, r"counts \[32, 64\]"),
+    ("lfm2", {"lfm2.attention.sliding_window": 8}, "sliding_window"),
+    (
+        "lfm2",
+        {"lfm2.shortconv.l_cache": 32, "blk.0.shortconv.conv.weight": _CONVOLUTION},
+        "only matrices",
+    ),
+]
 
 
-@pytest.mark.parametrize(("family", "changes", "cause"), REFUSED, ids=[own[2] for own in REFUSED])
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        *(pytest.param(*own, id=own[2]) for own in REFUSED),
+        *(pytest.param(*own, id=own[2], marks=pytest.mark.slow) for own in SLOWLY_REFUSED),
+    ],
+)
 def test_what_would_be_served_wrongly_is_refused_by_name(tmp_path, family, changes, cause):
     file = contents(family)
     for key, value in changes.items():
@@ -149,6 +182,15 @@ def test_what_would_be_served_wrongly_is_refused_by_name(tmp_path, family, chang
         changed.pop(key) if value is None else changed.update({key: value})
     with pytest.raises(StartupError, match=f"model.gguf.*{cause}"):
         found(file.write(tmp_path / "model.gguf"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("value", [0.5, 0, np.nan, -np.inf])
+def test_a_state_that_would_not_decay_is_refused_at_start(tmp_path, value):
+    file = contents("granitemoehybrid")
+    file.tensors["blk.0.ssm_a"].data[1] = value
+    with pytest.raises(StartupError, match=r"model\.gguf is damaged: the ssm_a .* not negative"):
+        load_decoder(file.write(tmp_path / "model.gguf"))
 
 
 @pytest.mark.parametrize(("kind", "at"), [("Q8_0", 0), ("Q4_1", 1), ("F16", 5)])

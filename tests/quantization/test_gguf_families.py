@@ -1,5 +1,8 @@
 """Each family's GGUF file gives the logits that transformers gives for the same weights."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -13,10 +16,10 @@ from common.kv.tiles import Tile
 from common.model.gguf.weights import describe
 from common.model.lookup import find_model
 from common.model.quantization.ggml import FORMATS
-from tests.engine.decoders import LLAMA3_ROPE, logits_after, random_tokens
-from tests.quantization.gguf_metadata import IMAGE_MEAN, IMAGE_STD
+from tests.engine.decoders import LLAMA3_ROPE, load_decoder, logits_after, random_tokens
+from tests.quantization.gguf_metadata import GGUF_FAMILIES, IMAGE_MEAN, IMAGE_STD
 from tests.quantization.gguf_models import EVERY_TYPE, Tensor, tiny_gguf
-from tests.tiny_families import OLDER_FAMILIES
+from tests.tiny_families import OLDER_FAMILIES, YARN
 
 TOKENS, ENDS = random_tokens(70), [1, 30, 70]
 NARROW_TYPES = ("Q8_0", "Q4_0", "F16", "Q5_1", "BF16", "IQ4_NL", "MXFP4", "Q4_1", "Q5_0", "F32")
@@ -34,7 +37,38 @@ def error(model, path):
     return np.abs(logits_after(decoder, TOKENS, ENDS) - model.logits(TOKENS, ENDS)).max()
 
 
-VARIANTS = {family: (family, {}) for family in OLDER_FAMILIES} | {
+_NO_MAMBA = {"layer_types": ["attention"] * 3, "position_embedding_type": "rope"}
+_NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0}
+_PLAIN_GEMMA4 = {
+    "enable_moe_block": False,
+    "num_experts": None,
+    "attention_k_eq_v": False,
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+}
+_SHORT_YARN = YARN | {"factor": 32.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+_SCALED_QUERIES = {
+    "rope_parameters": _SHORT_YARN
+    | {"mscale": 1, "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.5}
+}
+# transformers takes the long divisors only for a text beyond the original context.
+_ALWAYS_LONG = {"original_max_position_embeddings": 64}
+VARIANTS = {family: (family, {}) for family in GGUF_FAMILIES} | {
+    "phi3": ("phi3", _ALWAYS_LONG),
+    "ministral3": ("ministral3", _SCALED_QUERIES),
+    "granite 4 without mamba": ("granitemoehybrid", _NO_MAMBA),
+    "granite 4 without experts": ("granitemoehybrid", _NO_EXPERTS | {"mamba_n_groups": 1}),
+    "granite 4 without either": ("granitemoehybrid", _NO_MAMBA | _NO_EXPERTS),
+    "plain gemma4": ("gemma4_text", _PLAIN_GEMMA4),
+    "qwen3_next with ssm_in": ("qwen3_next", {"older": True}),
+    "qwen3_5 with heads of whole blocks": (
+        "qwen3_5_text",
+        {"linear_value_head_dim": 32, "linear_num_value_heads": 6},
+    ),
+    "dense nemotron_h": (
+        "nemotron_h",
+        {"layers_block_type": ["linear_attention", "mlp", "full_attention"]},
+    ),
     "mixtral with a short window": ("mixtral", {"sliding_window": 20}),
     "deepseek_v2 with attn_kv_b": ("deepseek_v2", {"older": True}),
     "deepseek_v3 with attn_kv_b": ("deepseek_v3", {"older": True}),
@@ -45,7 +79,15 @@ VARIANTS = {family: (family, {}) for family in OLDER_FAMILIES} | {
 }
 
 
-@pytest.mark.parametrize(("family", "options"), VARIANTS.values(), ids=VARIANTS)
+_QUICK = (*OLDER_FAMILIES, "gemma4_text", "qwen3_5_moe_text", "gpt_oss")
+
+
+def cases(rows):
+    """Each row begins with a family."""
+    return [pytest.param(*row, marks=[] if row[0] in _QUICK else pytest.mark.slow) for row in rows]
+
+
+@pytest.mark.parametrize(("family", "options"), cases(VARIANTS.values()), ids=VARIANTS)
 def test_logits_match_transformers(tmp_path, family, options):
     model = tiny_gguf(family, NARROW_TYPES, **options)
     path = model.write(tmp_path / "model.gguf")
@@ -66,17 +108,113 @@ def test_every_type_may_be_mixed_in_split_files(tmp_path, family):
 
 @pytest.mark.parametrize(
     ("family", "options", "lost"),
-    [
-        ("llama", {"rope_parameters": LLAMA3_ROPE}, "rope_freqs.weight"),
-        ("qwen2", {}, "qwen2.attention.sliding_window_pattern"),
-        ("granite", {}, "granite.residual_scale"),
-        ("deepseek_v3", {}, "deepseek2.rope.scaling.yarn_log_multiplier"),
-    ],
+    cases(
+        [
+            ("llama", {"rope_parameters": LLAMA3_ROPE}, "rope_freqs.weight"),
+            ("qwen2", {}, "qwen2.attention.sliding_window_pattern"),
+            ("granite", {}, "granite.residual_scale"),
+            ("deepseek_v3", {}, "deepseek2.rope.scaling.yarn_log_multiplier"),
+            ("gemma3_text", {}, "gemma3.rope.freq_base_swa"),
+            ("olmo3", {}, "olmo2.attention.sliding_window_pattern"),
+            ("smollm3", {}, "smollm3.attention.rope_pattern"),
+            ("phi3", _ALWAYS_LONG, "phi3.rope.scaling.attn_factor"),
+            ("ministral3", _SCALED_QUERIES, "mistral3.attention.temperature_scale"),
+            ("granitemoehybrid", {}, "granitehybrid.rope.scaling.finetuned"),
+        ]
+    ),
 )
 def test_a_file_that_lacks_an_option_gives_other_logits(tmp_path, family, options, lost):
     model = tiny_gguf(family, **options)
     del (model.text.tensors if lost in model.text.tensors else model.text.metadata)[lost]
     assert error(model, model.write(tmp_path / "model.gguf")) > 1e-2
+
+
+_EVERY_SIXTH = (["sliding_attention"] * 5 + ["full_attention"]) * 2
+_EVERY_FOURTH = {"num_hidden_layers": 5, "layer_types": None}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options", "changes"),
+    [
+        (
+            "gpt_oss",
+            {},
+            {"rope.scaling.yarn_truncate": None, "attention.sliding_window_pattern": None},
+        ),
+        (
+            "gemma3_text",
+            {"num_hidden_layers": 7, "layer_types": _EVERY_SIXTH[:7]},
+            {"attention.sliding_window_pattern": None},
+        ),
+        ("olmo3", {}, {"rope.scaling.attn_factor": 1 + 0.1 * math.log(YARN["factor"])}),
+        (
+            "smollm3",
+            _EVERY_FOURTH | {"no_rope_layers": None, "no_rope_layer_interval": 4},
+            {"attention.rope_pattern": None},
+        ),
+        ("qwen3_5_text", {}, {"attention.recurrent_layers": None, "full_attention_interval": 2}),
+        ("qwen3_5_moe_text", {}, {"feed_forward_length": None}),
+    ],
+)
+def test_what_earlier_converters_wrote_means_the_same(tmp_path, family, options, changes):
+    model = tiny_gguf(family, **options)
+    metadata = model.text.metadata
+    for key, value in changes.items():
+        key = f"{metadata['general.architecture']}.{key}"
+        metadata.pop(key) if value is None else metadata.update({key: value})
+    assert error(model, model.write(tmp_path / "model.gguf")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("layers", "scalar"), [(61, 24), (62, 16)])
+def test_gemma3_27b_is_known_by_its_layers_and_scales_queries_by_its_width(
+    tmp_path, layers, scalar
+):
+    file = tiny_gguf("gemma3_text").text
+    del file.metadata["gemma3.attention.sliding_window_pattern"]
+    file.metadata["gemma3.block_count"] = layers
+    first = {name[6:]: own for name, own in file.tensors.items() if name.startswith("blk.0.")}
+    file.tensors |= {f"blk.{at}.{name}": own for at in range(layers) for name, own in first.items()}
+    spec = opened(file.write(tmp_path / "model.gguf")).spec
+    assert {mixer.scale for mixer in spec.mixers} == {1 / math.sqrt(scalar)}
+
+
+@pytest.mark.slow
+def test_outer_axes_of_length_one_may_be_left_out(tmp_path):
+    model = tiny_gguf("qwen3_5_moe_text")
+    gate = model.text.tensors["blk.0.ffn_gate_inp_shexp.weight"]
+    (gate.data,) = gate.data
+    assert error(model, model.write(tmp_path / "model.gguf")) < 1e-4
+
+
+@pytest.mark.slow
+def test_qwen3_5s_recurrent_projections_may_be_joined(tmp_path):
+    model = tiny_gguf("qwen3_5_text")
+    tensors = model.text.tensors
+    joins = {
+        "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+        "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    }
+    for joined, names in joins.items():
+        parts = [tensors.pop(f"blk.0.{name}.weight").data for name in names]
+        tensors[f"blk.0.{joined}.weight"] = Tensor(np.concatenate(parts), "Q8_0")
+    assert error(model, model.write(tmp_path / "model.gguf")) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS"])
+def test_value_heads_that_share_a_block_stay_quantised_on_the_native_ops(tmp_path, kind):
+    """As in the published models, two heads of the output's inputs are in each block."""
+    sizes = {"linear_value_head_dim": 128, "num_hidden_layers": 2, "layer_types": None}
+    model = tiny_gguf("qwen3_5_text", (kind,), full_attention_interval=2, **sizes)
+    path = model.write(tmp_path / "model.gguf")
+    stored = opened(path).checkpoint.format("model.layers.0.linear_attn.out_proj.weight")
+    assert stored == replace(FORMATS[kind], reordered=True)
+    assert error(model, path) < 1e-4
+    expected = model.logits(TOKENS, ENDS)
+    errors = logits_after(load_decoder(path), TOKENS, ENDS) - expected
+    assert errors.std() < 0.05 * expected.std()
 
 
 def test_queries_keys_and_values_may_be_one_tensor(tmp_path):

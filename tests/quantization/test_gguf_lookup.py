@@ -6,12 +6,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from gguf import TokenType
 from huggingface_hub import constants, hf_api
 
 from common.cluster.settings import EngineSettings, ModelSettings, RouterSettings
 from common.engine.runner.stored_model import open_model
 from common.machine.errors import StartupError
 from common.model.gguf.file_names import choose_model, projector_names
+from common.model.gguf.generation import read_generation_config
+from common.model.gguf.header import Header
 from common.model.gguf.weights import describe
 from common.model.lookup import find_model
 from common.model.text import text_digests
@@ -110,11 +113,32 @@ def test_a_router_takes_its_template_end_tokens_and_defaults_from_the_file(tmp_p
     assert "general.sampling.mirostat" in caplog.text
 
 
-def test_only_a_fitting_mmproj_file_gives_a_model_images(tmp_path):
+@pytest.mark.parametrize(
+    ("architecture", "ends"),
+    [
+        ("llama", {"</s>", "<|end|>"}),
+        ("gpt-oss", {"</s>", "<|return|>", "<|call|>"}),
+        ("gemma4", {"<|end|>", "<eos>", "<turn|>", "<|tool_response>"}),
+    ],
+)
+def test_end_markers_depend_on_the_architecture(architecture, ends):
+    tokens = ["</s>", "<|end|>", "<|return|>", "<|call|>", "<eos>", "<turn|>", "<|tool_response>"]
+    metadata = {
+        "general.architecture": architecture,
+        "tokenizer.ggml.tokens": tokens,
+        "tokenizer.ggml.token_type": [TokenType.CONTROL] * 6 + [TokenType.USER_DEFINED],
+    }
+    found = read_generation_config(Header(metadata, {}))["eos_token_id"]
+    assert {tokens[token] for token in found} == ends
+
+
+def test_only_a_fitting_mmproj_file_gives_a_model_images(tmp_path, caplog):
     model = tiny_gguf("idefics3")
     path = model.write(tmp_path / "m.gguf")
     assert served(path).images
+    assert "serving only text" not in caplog.text
     assert not served(write_tiny_gguf(tmp_path / "other.gguf")).images
+    assert f"serving only text: {tmp_path}/mmproj-m.gguf is not used" in caplog.text
     model.projector.metadata["clip.vision.projection_dim"] = 128
     assert not served(model.write(path)).images
 

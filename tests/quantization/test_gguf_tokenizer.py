@@ -12,7 +12,7 @@ from common.model.files import ModelFiles
 from common.model.gguf.pretokenizers import PRETOKENIZERS
 from common.model.gguf.tokenizer import tokenizer_files
 from router_svc.preprocess.vocabulary import Vocabulary
-from tests.tiny_families import OLDER_FAMILIES
+from tests.quantization.gguf_metadata import GGUF_FAMILIES
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -86,7 +86,7 @@ def trained():
     return tokenizer, byte_level(words, pre="smollm", merges=merges)
 
 
-@pytest.mark.parametrize("family", OLDER_FAMILIES)
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
 def test_beside_any_familys_config_it_tokenizes_as_the_original(tmp_path, family):
     original, metadata = trained()
     loaded = folder_of(tmp_path, metadata, family).load_tokenizer()

@@ -5,6 +5,8 @@ from typing import Any
 
 from gguf import TokenType
 
+from common.model.gguf.config import Architecture, architecture_of
+from common.model.gguf.header import Header
 from common.model.gguf.metadata import Keys, is_number
 
 # A file has room for only three end tokens, and most name one. llama.cpp also stops at these.
@@ -30,7 +32,7 @@ def listed(metadata: Mapping[str, Any], key: str) -> list[Any]:
     return list(keys.get(key, [], "an array", lambda value: isinstance(value, list)))
 
 
-def _end_tokens(metadata: Mapping[str, Any]) -> list[int]:
+def _end_tokens(metadata: Mapping[str, Any], architecture: Architecture) -> list[int]:
     keys = Keys(metadata, "tokenizer.ggml.")
     named = [
         keys.get(key, None, "an integer", lambda value: type(value) is int)
@@ -38,16 +40,17 @@ def _end_tokens(metadata: Mapping[str, Any]) -> list[int]:
         if key in keys
     ]
     tokens = zip(listed(metadata, "tokens"), listed(metadata, "token_type"), strict=False)
+    usual = _END_MARKERS.difference(architecture.not_ends)
     marked = (
         token
         for token, (text, kind) in enumerate(tokens)
-        if text in _END_MARKERS and kind == TokenType.CONTROL
+        if text in architecture.ends or (text in usual and kind == TokenType.CONTROL)
     )
     return list(dict.fromkeys((*named, *marked)))
 
 
-def read_generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    keys = Keys(metadata, "general.sampling.")
+def read_generation_config(header: Header) -> dict[str, Any]:
+    keys = Keys(header.metadata, "general.sampling.")
     settings = {
         # llama.cpp takes a negative value to mean the same as 0.
         name: max(0, keys.get(key, None, "a number", is_number))
@@ -56,4 +59,5 @@ def read_generation_config(metadata: Mapping[str, Any]) -> dict[str, Any]:
     }
     # The others keep their names, so that the router can say that it does not apply them.
     others = {keys.prefix + key: value for key, value in keys.unread().items()}
-    return settings | others | {"eos_token_id": _end_tokens(metadata)}
+    ends = _end_tokens(header.metadata, architecture_of(header))
+    return settings | others | {"eos_token_id": ends}

@@ -60,6 +60,17 @@ class Keys:
 
         return list(self.get(key, None, f"{count} numbers", is_valid))
 
+    def counts(self, key: str, length: int, default: int | None = None) -> list[int]:
+        """A list of counts or flags. A single one stands for a list of it."""
+
+        def is_valid(found: object) -> bool:
+            values = found if isinstance(found, list) else [found] * length
+            in_range = (isinstance(own, int) and 0 <= own <= _LARGEST_SIZE for own in values)
+            return len(values) == length and all(in_range)
+
+        found = self.get(key, default, f"a count, or {length} of them", is_valid)
+        return list(map(int, found if isinstance(found, list) else [found] * length))
+
     def choice(self, key: str, *supported: Any) -> Any:
         """One of `supported`, of which the first is the default."""
         return self.get(

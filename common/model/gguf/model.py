@@ -1,6 +1,7 @@
 """A GGUF model, put together from the headers of its parts and of its mmproj file."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,14 +10,18 @@ from typing import Any, Protocol
 
 from common.machine.errors import StartupError
 from common.model.families import read_spec
-from common.model.gguf.config import Config, read_config
+from common.model.gguf.architectures.shared import Config
+from common.model.gguf.config import read_config
 from common.model.gguf.file_names import part_names, projector_names
 from common.model.gguf.generation import read_generation_config
 from common.model.gguf.header import Header, Source, read_header
-from common.model.gguf.layout import View, decoder_views, encoder_views, with_gguf_names
+from common.model.gguf.layout import as_stored, decoder_views, encoder_views
 from common.model.gguf.projector import image_token, projects_to, with_vision
 from common.model.gguf.tokenizer import tokenizer_files
+from common.model.gguf.views import View
 from common.model.spec import ModelSpec
+
+log = logging.getLogger(__name__)
 
 
 class Directory(Protocol):
@@ -82,9 +87,9 @@ def _joined(parts: list[Source]) -> Header:
 
 
 def _find_projector(
-    directory: Directory, model: str, text: Config
+    directory: Directory, names: list[str], text: Config
 ) -> tuple[str, Source, Header] | None:
-    for name in projector_names(model, directory.names_near(model)):
+    for name in names:
         if projects_to(header := read_header(source := directory.open(name)), text):
             return name, source, header
     return None
@@ -100,18 +105,25 @@ def read_model(directory: Directory, name: str) -> GgufModel:
         spec, token = read_spec(text), image_token(header, text)
         configs = {
             "config.json": text,
-            "generation_config.json": read_generation_config(header.metadata),
+            "generation_config.json": read_generation_config(header),
         }
     views: dict[str, View] = {}
-    if token is not None and (found := _find_projector(directory, names[0], text)):
+    projectors = projector_names(names[0], directory.names_near(names[0]))
+    if token is not None and (found := _find_projector(directory, projectors, text)):
         projector_name, sources[projector_name], projector = found
         with _naming(sources[projector_name].name):
             config, configs["preprocessor_config.json"] = with_vision(text, projector, token)
             configs["config.json"], spec = config, read_spec(config)
             assert spec.vision
             views = encoder_views(spec.vision, spec.hidden_size, projector)
+    elif projectors:
+        log.warning(
+            "serving only text: %s is not used, since kvrelay reads an mmproj file only for the "
+            "Idefics3 model that it was made for",
+            projectors[0],
+        )
     with _naming(first):
-        spec = with_gguf_names(spec, header)
+        spec = as_stored(spec, header)
         return GgufModel(
             sources, header.metadata, spec, views | decoder_views(spec, header), configs
         )

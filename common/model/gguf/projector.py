@@ -3,7 +3,7 @@
 from typing import Any
 
 from common.machine.errors import StartupError
-from common.model.gguf.config import MOST_LAYERS, Config
+from common.model.gguf.architectures.shared import MOST_LAYERS, Config
 from common.model.gguf.generation import listed
 from common.model.gguf.header import Header
 from common.model.gguf.metadata import Keys

@@ -1,0 +1,1 @@
+"""From each architecture's GGUF metadata to the config.json of its family."""
