@@ -32,7 +32,9 @@ _EXPRESSIBLE = {
     "gpt_oss": {"swiglu_alpha": 1.702, "swiglu_limit": 7.0},
     "qwen3_next": {"norm_topk_prob": True},
     "lfm2": {"block_auto_adjust_ff_dim": False, "conv_bias": False},
+    "olmo2": {"attention_bias": False},
     "nemotron_h": {
+        "first_k_dense_replace": None,
         "time_step_limit": [0.0, math.inf],
         "layers_block_type": ["linear_attention", "moe", "full_attention"],
     },
@@ -128,6 +130,9 @@ def _config(family, width, options):
         text["head_dim"] = text["hidden_size"] // 4 if width > 32 else text["head_dim"]
     if "query_pre_attn_scalar" in text:
         text["query_pre_attn_scalar"] = text["head_dim"]
+    if family == "phi3":  # wider heads have more frequencies
+        for key in ("short_factor", "long_factor"):
+            text["rope_parameters"][key] *= text["hidden_size"] // 64
     if "mamba_d_head" in text:
         text["mamba_d_head"] = "auto"
     text |= copy.deepcopy(_EXPRESSIBLE.get(family, {}) | options)
