@@ -205,7 +205,7 @@ _RESCALED = {
         for family in ("olmo2", "olmo3", "qwen3_5_moe_text", "qwen3_next")
     },
 }
-# Those of release 0.1.0, which are also read from GGUF files.
+# Those of release 0.1.0.
 OLDER_FAMILIES = list(FAMILIES)[: list(FAMILIES).index("smollm3")]
 
 

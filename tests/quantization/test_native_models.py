@@ -28,15 +28,18 @@ from tests.engine.decoders import (
     same_bits,
     step,
 )
+from tests.quantization.gguf_metadata import GGUF_FAMILIES
 from tests.quantization.gguf_models import EVERY_TYPE, write_tiny_gguf
 from tests.quantization.safetensors_models import FORMATS, save_float, save_quantized
-from tests.tiny_families import OLDER_FAMILIES
 
 TOKENS = random_tokens(40)
 EACH = range(1, len(TOKENS) + 1)
 _NARROW_TYPES = ("Q8_0", "Q4_0", "F16", "Q5_1", "BF16", "IQ4_NL", "MXFP4", "Q4_1", "Q5_0")
 # Its sigmoid scores are so close together that rounding would change many tokens' experts.
-_EVERY_EXPERT = {"num_experts_per_tok": 8, "topk_group": 4}
+_EVERY_EXPERT = {
+    "deepseek_v3": {"num_experts_per_tok": 8, "topk_group": 4},
+    "gemma4_text": {"top_k_experts": 6},
+}
 # Each of these lays out or multiplies something of its own. `make test-slow` has the rest.
 _QUICK = {
     *(("llama", kind) for kind in ("gguf", "gptq-act-order", "w8a8", "mixed", "q4_0")),
@@ -51,7 +54,7 @@ MODELS = [
     pytest.param(*own, marks=() if own in _QUICK else pytest.mark.slow)
     for own in dict.fromkeys(
         [
-            *((family, "gguf") for family in OLDER_FAMILIES),
+            *((family, "gguf") for family in GGUF_FAMILIES),
             *((family, kind) for family in FAMILIES for kind in ("q8_0", "q4_0")),
             *((family, kind) for family in FAMILIES for kind in ("awq", "fp8-block")),
             *(("llama", kind) for kind in FORMATS),
@@ -69,7 +72,7 @@ def model(tmp_path_factory):
         folder = tmp_path_factory.mktemp(family)
         if kind == "gguf":
             types, width = (EVERY_TYPE, 256) if family == "llama" else (_NARROW_TYPES, 128)
-            options = _EVERY_EXPERT if family == "deepseek_v3" else {}
+            options = _EVERY_EXPERT.get(family, {})
             return write_tiny_gguf(
                 folder / "model.gguf", family, types, width=width, **options
             ), None
