@@ -72,7 +72,7 @@ class NativeOps(_native.Stream):
         super().__init__(kernels, threads, float32_inputs)
         self.isa = kernels.partition("_")[0]
         self.kv_dtype = "int8" if int8 else "bfloat16"
-        self._compress = compress and self.compressed_rows() > 0
+        self.compress = compress  # whether matrices that are loaded from now on get a smaller copy
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[_native.Weight]:
         chains = [layouts_of(matrix, weights.format) for matrix in wanted]
@@ -81,7 +81,7 @@ class NativeOps(_native.Stream):
             _weight(layout, packed, weights)
             for layout, packed in zip(layouts, packed_matrices(weights, layouts), strict=True)
         ]
-        if self._compress:
+        if self.compress and self.compressed_rows():
             pairs = zip(links, layouts, strict=True)
             _native.compress_weights([link for link, layout in pairs if _is_compressible(layout)])
         bounds = list(pairwise(accumulate(map(len, chains), initial=0)))
