@@ -66,9 +66,12 @@ class StoredModel:
             return native_weight_bytes(self.spec, shard, self.checkpoint.format)
         return weight_values(self.spec, shard) * (4 if backend == "torch" else 2)
 
-    def report_unused_tensors(self) -> None:
+    def report_unused_tensors(self, used_modules: tuple[str, ...] = ()) -> None:
+        """`used_modules` are those that something other than the model reads."""
         alike = defaultdict(list)
         for name in self.checkpoint.other_than(tensor_names(self.spec)):
+            if name.startswith(used_modules):
+                continue
             other_model = next((part for part in OTHER_MODELS if part in name), None)
             alike[other_model or re.sub(r"\.\d+\.", ".", name)].append(name)
         for kind, (first, *more) in alike.items():
