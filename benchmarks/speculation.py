@@ -1,14 +1,16 @@
-"""What speculative decoding gains: python -m benchmarks.speculation [MODEL] [HEAD]
+"""What speculative decoding gains: python -m benchmarks.speculation [MODEL [DRAFTER ...]]
 
 The clusters run side by side and take turns at each prompt, so that a slow moment hits them all.
 """
 
+import argparse
 import inspect
 import secrets
 import statistics
-import sys
 import textwrap
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pydoc_data.topics import topics
 
@@ -33,8 +35,18 @@ _CHATS = [
     "Why is the sky blue?",
     "Suggest a plan for a weekend in a small coastal town.",
 ]
-_LOADS = (("edits", _EDITS, 0.0), ("chat, greedy", _CHATS, 0.0), ("chat, sampled", _CHATS, 0.8))
-_ROUNDS = 2
+_TOPICS = ("tides", "bread", "chess", "bees", "glass", "maps", "sleep", "trains")
+_CROWD = [
+    f"{ask} {topic}." for ask in ("Write an essay on", "Tell a story about") for topic in _TOPICS
+]
+# Each load's batches of prompts, and its temperature. A batch's prompts are sent at once.
+_LOADS = {
+    "edits": ([[text] for text in _EDITS], 0.0),
+    "chat": ([[text] for text in _CHATS], 0.0),
+    "sampled-chat": ([[text] for text in _CHATS], 0.8),
+    "4-users": ([_CHATS], 0.0),
+    "16-users": ([_CROWD, _CROWD], 0.0),
+}
 
 
 def _counters(client: kvrelay.Client) -> Counter[str]:
@@ -42,43 +54,67 @@ def _counters(client: kvrelay.Client) -> Counter[str]:
     return Counter({name: int(count) for name, count in counters.items()})
 
 
-def _compare(
-    name: str, clients: dict[str, kvrelay.Client], texts: list[str], temperature: float
-) -> None:
+def _send(
+    client: kvrelay.Client, texts: list[str], temperature: float, max_tokens: int
+) -> tuple[list[list[int]], float]:
+    """The replies' tokens, and their milliseconds: one user's decoding, or a whole batch's time."""
+
+    def ask(text: str) -> kvrelay.Reply:
+        chat, salt = [{"role": "user", "content": text}], secrets.token_hex(8)
+        reply = client.generate(
+            chat, max_tokens=max_tokens, temperature=temperature, seed=1, cache_salt=salt
+        )
+        assert not reply.trace.fallbacks, reply.trace
+        return reply
+
+    began = time.perf_counter()
+    with ThreadPoolExecutor(len(texts)) as pool:
+        replies = list(pool.map(ask, texts))
+    whole = 1000 * (time.perf_counter() - began)
+    return [own.token_ids for own in replies], whole if replies[1:] else replies[0].trace.decode_ms
+
+
+def _compare(load: str, clients: dict[str, kvrelay.Client], rounds: int, max_tokens: int) -> None:
+    batches, temperature = _LOADS[load]
     before = {mode: _counters(client) for mode, client in clients.items()}
     tokens, milliseconds = 0, dict.fromkeys(clients, 0.0)
-    for text in texts * _ROUNDS:
-        chat, salt, replies = [{"role": "user", "content": text}], secrets.token_hex(8), []
-        for mode, client in clients.items():
-            reply = client.generate(
-                chat, max_tokens=200, temperature=temperature, seed=1, cache_salt=salt
-            )
-            assert not reply.trace.fallbacks, reply.trace
-            milliseconds[mode] += reply.trace.decode_ms
-            replies.append(reply.token_ids)
-        assert all(token_ids == replies[0] for token_ids in replies)
-        tokens += len(replies[0]) - 1
+    for number, texts in enumerate(batches * rounds):
+        replies = {}
+        for mode in reversed(clients) if number % 2 else clients:
+            replies[mode], spent = _send(clients[mode], texts, temperature, max_tokens)
+            milliseconds[mode] += spent
+        assert all(own == replies["off"] for own in replies.values())
+        tokens += sum(len(token_ids) - 1 for token_ids in replies["off"])
     for mode, client in clients.items():
         counts = _counters(client) - before[mode]
         kept, drafted = (counts[f"speculation_{kind}_tokens"] for kind in ("accepted", "drafted"))
         rate, gain = 1000 * tokens / milliseconds[mode], milliseconds["off"] / milliseconds[mode]
         print(
-            f"| {name} | {mode} | {kept:,} of {drafted:,} | {kept / tokens:.0%} | "
-            f"{rate:.0f} | {gain:.2f} |"
+            f"| {load} | {mode} | {kept:,} of {drafted:,} | {kept / tokens:.0%} | "
+            f"{rate:.1f} | {gain:.2f} |",
+            flush=True,
         )
 
 
-def main(model: str = DEFAULT_MODEL, *heads: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("drafters", nargs="*", default=["ngram"], help="values of --speculate")
+    parser.add_argument("--loads", nargs="+", choices=_LOADS, default=list(_LOADS))
+    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--max-tokens", type=int, default=200)
+    asked = parser.parse_args()
     print("| load | --speculate | guesses kept | of all tokens | tokens a second | speed-up |")
-    sizes = ("--kv-cache-memory=256MiB", "--store-memory=256MiB")
+    # Left to itself, a worker would compress only if the clusters before it had left it room.
+    options = ("--kv-cache-memory=1GiB", "--store-memory=256MiB", "--compress-weights=on")
     with ExitStack() as stack:
         clients = {
-            mode: stack.enter_context(serving(model, *sizes, "--speculate", mode))
-            for mode in ("off", "ngram", *heads)
+            mode: stack.enter_context(serving(asked.model, *options, "--speculate", mode))
+            for mode in ("off", *asked.drafters)
         }
-        for name, texts, temperature in _LOADS:
-            _compare(name, clients, texts, temperature)
+        for load in asked.loads:
+            _compare(load, clients, asked.rounds, asked.max_tokens)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

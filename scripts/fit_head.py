@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaModel
 
-from common.engine.speculation.head import HEAD_VERSION
+from common.engine.speculation.sources import HEAD_VERSION
 
 _LENGTH, _WRITING_BATCH, _FITTING_BATCH = 128, 128, 4
 

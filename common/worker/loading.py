@@ -9,22 +9,26 @@ import kvrelay
 from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
 from common.engine.backends import choose_ops, cuda_ops, lacking_on_gpus
 from common.engine.core.cache_groups import tail_layouts
-from common.engine.core.page_pool import PagePool
 from common.engine.core.scheduler import Limits, Scheduler
-from common.engine.core.tails import Tails
 from common.engine.core.wide_pool import WIDE_PAGES, WidePool
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.footprint import weight_values
-from common.engine.runner.memory import MOST_PAGES, CacheSizes, commit_pages
+from common.engine.runner.memory import (
+    MOST_PAGES,
+    CacheSizes,
+    commit_pages,
+    fit_pages,
+    paged_scheduler,
+)
 from common.engine.runner.model_runner import ModelRunner
 from common.engine.runner.stored_model import StoredModel, open_model, short_digest
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.selftest.numerics import model_numerics, numerics_digest
-from common.engine.speculation.head import HeadDrafter, HeadFile
+from common.engine.speculation.drafter import Drafter
 from common.engine.speculation.hidden import HiddenDecoder
 from common.engine.speculation.ngram import NgramDrafter
-from common.engine.speculation.speculator import Drafter
+from common.engine.speculation.sources import Source, StoredHead, check_worker, kind_of, open_source
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.layout import StateLayout
 from common.machine.errors import StartupError
@@ -43,6 +47,7 @@ from common.model.shards import Grid, Shard
 from common.model.spec import LatentAttentionSpec, ModelSpec
 from common.model.text import text_digests
 from common.model.weights import Checkpoint
+from common.worker.drafting import DrafterPlan
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -62,11 +67,8 @@ class LoadedModel:
 def new_runner(decoder: Decoder, pages: int, limits: Limits, *, speculates: bool) -> ModelRunner:
     """A runner, with the scheduler and the kind of page pool that suit the decoder's back end."""
     if decoder.ops.backend != "cuda":
-        spec, dtype, capacity = decoder.spec, decoder.ops.kv_dtype, decoder.capacity
-        counts = CacheSizes(spec, dtype, capacity.context, capacity.step_tokens).tail_pages(pages)
-        step_tokens = min(capacity.step_tokens, capacity.context, pages * BLOCK_TOKENS)
-        tails = Tails(zip(tail_layouts(spec, dtype), counts, strict=True), step_tokens)
-        return ModelRunner(decoder, Scheduler(PagePool(pages), limits, tails))
+        parts = decoder.spec, decoder.ops.kv_dtype, decoder.capacity
+        return ModelRunner(decoder, paged_scheduler(*parts, pages, limits))
     from common.engine.gpu.ahead import AheadRunner  # which brings in torch
     from common.engine.gpu.graphs import GraphDecoder
 
@@ -96,8 +98,11 @@ def _open_model(model: ModelSettings, engine: EngineSettings) -> tuple[ModelFile
             "using both, as transformers does",
             stored.spec.names.head,
         )
-    stored.report_unused_tensors()
     return files, stored
+
+
+def _runs_on_cuda(engine: EngineSettings) -> bool:
+    return (engine.cuda_on_cpu and engine.backend == "cuda") or bool(gpus_for(engine.backend))
 
 
 def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress: bool) -> Ops:
@@ -106,15 +111,12 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
     if int8 and any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers):
         raise StartupError("--kv-cache-dtype int8 does not work with latent attention; use auto")
     threads = engine.threads or usable_cores()
-    if (on_cpu := engine.cuda_on_cpu and engine.backend == "cuda") or gpus_for(engine.backend):
-        if engine.head:
-            raise StartupError(
-                "the cuda back end cannot --speculate with a head; use ngram, or --backend native"
-            )
+    if _runs_on_cuda(engine):
         if lacking := lacking_on_gpus(spec):
             raise StartupError(
                 f"the cuda back end has no kernels for {lacking}; use --backend native"
             )
+        on_cpu = engine.cuda_on_cpu and engine.backend == "cuda"
         return cuda_ops(threads, cache_folder(engine.cache_dir), on_cpu=on_cpu, int8=int8)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # to share blocks with other ops
     return choose_ops(
@@ -140,7 +142,8 @@ def _make_decoder(
 
         return GraphDecoder(spec, *parts)
     if grid.size == 1:
-        return (HiddenDecoder if settings.engine.head else Decoder)(spec, *parts)
+        has_head = kind_of(settings.engine.speculate) == "head"
+        return (HiddenDecoder if has_head else Decoder)(spec, *parts)
     # Imported here, since they bring in torch.
     from common.engine.sharding.decoder import ShardDecoder
     from common.engine.sharding.links import Links
@@ -178,16 +181,17 @@ def _loading_errors(ops: Ops, weight_bytes: int, step_tokens: int) -> Iterator[N
         raise StartupError(f"this model cannot run on {ops.backend} ops: {error}") from None
 
 
-def _make_drafter(
-    settings: WorkerSettings, decoder: Decoder, head: HeadFile | None
-) -> Drafter | None:
+def _open_source(settings: WorkerSettings, files: ModelFiles, stored: StoredModel) -> Source | None:
+    """A worker that does not draft needs no draft model, but a head changes its blocks."""
     engine = settings.engine
-    if not settings.samples:
+    if not (_drafts(settings) or kind_of(engine.speculate) == "head"):
         return None
-    if head and isinstance(decoder, HiddenDecoder):
-        weights = Checkpoint([head.path], cache_folder(engine.cache_dir), engine.cache_bytes)
-        return HeadDrafter(decoder, head.spec, weights)
-    return NgramDrafter() if engine.speculate == "ngram" else None
+    cache = cache_folder(engine.cache_dir), engine.cache_bytes
+    return open_source(engine.speculate, files, stored, cache, settings.model.quantization)
+
+
+def _drafts(settings: WorkerSettings) -> bool:
+    return settings.samples and settings.shards.rank == 0
 
 
 def _prepare_backend(
@@ -268,7 +272,12 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     )
     settings.check_group(grid.size)
     shard = grid.shard(shards.rank)
-    head = HeadFile.read(engine.head, spec) if engine.head else None
+    check_worker(
+        engine.speculate, grid.size, on_gpu=_runs_on_cuda(engine), samples=settings.samples
+    )
+    source = _open_source(settings, files, stored)
+    head = source.head if isinstance(source, StoredHead) else None
+    stored.report_unused_tensors(head.modules if head and head.is_mtp else ())
 
     compress = _wants_compression(settings, grid, stored)
     ops = _choose_ops(settings, spec, checkpoint.dtype(f"{spec.names.embedding}.weight"), compress)
@@ -281,17 +290,24 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
     step_tokens = settings.step_tokens(len(grid.stages), ops.backend) + spec.step_overrun
     sizes = CacheSizes(spec, ops.kv_dtype, context, step_tokens)
-    pages = WIDE_PAGES  # a GPU gets the rest once it knows what a step needs
-    if not on_gpu:
-        memory = engine.kv_cache_memory
-        pages = sizes.count_pages(memory, weight_bytes, shard, hidden_states=bool(head))
+    plan = DrafterPlan(source, engine, ops, context) if source and _drafts(settings) else None
+    weight_bytes += plan.weight_bytes(model_is_compressed=compress) if plan else 0
+
+    def kv_bytes(pages: int) -> int:
+        own = sizes.size(pages, shard, hidden_states=bool(head))
+        return own + (plan.kv_bytes(pages) if plan else 0)
+
+    # A GPU gets the rest of its pages once it knows what a step needs.
+    pages = WIDE_PAGES if on_gpu else fit_pages(engine.kv_cache_memory, weight_bytes, kv_bytes)
     capacity = Capacity(step_tokens, engine.max_num_seqs, context, pages, sizes.tail_pages(pages))
 
     with _loading_errors(ops, weight_bytes, step_tokens):
         decoder, encoder = _make_decoder(settings, spec, grid, (checkpoint, ops, capacity)), None
         if vision := spec.vision if shard.has_head(spec) else None:
             encoder = VisionEncoder(vision, spec.hidden_size, checkpoint, ops, stored.pixel_levels)
-        drafter = _make_drafter(settings, decoder, head)
+        drafter: Drafter | None = plan.build(decoder) if plan else None
+        if engine.speculate == "ngram" and _drafts(settings):
+            drafter = NgramDrafter()
         pages, numerics = _prepare_backend(decoder, engine, stored.formats)
     ops.rest()
 
@@ -300,10 +316,7 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     log.info(
         "%s ops (%s, %d threads); %s of KV holds %s tokens",
         *(ops.backend, ops.isa, engine.threads or usable_cores()),
-        *(
-            format_size(sizes.size(pages, shard, hidden_states=bool(head))),
-            f"{pages * BLOCK_TOKENS:,}",
-        ),
+        *(format_size(kv_bytes(pages)), f"{pages * BLOCK_TOKENS:,}"),
     )
     for layout, count in zip(tail_layouts(spec, ops.kv_dtype), capacity.tail_pages, strict=True):
         what = (

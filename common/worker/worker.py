@@ -39,7 +39,7 @@ from common.worker.loaders import InputLoader
 from common.worker.loading import LoadedModel, load_model, new_runner
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, links_to_stores
-from common.worker.warming import measure_row_cost, time_first_steps
+from common.worker.warming import measure_costs, time_first_steps
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 from kvrelay.v1.store_pb2 import Handoff
@@ -94,8 +94,8 @@ class Worker:
         images = ImageFeatures(loaded.vision_encoder) if loaded.vision_encoder else None
         plugins: list[StepPlugin] = [images] if images else []
         if loaded.drafter:
-            rows = min(decoder.capacity.step_tokens, loaded.identity.max_model_len)
-            plugins.append(Speculator(loaded.drafter, await aside(measure_row_cost, decoder, rows)))
+            costs = await aside(measure_costs, decoder, loaded.drafter)
+            plugins.append(Speculator(loaded.drafter, costs))
         limits = Limits(decoder.step_budget, settings.max_num_seqs)
         self.engine = engine = EngineClient(
             new_runner(decoder, pages, limits, speculates=bool(loaded.drafter)),

@@ -118,7 +118,7 @@ def test_hidden_states_travel_with_each_block_and_survive_preemption(launch, hea
 @pytest.mark.parametrize(
     ("notes", "problem"),
     [
-        (None, "neither off, nor ngram, nor a head's file"),
+        (None, "is not off, ngram, mtp, a head's file or a model"),
         ({}, "is not a head"),
         ({"kvrelay_head": "2", "config": "{}"}, "has version 2; this kvrelay reads 1"),
     ],

@@ -10,6 +10,7 @@ import torch
 from common.engine.core.events import EngineError
 from common.engine.images import ImageFeatures
 from common.engine.ops.cuda.ops import JUST_SAMPLED
+from common.engine.speculation.costs import Costs
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Speculator
 from common.kv.tiles import Tile, TileSpan
@@ -92,7 +93,7 @@ async def test_twins_share_work_and_a_full_pool_preempts(llama):
 @slow
 @on_a_loop
 async def test_drafts_are_checked_across_the_end_of_a_wide_page(llama):
-    prompt, speculator = [5, 6] * 125, Speculator(NgramDrafter(), 0.08)
+    prompt, speculator = [5, 6] * 125, Speculator(NgramDrafter(), Costs(0.08, 0.08))
     async with on_graphs(llama, plugins=[speculator]) as engine:
         reply = await generate(engine, job_for(prompt, max_tokens=24, logit_bias={9: 50}))
         assert engine.counters["speculation_accepted_tokens"] > 10

@@ -2,14 +2,16 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 
 from common.engine.core.cache_groups import block_layout, group_layers, held_pieces, tail_layouts
+from common.engine.core.page_pool import PagePool
+from common.engine.core.scheduler import Limits, Scheduler
 from common.engine.core.tail_pages import SLACK_BLOCKS, SNAPSHOT_BLOCKS
-from common.engine.core.tails import least_pages
-from common.engine.runner.decoder import Decoder
+from common.engine.core.tails import Tails, least_pages
+from common.engine.runner.decoder import Capacity, Decoder
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from common.kv.layout import BlockLayout, TailLayout, WindowLayout
 from common.machine.allocator import commit_memory
@@ -84,18 +86,26 @@ class CacheSizes:
         tails = zip(tail_layouts(self.spec, self.dtype, shard), self.tail_pages(pages), strict=True)
         return pages * page_bytes(full) + sum(own.block_bytes * count for own, count in tails)
 
-    def count_pages(
-        self, kv_cache_memory: str, weight_bytes: int, shard: Shard, *, hidden_states: bool
-    ) -> int:
-        """The most that the full group can have."""
-        budget = memory_budget(kv_cache_memory, "--kv-cache-memory", reserved=weight_bytes)
-        size = partial(self.size, shard=shard, hidden_states=hidden_states)
-        if not (pages := bisect_right(range(1, MOST_PAGES + 1), budget, key=size)):
-            raise StartupError(
-                f"--kv-cache-memory of {format_size(budget)} is less than one block of this "
-                f"model's KV, {format_size(size(1))}"
-            )
-        return pages
+
+def fit_pages(kv_cache_memory: str, weight_bytes: int, size: Callable[[int], int]) -> int:
+    """The most that the full group can have. `size` gives all the KV's bytes for such a number."""
+    budget = memory_budget(kv_cache_memory, "--kv-cache-memory", reserved=weight_bytes)
+    if not (pages := bisect_right(range(1, MOST_PAGES + 1), budget, key=size)):
+        raise StartupError(
+            f"--kv-cache-memory of {format_size(budget)} is less than one block of this "
+            f"model's KV, {format_size(size(1))}"
+        )
+    return pages
+
+
+def paged_scheduler(
+    spec: ModelSpec, dtype: str, capacity: Capacity, pages: int, limits: Limits
+) -> Scheduler:
+    """One that has `pages` of the full group, and each tail group's share for that many."""
+    counts = CacheSizes(spec, dtype, capacity.context, capacity.step_tokens).tail_pages(pages)
+    step_tokens = min(capacity.step_tokens, capacity.context, pages * BLOCK_TOKENS)
+    tails = Tails(zip(tail_layouts(spec, dtype), counts, strict=True), step_tokens)
+    return Scheduler(PagePool(pages), limits, tails)
 
 
 def commit_pages(decoder: Decoder) -> None:

@@ -1,18 +1,13 @@
 """A next-token head in the MTP and EAGLE style: one layer over (token, previous hidden state)."""
 
-import json
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from common.engine.core.cache_groups import block_layout
 from common.engine.core.chunk import ScheduledChunk
-from common.engine.core.sampling import SamplingParams
+from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.core.sequence import Sequence
 from common.engine.layers.norm import Norm
 from common.engine.layers.parameters import load_parameters
@@ -20,124 +15,92 @@ from common.engine.layers.site import Tensors
 from common.engine.layers.stack import LayerStack
 from common.engine.layers.workspace import KvSlot, Workspace
 from common.engine.ops.interface import Floats
-from common.engine.runner.decoder import Decoder
-from common.engine.runner.footprint import matrix_values
+from common.engine.runner.decoder import Capacity
 from common.engine.speculation.hidden import HiddenDecoder
-from common.engine.speculation.speculator import DraftToken
-from common.machine.errors import StartupError
-from common.model.families import read_spec
+from common.engine.speculation.network import Pass
+from common.model.mtp import HeadSpec
 from common.model.shards import Shard
-from common.model.spec import ModelSpec
-from common.model.tensors import Matrix, Part
+from common.model.tensors import Matrix, linear_part
 from common.model.weights import Weights
 
-HEAD_VERSION = "1"
-# The head catches up this many tokens at a time. They are whole blocks, so a page that several
-# replies share is never left half written.
-_ROWS = 256
-_OVERHEAD_STEPS = 0.02  # a guess's fixed cost, as a share of the model's step
 
+class Head:
+    """A Network. For the first guess it reads the model's hidden states, and then its own."""
 
-@dataclass(frozen=True)
-class HeadFile:
-    path: Path
-    spec: ModelSpec  # of one Llama layer, whose vocabulary is the model's first tokens
+    keeps_guesses = False
 
-    @classmethod
-    def read(cls, setting: str, model: ModelSpec) -> "HeadFile":
-        flag, path = f"--speculate {setting}", Path(setting).expanduser()
-        if not path.is_file():
-            raise StartupError(f"{flag} is neither off, nor ngram, nor a head's file")
-        try:
-            with safe_open(path, "numpy") as file:
-                notes = file.metadata() or {}
-            version, config = notes["kvrelay_head"], json.loads(notes["config"])
-        except (SafetensorError, OSError, LookupError, ValueError):
-            raise StartupError(f"{flag} is not a head; scripts/fit_head.py makes one") from None
-        if version != HEAD_VERSION:
-            raise StartupError(f"{flag} has version {version}; this kvrelay reads {HEAD_VERSION}")
-        spec = read_spec(config)
-        spec = replace(spec, layers=spec.layers[:1])
-        if spec.hidden_size != model.hidden_size or spec.vocab_size > model.vocab_size:
-            raise StartupError(f"{flag} is a head for another model")
-        return cls(path, spec)
+    @staticmethod
+    def tensors(head: HeadSpec) -> list[Tensors]:
+        spec = head.model
+        width, norm = spec.hidden_size, spec.final_norm
+        joined = linear_part(head.projection, width, 2 * width)
+        outer: Tensors = {
+            "token": Matrix((replace(joined, inputs=range(width)),)),
+            "state": Matrix((replace(joined, inputs=range(width, 2 * width)),)),
+            "token_norm": Norm.tensors(norm, head.token_norm, width),
+            "state_norm": Norm.tensors(norm, head.state_norm, width),
+            "final_norm": Norm.tensors(norm, spec.names.final_norm, width),
+        }
+        if not head.is_mtp:
+            outer["head"] = Matrix((linear_part(spec.names.head, spec.vocab_size, width),))
+        return [*LayerStack.tensors(spec, Shard.whole(spec)), outer]
 
-
-def _tensors(spec: ModelSpec) -> list[Tensors]:
-    width, norm = spec.hidden_size, spec.final_norm
-    joined = Part("eh_proj.weight", (width, 2 * width))
-    outer: Tensors = {
-        "token": Matrix((replace(joined, inputs=range(width)),)),
-        "state": Matrix((replace(joined, inputs=range(width, 2 * width)),)),
-        "head": Matrix((Part("lm_head.weight", (spec.vocab_size, width)),)),
-        "token_norm": Norm.tensors(norm, "enorm", width),
-        "state_norm": Norm.tensors(norm, "hnorm", width),
-        "final_norm": Norm.tensors(norm, spec.names.final_norm, width),
-    }
-    return [*LayerStack.tensors(spec, Shard.whole(spec)), outer]
-
-
-class HeadDrafter:
-    """The head's KV has pages of its own, under the same numbers as the model's.
-
-    That KV never leaves the worker, and is brought up to date only when a guess is wanted.
-    """
-
-    def __init__(self, decoder: HiddenDecoder, spec: ModelSpec, weights: Weights) -> None:
-        ops, width, capacity = decoder.ops, spec.hidden_size, decoder.capacity
-        self._decoder, self._ops = decoder, ops
+    def __init__(
+        self, decoder: HiddenDecoder, head: HeadSpec, weights: Weights, capacity: Capacity
+    ) -> None:
+        ops, spec, width = decoder.ops, head.model, head.model.hidden_size
+        self.spec, self.capacity, self.kv_dtype = spec, capacity, ops.kv_dtype
+        self.known_tokens, self.skipped = decoder.spec.vocab_size, int(head.is_mtp)
+        self._decoder, self._ops, self._is_mtp = decoder, ops, head.is_mtp
         slot = KvSlot(ops.pages(block_layout(spec, ops.kv_dtype).kv, capacity.pages), 0)
-        self._space = Workspace(ops, width, _ROWS, capacity.context)
-        layer, outer = load_parameters(ops, weights, tensors := _tensors(spec))
+        self._space = Workspace(ops, width, capacity.step_tokens, capacity.context)
+        layer, outer = load_parameters(ops, weights, self.tensors(head))
         self._stack = LayerStack(spec, Shard.whole(spec), [layer], self._space, [slot])
-        self._from_token, self._from_state, self._head = map(
-            outer.linear, ("token", "state", "head")
-        )
+        self._from_token, self._from_state = outer.linear("token"), outer.linear("state")
+        self._head = decoder.head if head.is_mtp else outer.linear("head")
         self._token_norm, self._state_norm, self._final_norm = (
             Norm(spec.final_norm, outer, f"{name}_norm") for name in ("token", "state", "final")
         )
-        self._inputs, self._logits = ops.rows(_ROWS, width), ops.rows(1, spec.vocab_size)
-        # For each sequence: its page_generation, and for how many positions the head has KV.
-        self._known = WeakKeyDictionary[Sequence, tuple[int, int]]()
-        share = matrix_values(tensors) / matrix_values(Decoder.tensors(decoder.spec))
-        self.cost = _OVERHEAD_STEPS + min(share, 0.2)
+        self._inputs = ops.rows(capacity.step_tokens, width)
+        self._logits = ops.rows(capacity.sequences, spec.vocab_size)
+        self._outputs = WeakKeyDictionary[Sequence, Floats]()  # behind each reply's last guess
 
-    def guesses(self, sequence: Sequence) -> Iterator[DraftToken]:
-        self._catch_up(sequence)
-        position = len(sequence.tokens)
-        while guess := self._guess():
-            yield guess
-            state = self._ops.to_numpy(self._space.residual, 1)
-            self._forward(ScheduledChunk([guess.token], position, sequence.pages, 1), state)
-            position += 1
+    def predict(self, chunks: Pass, params: list[SamplingParams], *, guessed: bool) -> list[Sample]:
+        ops, space = self._ops, self._space
+        states = [
+            self._outputs[reply] if guessed else self._states_before(reply, chunk)
+            for reply, chunk in chunks
+        ]
+        tokens = [token for _, chunk in chunks for token in chunk.tokens]
+        final_norm = self._final_norm if guessed else self._decoder.final_norm
+        self._read_input(tokens, np.concatenate(states), final_norm)
+        for _ in self._stack.forward([chunk for _, chunk in chunks]):
+            pass
+        outputs = ops.to_numpy(space.residual, len(params))
+        if not params:
+            return []
+        sampled = (reply for reply, chunk in chunks if chunk.logits)
+        self._outputs.update(zip(sampled, outputs[:, None], strict=True))
+        self._final_norm.write(space.residual, space.normed, len(params))
+        self._head.write(space.normed, self._logits, len(params))
+        return ops.sample(self._logits, params)
 
-    def _catch_up(self, sequence: Sequence) -> None:
-        """Runs the tokens that the head has not seen, and leaves the last one's output."""
-        pages, end = sequence.pages, len(sequence.tokens)
-        generation, done = self._known.get(sequence, (sequence.page_generation, 0))
-        first = min(done, end - 1) if generation == sequence.page_generation else 0
-        for start in range(first, end, _ROWS):
-            tokens = sequence.tokens[start : start + _ROWS]
-            states = self._decoder.hidden.load(pages, range(start - 1, start - 1 + len(tokens)))
-            if start == 0:
-                states[0] = 0
-            self._forward(ScheduledChunk(tokens, start, pages, int(start + _ROWS >= end)), states)
-        self._known[sequence] = sequence.page_generation, end
+    def _states_before(self, reply: Sequence, chunk: ScheduledChunk) -> Floats:
+        first = chunk.start + self.skipped - 1
+        states = self._decoder.hidden.load(reply.pages, range(first, first + len(chunk.tokens)))
+        if first < 0:
+            states[0] = 0
+        return states
 
-    def _forward(self, chunk: ScheduledChunk, states: Floats) -> None:
-        """`states` has the hidden state that comes before each of the chunk's tokens."""
-        ops, space, rows = self._ops, self._space, len(states)
+    def _read_input(self, tokens: list[int], states: Floats, final_norm: Norm) -> None:
+        """`final_norm` is that of whichever network made the states."""
+        ops, space, rows = self._ops, self._space, len(tokens)
         ops.from_numpy(np.nan_to_num(states), self._inputs)
+        if self._is_mtp:
+            final_norm.write(self._inputs, space.normed, rows)
+            ops.to_rows(space.normed, self._inputs, rows)
         self._state_norm.write(self._inputs, space.normed, rows)
         self._from_state.write(space.normed, space.residual, rows)
-        ops.embed(self._decoder.embedding, chunk.tokens, 1.0, self._inputs)
+        ops.embed(self._decoder.embedding, tokens, 1.0, self._inputs)
         self._token_norm.write(self._inputs, space.normed, rows)
         self._from_token.add(space.normed, space.residual, rows)
-        for _ in self._stack.forward([chunk]):
-            ops.run()
-
-    def _guess(self) -> DraftToken | None:
-        self._final_norm.write(self._space.residual, self._space.normed, 1)
-        self._head.write(self._space.normed, self._logits, 1)
-        (sample,) = self._ops.sample(self._logits, [SamplingParams(top_logprobs=0)])
-        return DraftToken(sample.token, math.exp(sample.logprob)) if sample.token >= 0 else None

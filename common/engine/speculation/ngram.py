@@ -1,11 +1,10 @@
 """Guesses that the text goes on as it did the last time that it ended this way."""
 
-from collections.abc import Iterator
 from itertools import count
 from weakref import WeakKeyDictionary
 
-from common.engine.core.sequence import Sequence
-from common.engine.speculation.speculator import DraftToken
+from common.engine.core.sequence import Sequence, Step
+from common.engine.speculation.drafter import Drafter, DraftToken
 
 _LENGTHS = (6, 3, 2)
 _LONGEST_MATCH = 48
@@ -15,10 +14,10 @@ class _Index:
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # from an n-gram to where it last ended
         self._end = 0
-        self._offset = 0  # how far back the last match was
+        self.offset = 0  # how far back to copy from
+        self.length = 0  # how many tokens before there are the same as the last ones
 
-    def match(self, tokens: list[int]) -> tuple[int, int]:
-        """Where to copy from, and how many tokens before there are the same as the last ones."""
+    def match(self, tokens: list[int]) -> None:
         end = len(tokens)
         for length in _LENGTHS:
             first = max(self._end - length, 0)
@@ -26,12 +25,11 @@ class _Index:
             self._after.update(zip(runs, count(first + length), strict=False))
         self._end = end
         # Try the last match's place first, so that a copy under way wins a tie.
-        sources = [end - self._offset] if self._offset else []
+        sources = [end - self.offset] if self.offset else []
         sources += filter(None, (self._after.get(tuple(tokens[-length:])) for length in _LENGTHS))
         found = ((source, _same_before(tokens, source)) for source in sources)
-        source, length = max(found, key=lambda match: match[1], default=(end, 0))
-        self._offset = end - source
-        return source, length
+        source, self.length = max(found, key=lambda match: match[1], default=(end, 0))
+        self.offset = end - source
 
 
 def _same_before(tokens: list[int], source: int) -> int:
@@ -39,19 +37,22 @@ def _same_before(tokens: list[int], source: int) -> int:
     return next((at for at in range(most) if tokens[source - 1 - at] != tokens[-1 - at]), most)
 
 
-class NgramDrafter:
-    cost = 0.0
-
+class NgramDrafter(Drafter):
     def __init__(self) -> None:
         self._indexes = WeakKeyDictionary[Sequence, _Index]()
 
-    def guesses(self, sequence: Sequence) -> Iterator[DraftToken]:
+    def guess(self, asked: Step, most_tokens: int) -> list[DraftToken | None]:
+        return [self._guess(own.sequence, len(own.drafts)) for own in asked]
+
+    def _guess(self, sequence: Sequence, drafted: int) -> DraftToken | None:
         index = self._indexes.get(sequence) or self._indexes.setdefault(sequence, _Index())
-        source, length = index.match(sequence.tokens)
-        if length < _LENGTHS[-1]:
-            return
-        period = len(sequence.tokens) - source  # a copy that reaches the end repeats itself
-        for at in count():
-            yield DraftToken(
-                sequence.tokens[source + at % period], (length + at - 1) / (length + at + 3)
-            )
+        if not drafted:
+            index.match(sequence.tokens)
+        if index.length < _LENGTHS[-1]:
+            return None
+        # A copy that reaches the end repeats itself.
+        token, length = (
+            sequence.tokens[drafted % index.offset - index.offset],
+            index.length + drafted,
+        )
+        return DraftToken(token, (length - 1) / (length + 3))

@@ -1,130 +1,170 @@
 """Decides how many guesses a step checks. They change its cost, and never its tokens."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
 from weakref import WeakKeyDictionary
 
 from common.engine.core.scheduler import Scheduler
 from common.engine.core.seams import StepPlugin
-from common.engine.core.sequence import Sequence, Step
+from common.engine.core.sequence import ScheduledSequence, Sequence, Step
 from common.engine.goals import MOST_DRAFTS, Generation
+from common.engine.speculation.costs import Costs
+from common.engine.speculation.drafter import Drafter, DraftToken
 
 # A guess is checked only if its expected gain is this many times its cost.
 _MARGIN = 1.2
-# How many observations a drafter's own estimate counts for, and how fast old ones fade.
+# How many observations a first estimate counts for, and how fast old ones fade.
 _PRIOR_WEIGHT, _KEPT = 3.0, 0.95
-_LONGEST_REST_STEPS = 64
+# They also fade in each step without a guess, so that a drafter that failed is tried again.
+_KEPT_WHILE_RESTING = 0.99
+_HOPED_CHANCE = 0.8  # of a guess that is not yet made, until the reply has a record
+_SURE_CHANCE = 0.8  # if a guess would need more than this to pay, none is made
+# Catching up may add this share to a step. It is begun only if it would pay by the reply's longest
+# end, at this saving for each token.
+_CATCH_UP_SHARE, _HOPED_SAVING = 0.5, 0.2
 
 
-class DraftToken(NamedTuple):
-    token: int
-    chance: float  # the drafter's estimate that it is right, if the guesses before it are
+@dataclass
+class _Tally:
+    hits: float = 0.0
+    tries: float = 0.0
 
+    def chance(self, prior: float) -> float:
+        return (self.hits + _PRIOR_WEIGHT * prior) / (self.tries + _PRIOR_WEIGHT)
 
-class Drafter(Protocol):
-    cost: float  # of making a guess, in steps
+    def observe(self, was_right: bool) -> None:
+        self.hits, self.tries = _KEPT * self.hits + was_right, _KEPT * self.tries + 1
 
-    def guesses(self, sequence: Sequence) -> Iterator[DraftToken]:
-        """The sequence has room in its pages for every guess that is taken, but the last."""
+    def fade(self) -> None:
+        self.hits, self.tries = _KEPT_WHILE_RESTING * self.hits, _KEPT_WHILE_RESTING * self.tries
 
 
 @dataclass
 class _Record:
-    """How one reply's guesses have fared, by the drafter's confidence in them."""
+    """How one reply's guesses have fared."""
 
-    hits: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    tries: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
-    guesses: list[DraftToken] = field(
-        default_factory=list
-    )  # this step's; the last may go unchecked
-    length: int = 0  # of the sequence when they were made
-    profit: float = 1.0  # steps saved lately
-    rest: int = 0  # steps to sit out
-    last_rest: int = 0
+    overall: _Tally = field(default_factory=_Tally)
+    by_confidence: defaultdict[int, _Tally] = field(default_factory=lambda: defaultdict(_Tally))
 
-    def chance(self, guess: DraftToken) -> float:
-        kind = int(guess.chance * 5)
-        return (self.hits[kind] + _PRIOR_WEIGHT * guess.chance) / (self.tries[kind] + _PRIOR_WEIGHT)
-
-    def observe(self, guess: DraftToken, was_right: bool) -> None:
-        kind = int(guess.chance * 5)
-        self.hits[kind] = _KEPT * self.hits[kind] + was_right
-        self.tries[kind] = _KEPT * self.tries[kind] + 1
+    def like(self, guess: DraftToken) -> _Tally:
+        return self.by_confidence[int(guess.chance * 5)]
 
 
-class Speculator(StepPlugin):
-    def __init__(self, drafter: Drafter, row_cost: float) -> None:
-        """`row_cost` is what one more row adds to a step of one row, as a share of that step."""
-        self._drafter, self._row_cost = drafter, row_cost
-        self._records = WeakKeyDictionary[Sequence, _Record]()
-        self._guessed: Step = []  # the sequences of this step for which the drafter was asked
+@dataclass
+class _Draft:
+    """One sequence's guesses in one step."""
 
-    def before_step(self, step: Step, scheduler: Scheduler) -> None:
-        """Adds each guess that is expected to raise the step's tokens a second.
+    scheduled: ScheduledSequence
+    record: _Record
+    length: int  # of the sequence when they were made
+    tokens_left: int  # that the reply may have after this step's first
+    guesses: list[DraftToken] = field(default_factory=list)  # the last may go unchecked
+    chance: float = 1.0  # that all of them are right
+
+
+@dataclass
+class _Forecast:
+    """The step as it stands."""
+
+    costs: Costs
+    rows: int
+    tokens: float  # that it is expected to give
+    drafting: float = 0.0  # what its guesses have cost
+
+    def least_chance(self, further_cost: float = 0.0) -> float:
+        """What a guess needs to raise the step's tokens a second.
 
         The fuller the step, the less of its cost is fixed, so a large batch gets no guesses.
         """
+        cost = _MARGIN * self.costs.of_next_row(self.rows) + further_cost
+        return cost * self.tokens / (self.costs.of_step(self.rows) + self.drafting)
+
+
+class Speculator(StepPlugin):
+    def __init__(self, drafter: Drafter, costs: Costs) -> None:
+        self._drafter, self._costs = drafter, costs
+        self._records = WeakKeyDictionary[Sequence, _Record]()
+        self._drafts: list[_Draft] = []
+
+    def before_step(self, step: Step, scheduler: Scheduler) -> None:
+        """Goes in rounds. Each adds one guess to every sequence for which that should pay."""
+        self._drafter.settle()
         rows = sum(scheduled.count for scheduled in step)
-        expected_tokens, self._guessed = float(rows), []
+        forecast, self._drafts = _Forecast(self._costs, rows, rows), []
+        if not rows or forecast.least_chance() > _SURE_CHANCE:
+            return
+        self._drafts = [draft for scheduled in step if (draft := self._begin(scheduled))]
+        drafts = list(filter(self._can_catch_up, self._worth_asking(self._drafts, forecast)))
+        spare = _CATCH_UP_SHARE * self._costs.of_step(rows)
+        catch_up = (
+            int(spare / self._costs.read) if self._costs.read else scheduler.limits.step_tokens
+        )
+        while drafts and forecast.rows < scheduler.limits.step_tokens:
+            asked = [draft.scheduled for draft in drafts]
+            guesses = self._drafter.guess(asked, 2 * len(asked) + catch_up)
+            forecast.drafting += self._costs.of_guesses(len(asked))
+            going_on = [
+                draft
+                for draft, guess in zip(drafts, guesses, strict=True)
+                if guess and self._add(draft, guess, forecast, scheduler)
+            ]
+            drafts = self._worth_asking(going_on, forecast)
 
-        def least_chance() -> float:
-            return _MARGIN * self._row_cost * expected_tokens / (1 + self._row_cost * (rows - 1))
-
-        for scheduled in step:
-            if least_chance() > 0.8:
-                break
-            sequence = scheduled.sequence
-            if not (most := self._most_drafts(sequence, scheduler, rows)):
-                continue
-            self._guessed.append(scheduled)
-            record, chance = self._records[sequence], 1.0
-            record.guesses, record.length = [], len(sequence.tokens)
-            for guess in self._drafter.guesses(sequence):
-                record.guesses.append(guess)
-                if (chance := chance * record.chance(guess)) < least_chance():
-                    break
-                # Room is made a guess at a time, since a recurrent state needs a page for each.
-                if scheduler.make_room(sequence, count := len(scheduled.drafts) + 1) < count:
-                    break
-                scheduled.drafts += (guess.token,)
-                rows, expected_tokens = rows + 1, expected_tokens + chance
-                if count == most:
-                    break
-
-    def _most_drafts(self, sequence: Sequence, scheduler: Scheduler, rows: int) -> int:
-        """How many guesses the sequence may have in a step of `rows`."""
-        goal = sequence.goal
+    def _begin(self, scheduled: ScheduledSequence) -> _Draft | None:
+        sequence, goal = scheduled.sequence, scheduled.sequence.goal
         if not (
             isinstance(goal, Generation) and sequence.remaining == 1 and sequence.computed_here
         ):
-            return 0
+            return None
+        if (tokens_left := goal.policy.most_drafts(sequence.tokens)) < 1:
+            return None
         record = self._records.get(sequence) or self._records.setdefault(sequence, _Record())
-        if record.rest:
-            record.rest -= 1
-            return 0
-        most = min(goal.policy.most_drafts(sequence.tokens), scheduler.limits.step_tokens - rows)
-        return max(0, min(most, MOST_DRAFTS))  # a step may pass its budget to finish a tile
+        return _Draft(scheduled, record, len(sequence.tokens), tokens_left)
+
+    def _worth_asking(self, drafts: list[_Draft], forecast: _Forecast) -> list[_Draft]:
+        """The most sequences that can each pay for an equal share of the drafter's pass."""
+        if not self._costs.guess:  # free guesses go on, since they keep the record true
+            return drafts
+
+        def hope(draft: _Draft) -> float:
+            return draft.chance * draft.record.overall.chance(_HOPED_CHANCE)
+
+        drafts = sorted(drafts, key=hope, reverse=True)
+        while count := len(drafts):
+            if hope(drafts[-1]) >= forecast.least_chance(self._costs.of_guesses(count) / count):
+                break
+            drafts.pop()
+        return drafts
+
+    def _can_catch_up(self, draft: _Draft) -> bool:
+        lag = self._drafter.lag(draft.scheduled.sequence)
+        return lag * self._costs.read <= _HOPED_SAVING * draft.tokens_left
+
+    def _add(
+        self, draft: _Draft, guess: DraftToken, forecast: _Forecast, scheduler: Scheduler
+    ) -> bool:
+        """Has the step check the guess, if that pays. Returns whether another may follow it."""
+        scheduled, count = draft.scheduled, len(draft.scheduled.drafts) + 1
+        draft.guesses.append(guess)
+        draft.chance *= draft.record.like(guess).chance(guess.chance)
+        if draft.chance < forecast.least_chance() or forecast.rows >= scheduler.limits.step_tokens:
+            return False
+        # Room is made a guess at a time, since a recurrent state needs a page for each.
+        if scheduler.make_room(scheduled.sequence, count) < count:
+            return False
+        scheduled.drafts += (guess.token,)
+        forecast.rows, forecast.tokens = forecast.rows + 1, forecast.tokens + draft.chance
+        return count < min(draft.tokens_left, MOST_DRAFTS)
 
     def after_step(self, counters: Counter[str]) -> None:
-        for scheduled in self._guessed:
-            sequence, drafted = scheduled.sequence, len(scheduled.drafts)
-            record = self._records[sequence]
-            counters["speculation_drafted_tokens"] += drafted
-            if accepted := sequence.computed - record.length:
+        for draft in self._drafts:
+            sequence, record = draft.scheduled.sequence, draft.record
+            counters["speculation_drafted_tokens"] += len(draft.scheduled.drafts)
+            if accepted := sequence.computed - draft.length:
                 counters["speculation_accepted_tokens"] += accepted
-            self._learn(record, drafted, sequence.tokens[record.length :])
-        self._guessed = []
-
-    def _learn(self, record: _Record, drafted: int, sampled: list[int]) -> None:
-        """A sequence whose guesses have lately cost more than they saved rests from guessing."""
-        for guess, token in zip(record.guesses, sampled, strict=False):
-            record.observe(guess, guess.token == token)
-        spent = drafted * self._row_cost + len(record.guesses) * self._drafter.cost
-        record.profit = _KEPT * record.profit + len(sampled) - 1 - spent
-        if record.profit > 0:
-            record.last_rest = 0
-        elif self._drafter.cost:  # guesses that cost nothing go on, since they keep the record true
-            record.rest = record.last_rest = min(2 * record.last_rest + 4, _LONGEST_REST_STEPS)
-            record.profit = 0.0
+            if not draft.guesses:
+                record.overall.fade()
+            for guess, token in zip(draft.guesses, sequence.tokens[draft.length :], strict=False):
+                record.overall.observe(guess.token == token)
+                record.like(guess).observe(guess.token == token)
+        self._drafts = []
