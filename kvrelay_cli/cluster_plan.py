@@ -5,7 +5,7 @@ import os
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +31,7 @@ from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
+from common.model.files import ModelFiles
 from common.model.lookup import find_model
 from common.model.plans import choose_grid
 from common.model.shards import Shard
@@ -76,7 +77,7 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, stored = _fetch_model(settings.model, settings.engine)
+    model, files, stored = _fetch_model(settings.model, settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
     ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, stored.spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
@@ -86,7 +87,12 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
         for device, (_, shards) in zip(devices, ranks, strict=True)
         if device.engine.backend != "cuda"
     ]
-    kv_memory, store = _share_memory(settings, stored, on_cpu)
+    workers = [
+        (role, shards.rank, device.engine.backend)
+        for device, (role, shards) in zip(devices, ranks, strict=True)
+    ]
+    speculate, drafter_bytes = _fetch_drafter(settings, files, stored, workers)
+    kv_memory, store = _share_memory(settings, stored, drafter_bytes, on_cpu)
     if topology.store_nodes:  # a store does not know the model, so it cannot say this itself
         dtype = settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
         layout = block_layout(stored.spec, dtype)
@@ -107,7 +113,7 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
         if shards.rank == 0:
             addresses.append(join_address(service.host, service.grpc_port))
         engine, environment = devices[slot]
-        engine = replace(engine, cluster_weights=stored.digest)
+        engine = replace(engine, cluster_weights=stored.digest, speculate=speculate)
         if engine.backend != "cuda":
             core_share = f"{slot}:/dev/fd/{cores}"
             engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
@@ -141,7 +147,7 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
 
 def _fetch_model(
     model: ModelSettings, engine: EngineSettings
-) -> tuple[ModelSettings, "StoredModel"]:
+) -> tuple[ModelSettings, ModelFiles, "StoredModel"]:
     """Downloads and opens the model. Also returns the settings that name its local copy.
 
     Children are given the folder and the digest, so a restarted one serves the same weights.
@@ -165,11 +171,39 @@ def _fetch_model(
     stored = open_model(
         files, cache_folder(engine.cache_dir), engine.cache_bytes, model.quantization
     )
-    return local, stored
+    return local, files, stored
+
+
+def _fetch_drafter(
+    settings: ClusterSettings,
+    files: ModelFiles,
+    model: "StoredModel",
+    processes: Sequence[tuple[str, int, Backend]],
+) -> tuple[str, int]:
+    """Returns the `--speculate` that names a local copy, and the size of the drafter's weights.
+
+    `processes` has the role, the rank and the back end of each worker process.
+    """
+    if (engine := settings.engine).speculate in ("off", "ngram"):
+        return engine.speculate, 0
+    from common.engine.speculation import sources  # which brings in the layers
+
+    for role, rank, backend in processes:
+        on_gpu = backend == "cuda"
+        sources.check_worker(engine.speculate, rank + 1, on_gpu=on_gpu, samples=role == "decode")
+    cache = cache_folder(engine.cache_dir), engine.cache_bytes
+    source = sources.open_source(engine.speculate, files, model, cache, settings.model.quantization)
+    size = source.weight_bytes("native") if source else 0
+    if isinstance(source, sources.StoredDraftModel):
+        return str(source.files.fixed_location), size
+    return engine.speculate, size
 
 
 def _share_memory(
-    settings: ClusterSettings, model: "StoredModel", on_cpu: list[tuple[EngineSettings, int]]
+    settings: ClusterSettings,
+    model: "StoredModel",
+    drafter_bytes: int,
+    on_cpu: list[tuple[EngineSettings, int]],
 ) -> tuple[str, StoreSettings]:
     """Divides this machine's memory. Returns each worker's share for KV, and the stores' settings.
 
@@ -182,6 +216,7 @@ def _share_memory(
     elif any(engine.backend == "torch" for engine, _ in on_cpu) or not has_native_ops():
         copies = sum(rank == 0 for _, rank in on_cpu)  # one for each worker
         weight_bytes = copies * model.weight_bytes(whole, "torch")
+    weight_bytes += drafter_bytes
     sizes = (settings.engine.kv_cache_memory if on_cpu else "0", settings.store.store_memory)
     kv, stored = (
         memory_budget(size, flag, reserved=weight_bytes, sharers=max(processes + stores, 1))

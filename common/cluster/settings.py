@@ -147,7 +147,7 @@ class EngineSettings:
         Literal["auto", "int8"], Flag("int8 about halves KV, and changes replies a little.")
     ] = "auto"
     speculate: Annotated[
-        str, Flag("Guess tokens ahead: off, ngram, or a head's file. Replies do not change.")
+        str, Flag("Guess ahead: off, ngram, mtp, a draft model or a head. Replies do not change.")
     ] = "off"
     max_num_batched_tokens: Annotated[
         int | None,
@@ -186,10 +186,6 @@ class EngineSettings:
         if self.itl_target_ms:
             return self.itl_target_ms / 1000
         return math.inf if self.max_num_batched_tokens else None
-
-    @property
-    def head(self) -> str | None:
-        return None if self.speculate in ("off", "ngram") else self.speculate
 
 
 @dataclass(frozen=True)
@@ -236,8 +232,6 @@ class WorkerSettings:
             )
         if shards.rank and not shards.group_address:
             raise StartupError(f"--rank {shards.rank} needs --group-address, where rank 0 listens")
-        if self.engine.head and size > 1:
-            raise StartupError("a sharded worker cannot --speculate with a head; use ngram")
 
 
 @dataclass(frozen=True)

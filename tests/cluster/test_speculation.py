@@ -11,6 +11,8 @@ from safetensors.numpy import save_file
 from tests.cluster.corpus_checks import assert_reuse_is_right
 from tests.cluster.harness import SAMPLED, at_once, bits, free_port, new_salt, run, tokens
 from tests.cluster.one_process import PROMPTS, SPLIT, assert_replies_as_one_process_does
+from tests.drafters import save_likeness, save_with_mtp
+from tests.tiny_families import save_tiny
 
 # With few tokens to choose from, a random model repeats itself, and guesses are often right.
 NARROW = {"suppress_tokens": range(4, 258), "max_tokens": 150}
@@ -113,6 +115,37 @@ def test_hidden_states_travel_with_each_block_and_survive_preemption(launch, hea
     assert list(map(bits, replies)) == list(map(bits, expected))
     assert tight.counters("decode")["preemptions"]
     tight.assert_untroubled()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "drafter", "settings"),
+    [
+        ("gemma3_text", "model", {"decode_pipeline_parallel_size": 2}),
+        ("qwen3_5_text", "model", {"quantization": "q8_0"}),
+        ("qwen3_5_text", "mtp", {}),
+        ("deepseek_v3", "mtp", {"quantization": "q8_0"}),
+    ],
+)
+def test_published_drafters_change_no_reply(launch, tmp_path, family, drafter, settings):
+    if drafter == "mtp":
+        folder = save_with_mtp(family, tmp_path / "model")
+    else:
+        folder = save_tiny(family, tmp_path / "model")
+        drafter = save_likeness(folder, tmp_path / "drafter")
+    cluster = launch.serve(folder, speculate=drafter, **SPLIT | settings)
+    quantization = settings.get("quantization")
+    assert_replies_as_one_process_does(cluster, folder, quantization=quantization, **NARROW)
+    counts = cluster.counters("decode")
+    assert 0 < counts["speculation_accepted_tokens"] < counts["speculation_drafted_tokens"]
+
+
+@pytest.mark.slow
+def test_serve_refuses_a_drafter_before_it_starts_a_process(tiny_model, tmp_path):
+    ports = ("--port", free_port(), "--grpc-port", free_port())
+    result = run("serve", tiny_model, "--speculate", "mtp", "--data-dir", tmp_path, *ports)
+    assert result.returncode == 1
+    assert "--speculate mtp: kvrelay knows of no MTP head" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

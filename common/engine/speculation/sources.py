@@ -33,7 +33,7 @@ Kind = Literal["off", "ngram", "head", "model"]
 
 
 def kind_of(setting: str) -> Kind:
-    if setting == "off":
+    if setting in ("off", ""):
         return "off"
     if setting == "ngram":
         return "ngram"
