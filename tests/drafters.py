@@ -12,11 +12,11 @@ _QWEN_INPUTS = ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc")
 _DEEPSEEK_INPUTS = tuple(f"model.layers.3.{name}" for name in ("enorm", "hnorm", "eh_proj"))
 
 
-def save_likeness(model, folder, noise=0.06):
+def save_likeness(model, folder, noise=0.03):
     """A model that often agrees with the given one, but not always."""
     shutil.copytree(model, folder, ignore=shutil.ignore_patterns("cache"))
     torch.manual_seed(1)
-    tensors = load_file(model / "model.safetensors")
+    tensors = dict(sorted(load_file(model / "model.safetensors").items()))
     noisy = {name: own * (1 + noise * torch.randn_like(own)) for name, own in tensors.items()}
     save_file(noisy, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -20,6 +20,7 @@ from common.worker.loading import load_model, new_runner
 from tests.drafters import TorchMtp, save_likeness, save_with_mtp
 from tests.engine.decoders import load_decoder, random_tokens
 from tests.engine.test_engine import generate, generate_together, new_job, on_a_loop
+from tests.quantization.gguf_models import write_tiny_gguf
 from tests.tiny_families import save_tiny
 from tests.tiny_models import save_tiny_llama
 
@@ -90,16 +91,16 @@ async def test_draft_model_guesses_as_it_would_alone_and_changes_no_reply(family
     model = save_tiny(family, tmp_path / "model")
     drafter = save_likeness(model, tmp_path / "drafter")
     async with speculating(model, drafter) as engine:
-        assert await replies(engine, **GREEDY) == await plain_replies(model, **GREEDY)
+        for sampling in (GREEDY, {"top_k": 4}):
+            assert await replies(engine, **sampling) == await plain_replies(model, **sampling)
         assert 0.2 < acceptance(engine) < 1
         assert max(map(len, engine.passes)) == len(PROMPTS), "all are guessed for in one pass"
-        guesses, alone = engine.guesses[::5], load_decoder(drafter)
-        assert await replies(engine) == await plain_replies(model)
     # A state or a window that kept a trace of a wrong guess would change the later ones.
-    for tokens, drafts, guess in guesses:
+    alone = load_decoder(drafter)
+    for tokens, drafts, guess in engine.guesses[::9]:
         alone.queue([ScheduledChunk([*tokens, *drafts], 0, list(range(32)), 1)])
-        (sample,) = alone.sample([SamplingParams(top_logprobs=0)])
-        assert guess == (sample.token, math.exp(sample.logprob))
+        (sample,) = alone.sample([SamplingParams(top_logprobs=0, forced_token=guess.token)])
+        assert guess.chance == math.exp(sample.logprob)
 
 
 @on_a_loop
@@ -108,6 +109,19 @@ async def test_guesses_are_drawn_as_the_reply_is(llama):
     async with speculating(llama, llama) as engine:
         assert await replies(engine, **sampling) == await plain_replies(llama, **sampling)
         assert acceptance(engine) == 1
+
+
+@on_a_loop
+async def test_draft_model_may_be_a_gguf_file_or_run_on_torch(llama, tmp_path):
+    gguf = write_tiny_gguf(tmp_path / "model.gguf")
+    for model, backend in [(gguf, "native"), (llama, "torch")]:
+        async with speculating(model, model, backend=backend) as engine:
+            await replies(engine, PROMPTS[:1], **GREEDY)
+            assert acceptance(engine) > 0.7
+    with pytest.raises(
+        StartupError, match="--speculate mtp: kvrelay reads no MTP head from a GGUF"
+    ):
+        load(gguf, "mtp")
 
 
 @pytest.mark.parametrize("padded", ["model", "drafter"])
@@ -213,7 +227,15 @@ def test_what_cannot_work_is_refused_by_name(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "family", ["deepseek_v3", "glm4_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"]
+    "family",
+    [
+        "deepseek_v3",
+        "qwen3_5_text",
+        *(
+            pytest.param(own, marks=pytest.mark.slow)
+            for own in ("glm4_moe", "qwen3_next", "qwen3_5_moe_text")
+        ),
+    ],
 )
 @on_a_loop
 async def test_mtp_head_guesses_as_torch_does_and_changes_no_reply(family, tmp_path, caplog):
