@@ -105,8 +105,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=200)
     asked = parser.parse_args()
     print("| load | --speculate | guesses kept | of all tokens | tokens a second | speed-up |")
-    # Left to itself, a worker would compress only if the clusters before it had left it room.
-    options = ("--kv-cache-memory=1GiB", "--store-memory=256MiB", "--compress-weights=on")
+    options = ("--kv-cache-memory=1GiB", "--store-memory=256MiB")
     with ExitStack() as stack:
         clients = {
             mode: stack.enter_context(serving(asked.model, *options, "--speculate", mode))

@@ -1,6 +1,9 @@
 """Builds a decode worker's drafter beside its decoder, and says what memory that takes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from common.cluster.settings import EngineSettings
 from common.engine.ops.interface import Ops
@@ -19,6 +22,17 @@ from common.model.spec import LatentAttentionSpec
 # A batch of more sequences than this gets no guesses anyway, and each would need a row of logits.
 _SEQUENCES = 32
 _STEP_TOKENS = 256
+
+
+@contextmanager
+def _compressing(ops: Any, is_wanted: bool) -> Iterator[None]:
+    """Has the native ops give the matrices that are loaded meanwhile a compressed copy."""
+    if not is_wanted or ops.compress:
+        yield
+        return
+    ops.compress = True
+    yield
+    ops.compress = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +74,7 @@ class DrafterPlan:
             is_latent = any(isinstance(own, LatentAttentionSpec) for own in source.spec.mixers)
             if is_latent and self.ops.kv_dtype == "int8":
                 raise StartupError("--kv-cache-dtype int8 does not work with its latent attention")
-            if self.ops.backend == "native":
-                self.ops.compress = self._compresses  # type: ignore[attr-defined]
-            commit_pages(own := Decoder(sizes.spec, source.stored.checkpoint, self.ops, capacity))
+            with _compressing(self.ops, self._compresses):
+                own = Decoder(sizes.spec, source.stored.checkpoint, self.ops, capacity)
+            commit_pages(own)
             return NetworkDrafter(DraftModel(own, decoder.spec.vocab_size))
