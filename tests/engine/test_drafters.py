@@ -3,7 +3,7 @@
 import json
 import math
 from collections import Counter
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from statistics import median
 
 import pytest
@@ -176,6 +176,11 @@ async def test_drafter_does_not_run_for_a_large_batch(llama, likeness):
     async with speculating(llama, likeness, Costs(0.08, 0.15, 0.08, 0.01)) as engine:
         await replies(engine, prompts)
         assert not engine.passes
+        with ExitStack() as loading:
+            for prompt in prompts[1:]:
+                await loading.enter_context(engine.admit(new_job(prompt))).next_event()
+            await replies(engine, prompts[:1])
+        assert not engine.passes, "nor while such a batch is on its way"
         await replies(engine, prompts[:1])
         assert engine.passes
 

@@ -19,9 +19,8 @@ _PRIOR_WEIGHT, _KEPT = 3.0, 0.95
 _KEPT_WHILE_RESTING = 0.99
 _HOPED_CHANCE = 0.8  # of a guess that is not yet made, until the reply has a record
 _SURE_CHANCE = 0.8  # if a guess would need more than this to pay, none is made
-# Catching up may add this share to a step. It is begun only if it would pay by the reply's longest
-# end, at this saving for each token.
-_CATCH_UP_SHARE, _HOPED_SAVING = 0.5, 0.2
+_CATCH_UP_SHARE = 0.5  # that catching up may add to a step
+_HOPED_SAVING = 0.3  # of a token's time, for each unit by which a sure guess clears the bar
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Speculator(StepPlugin):
         if not rows or forecast.least_chance() > _SURE_CHANCE:
             return
         self._drafts = [draft for scheduled in step if (draft := self._begin(scheduled))]
-        drafts = list(filter(self._can_catch_up, self._worth_asking(self._drafts, forecast)))
+        drafts = self._worth_catching_up(self._worth_asking(self._drafts, forecast), scheduler)
         spare = _CATCH_UP_SHARE * self._costs.of_step(rows)
         catch_up = (
             int(spare / self._costs.read) if self._costs.read else scheduler.limits.step_tokens
@@ -136,9 +135,17 @@ class Speculator(StepPlugin):
             drafts.pop()
         return drafts
 
-    def _can_catch_up(self, draft: _Draft) -> bool:
-        lag = self._drafter.lag(draft.scheduled.sequence)
-        return lag * self._costs.read <= _HOPED_SAVING * draft.tokens_left
+    def _worth_catching_up(self, drafts: list[_Draft], scheduler: Scheduler) -> list[_Draft]:
+        """Those whose longest reply would repay it, once all the worker's sequences are streams."""
+        rows = len(scheduler.running) + len(scheduler.loading) + len(scheduler.waiting)
+        room = max(_SURE_CHANCE - _Forecast(self._costs, rows, rows).least_chance(), 0)
+        saving = _HOPED_SAVING * room * self._costs.of_step(rows) / rows
+        lags = (self._drafter.lag(draft.scheduled.sequence) for draft in drafts)
+        return [
+            draft
+            for draft, lag in zip(drafts, lags, strict=True)
+            if lag * self._costs.read <= saving * draft.tokens_left
+        ]
 
     def _add(
         self, draft: _Draft, guess: DraftToken, forecast: _Forecast, scheduler: Scheduler
