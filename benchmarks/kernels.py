@@ -32,6 +32,7 @@ from common.kv.blocks import BLOCK_TOKENS
 from common.machine.folders import cache_folder
 from common.machine.limits import usable_cores
 from common.model.lookup import find_model
+from common.model.spec import MlpSpec
 from common.model.tensors import Matrix
 
 _HERE = Path(__file__).parent
@@ -126,7 +127,7 @@ def main(model: str = DEFAULT_MODEL, kernels: str = runnable_kernels()[0]) -> No
     layer_weights = sum(shape.inputs * shape.outputs for shape, _ in layer_matrices)
     inputs = {shape.inputs: ops.operand(512, shape.inputs) for shape in shapes}
     outputs = {shape.outputs: ops.rows(512, shape.outputs) for shape, _ in layer_matrices}
-    gated = ops.operand(512, spec.feed_forwards[0].size)
+    gated = ops.operand(512, cast(MlpSpec, spec.feed_forwards[0]).size)
     width = spec.attentions[0].heads * spec.attentions[0].head_dim
     qkv, attended = outputs[shapes[0].outputs], ops.operand(512, width)
     token_bytes = decoder.layout.block_bytes // BLOCK_TOKENS

@@ -24,7 +24,7 @@ from common.cluster.settings import (
     ShardSettings,
     StoreSettings,
 )
-from common.engine.core.cache_groups import block_layout
+from common.engine.core.cache_groups import block_layout, tail_layouts
 from common.engine.ops import has_native_ops
 from common.kv.blocks import BLOCK_TOKENS
 from common.machine.errors import StartupError
@@ -97,7 +97,8 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
         dtype = settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
         layout = block_layout(stored.spec, dtype)
         tokens = int(store.store_memory) // layout.block_bytes * BLOCK_TOKENS
-        log.info("each store's memory holds %s tokens", f"{tokens:,}")
+        less = ", less its windows or snapshots" if tail_layouts(stored.spec, dtype) else ""
+        log.info("each store's memory holds %s tokens%s", f"{tokens:,}", less)
     # With keys set, the machine's other users must not get in through the inner ports either.
     secret = secrets.token_urlsafe(32) if settings.router.has_keys else None
     redis_url, children = _redis(settings.service.redis_url, secret, resources)

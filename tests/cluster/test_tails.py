@@ -102,7 +102,7 @@ def test_failover_recomputes_a_few_hundred_tokens(served):
 @pytest.mark.parametrize("family", [WINDOWED, RECURRENT])
 def test_little_memory_preempts_and_spills_to_disk_and_changes_no_bit(launch, tmp_path, family):
     folder, options = save_long(family, tmp_path / "model"), SAMPLED | {"max_tokens": 1200}
-    sizes = {"kv_cache_memory": "700KiB", "store_memory": "3MiB", "store_disk": "64MiB"}
+    sizes = {"kv_cache_memory": "600KiB", "store_memory": "3MiB", "store_disk": "64MiB"}
     cluster = launch.serve(folder, roles="fixed", **SPLIT | sizes)
     prompts = [tokens(300, seed) for seed in range(5)]
 

@@ -58,16 +58,15 @@ class CacheSizes:
     @cached_property
     def _shares(self) -> list[tuple[TailLayout, float]]:
         """Each tail group, and its pages for each of the full group's."""
-        blocks, full = (
-            blocks_covering(min(self.context, _TYPICAL_TOKENS)),
-            block_layout(self.spec, self.dtype),
-        )
+        blocks = blocks_covering(min(self.context, _TYPICAL_TOKENS))
+        full = block_layout(self.spec, self.dtype)
 
         def share(layout: TailLayout) -> float:
+            as_large = full.block_bytes / layout.block_bytes  # the share for half of the memory
             if isinstance(layout, WindowLayout):
-                return min(1, (layout.reach + 1 + SLACK_BLOCKS) / blocks)
-            # Snapshots can be far larger than the KV, and they get at most half of the memory.
-            return min(1 / SNAPSHOT_BLOCKS + 2 / blocks, full.block_bytes / layout.block_bytes)
+                # However small the window, many short sequences should fit.
+                return min(1, max((layout.reach + 1 + SLACK_BLOCKS) / blocks, as_large / 4))
+            return min(1 / SNAPSHOT_BLOCKS + 2 / blocks, as_large)
 
         return [(layout, share(layout)) for layout in tail_layouts(self.spec, self.dtype)]
 
