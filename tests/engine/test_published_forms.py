@@ -154,6 +154,7 @@ OLDER_CONFIGS = {
     "qwen3_next": FAMILIES["qwen3_next"] | {"partial_rotary_factor": 0.5, "rope_theta": 1e7},
     "granitemoehybrid": FAMILIES["granitemoehybrid"]
     | {"num_hidden_layers": 3, "position_embedding_type": "nope"},
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "nemotron_h": FAMILIES["nemotron_h"],
     "lfm2": {"block_ff_dim": 6656, "full_attn_idxs": [2, 5], "max_position_embeddings": 99},
 }

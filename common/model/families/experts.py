@@ -38,6 +38,12 @@ GRANITE_EXPERTS = WeightNames(
 _MIXTRAL_EXPERTS = WeightNames(
     router=_MOE + "gate", expert=tuple(f"{_MOE}experts.{{1}}.{name}" for name in ("w1", "w3", "w2"))
 )
+_GPT_OSS_ROPE = {
+    "rope_type": "yarn",
+    "factor": 32,
+    "original_max_position_embeddings": 4096,
+    "truncate": False,
+}
 
 
 def plain_experts(config: Config) -> ExpertsSpec:
@@ -156,7 +162,8 @@ def minimax_m2(config: Config) -> ModelSpec:
 
 def gpt_oss(config: Config) -> ModelSpec:
     defaults = {"head_dim": 64, "rope_theta": 150_000, "rms_norm_eps": 1e-5, "attention_bias": True}
-    spec = with_mixers(llama(defaults | dict(config)), sinks=True)
+    config = {**defaults, **config, "rope_scaling": rope_options(config) or _GPT_OSS_ROPE}
+    spec = with_mixers(llama(config), sinks=True)
     clamp = float(config.get("swiglu_alpha", 1.702)), float(config.get("swiglu_limit", 7))
     experts = replace(plain_experts(config), activation="clamped_swiglu", clamp=clamp, bias=True)
     kinds = layer_kinds(config, every_nth_is_full(len(spec.layers), 2, SLIDING), SLIDING, FULL)

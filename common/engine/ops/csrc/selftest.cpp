@@ -1,5 +1,6 @@
 // Prints a digest of every op's output for each instruction set that this processor can run.
 // It needs no Python, so it can be cross-compiled and run under an emulator.
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
@@ -120,6 +121,51 @@ uint64_t digest_of(const Kernels& kernels, int threads, bool unusual, bool float
   return digest.value;
 }
 
+// Runs the convolution, both recurrences, every combination, attention with sinks, and the
+// activations that the first digest lacks.
+uint64_t digest_of_hybrid(const Kernels& kernels, int threads) {
+  constexpr int kRows = 70, kWidth = 192, kHeads = 4, kDim = 24, kValues = kHeads * kDim;
+  constexpr int kHistory = 3 * 176, kState = kHistory + kHeads * 18 * 32;
+  Noise noise;
+  Rows x(kRows, kWidth), out(kRows, kValues), taps(5, 168), constants(3, kHeads), rope(kRows, kDim), sinks(1, kHeads);
+  for (Rows* rows : {&taps, &constants, &rope, &sinks}) noise.fill(*rows);
+  Stream stream(kernels, threads, false);
+  Digest digest;
+  const auto add = [&](const Rows& rows) {
+    stream.run();
+    require(std::all_of(rows.view.data, rows.view.row(kRows), [](float value) { return std::isfinite(value); }),
+            "a result is not finite");
+    digest.add(rows.view.data, sizeof(float) * kRows * rows.view.stride);
+  };
+
+  Pages states(1, 2, 1, kState, KvKind::kState);
+  const std::vector<Legs> legs{{{0, 1, -1, 0}, {1, kRows - 1, 0, 1}}};
+  for (int strengths : {172, -1}) {
+    noise.fill(x);
+    stream.convolve(x, 0, taps, true, states, 0, legs);
+    stream.recur(x, {kHeads, 2, 18, kDim, 0, 36, 72, 168, strengths, kHistory, 0, 9}, constants, states, 0, legs, out);
+    add(out);
+  }
+  for (int how = 0; how <= static_cast<int>(Combine::kSoftCap); ++how) {
+    stream.combine(static_cast<Combine>(how), out, 1, 37, x, how, 37, kRows);
+    add(out);
+  }
+
+  Pages pages(1, 5, 2, kDim);
+  const Batch batch({0}, {kRows}, {{0, 1, 2, 3, 4}}, {true});
+  Operand attended = stream.operand(kRows, kValues), activated = stream.operand(kRows, kValues);
+  stream.rope_and_store(x, rope, pages, 0, batch);
+  stream.attend(x, pages, 0, batch, 0.5f, 20, attended, &sinks);
+  for (Activation activation : {Activation::kRelu2, Activation::kGeglu, Activation::kClampedSwiglu}) {
+    NoisyWeight up(noise, kValues * (activation == Activation::kRelu2 ? 1 : 2), kValues);
+    up.view.activation = activation, up.view.gate_slope = 1.7f, up.view.gate_limit = 0.3f;
+    stream.activate(attended, up.view, activated, kRows);
+    stream.to_rows(activated, out, kRows);
+    add(out);
+  }
+  return digest.value;
+}
+
 // Looks rows up in a weight of random bytes, and multiplies by it.
 uint64_t digest_of(const Kernels& kernels, int threads, const Format& format) {
   constexpr int kOutputs = 96, kInputs = 608, kGroups = kInputs / kGroup, kRows = 37;
@@ -187,7 +233,8 @@ int main() {
       unsigned long long digest = digest_of(*kernels, threads, false, false) ^
                                   digest_of(*kernels, threads, true, false) ^
                                   digest_of(*kernels, threads, true, true) ^
-                                  digest_of(*kernels, threads, true, true, true);
+                                  digest_of(*kernels, threads, true, true, true) ^
+                                  digest_of_hybrid(*kernels, threads);
       for (const Format& format : formats()) digest ^= digest_of(*kernels, threads, format);
       std::printf("%s %d %016llx\n", kernels->name, threads, digest);
     }
