@@ -9,7 +9,6 @@ _LONGEST_FIRST = (
     "default-model",
     "tests/cluster/test_sharding.py",
     "tests/cluster/test_overload.py",
-    "tests/cluster/test_speculation.py",
     "tests/cluster/test_frozen.py",
     "tests/cluster/test_membership.py",
     "tests/cluster/test_drain.py",

@@ -194,6 +194,7 @@ def test_a_damaged_or_doubled_corpus_says_so_and_loses_nothing(fleet, data):
     corpus.remove("odd")
 
 
+@pytest.mark.slow
 def test_a_corpus_outlasts_a_change_of_numerics(launch, tmp_path):
     old = launch.serve(data_dir=tmp_path / "data", kv_cache_dtype="int8")
     old.client.corpus.add("kept", DOCUMENTS)

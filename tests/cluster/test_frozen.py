@@ -64,7 +64,9 @@ def long_prompt_bits(shared_spare):
     return undisturbed_bits(shared_spare, LONG_PROMPT, SAMPLED)
 
 
-@pytest.mark.parametrize("role", ["prefill", "store", "decode"])
+@pytest.mark.parametrize(
+    "role", [pytest.param("prefill", marks=pytest.mark.slow), "store", "decode"]
+)
 def test_process_whose_event_loop_hangs_is_routed_around(spare, long_prompt_bits, role):
     before = spare.counters("store")["pulled_bytes"]
     with ThreadPoolExecutor(1) as pool:

@@ -27,6 +27,7 @@ def assert_survives_a_killed_decode_worker(cluster):
     wait_for(lambda: cluster.counters("router")["resumes"] == 1, "the resume to be counted")
 
 
+@pytest.mark.slow
 def test_gguf_file_replies_as_one_process_does_while_speculating_and_after_a_kill(launch, tmp_path):
     path = write_tiny_gguf(tmp_path / "model.gguf", "llama", EVERY_TYPE, width=256)
     cluster = launch.serve(path, speculate="ngram", **SPLIT)

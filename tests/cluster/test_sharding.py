@@ -49,7 +49,7 @@ _NEWER = [
     *((family, "plain-feeds-columns") for family in ("gpt_oss", "nemotron_h", "lfm2")),
 ]
 # Each rank costs seconds to start, so `make test` has these and `make test-slow` the rest.
-_QUICK = {("llama", "3-feeds-2"), ("mixtral", "plain-feeds-columns")}
+_QUICK = {("qwen3_next", "3-feeds-2"), ("mixtral", "plain-feeds-columns")}
 
 
 @pytest.mark.parametrize(

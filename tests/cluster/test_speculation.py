@@ -26,7 +26,7 @@ def head(tiny_model, tmp_path_factory):
     return path
 
 
-@pytest.fixture(scope="module", params=["ngram", "head"])
+@pytest.fixture(scope="module", params=["ngram", pytest.param("head", marks=pytest.mark.slow)])
 def guessing(request, module_launch):
     speculate = request.getfixturevalue("head") if request.param == "head" else "ngram"
     return module_launch.serve(speculate=speculate, **SPLIT)
@@ -104,6 +104,7 @@ def test_reply_with_guesses_survives_its_decode_worker(guessing, unguessed):
     assert (bits(reply), reply.trace.resumes) == (bits(unguessed(prompt, **options)), 1)
 
 
+@pytest.mark.slow  # fitting the head takes long
 def test_hidden_states_travel_with_each_block_and_survive_preemption(launch, head, cluster):
     tight = launch.serve(speculate=head, kv_cache_memory="512KiB", roles="fixed", **SPLIT)
     tight.client.generate(tokens(17), max_tokens=1)

@@ -21,6 +21,7 @@ from common.engine.runner.memory import CacheSizes
 from common.engine.runner.stored_model import open_model
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.sharding.microbatches import split_step
+from common.engine.speculation.costs import Costs
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.speculator import Speculator
 from common.kv.tiles import tile_cut_at
@@ -258,7 +259,7 @@ def test_small_steps_neighbours_preemption_and_drafts_change_no_bit(case, family
     async def run():
         async with engine_for(own, 400, 64) as engine:
             alone = [await generate(engine, job) for job in (job_for(own, features), new_job([1]))]
-        speculator = Speculator(NgramDrafter(), 0.01)
+        speculator = Speculator(NgramDrafter(), Costs(0.01, 0.01))
         async with engine_for(own, budget, 48, speculator, meddler) as engine:
             jobs = [job_for(own, features, b"a"), job_for(own, features, b"b"), new_job([1])]
             assert await generate_together(engine, jobs) == [alone[0], *alone]

@@ -16,6 +16,8 @@ KINDS = list(_native.KvKind.__members__.values())
 
 
 def new_pages(heads, dim, kind):
+    if kind == _native.KvKind.STATE:  # which is one head, of whole vectors
+        heads, dim = 1, 16 * heads * dim
     return _native.Pages(LAYERS, 6, heads, dim, kind)
 
 

@@ -195,6 +195,7 @@ async def test_request_ends_if_not_even_one_token_fits_and_the_worker_lives_on(l
         await assert_right(llama, [TEXT[:20]], [await generate(engine, job_for(TEXT[:20]))])
 
 
+@pytest.mark.slow
 @on_a_loop
 async def test_request_ends_if_its_picture_runs_out_of_memory_and_the_worker_lives_on(llama):
     class FullEncoder:

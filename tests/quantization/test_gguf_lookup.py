@@ -279,7 +279,8 @@ def test_a_clusters_children_find_the_same_model_without_the_hub(
     shutil.copytree(repository, tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["m-F32.gguf"])
     engine = EngineSettings(cache_dir=str(tmp_path / "cache"))
     with hub(tmp_path):
-        local, stored = _fetch_model(ModelSettings("test/open:Q8_0", tokenizer="test/open"), engine)
+        model = ModelSettings("test/open:Q8_0", tokenizer="test/open")
+        local, _, stored = _fetch_model(model, engine)
     files = find_model(local.model, None, weights=True, tokenizer=local.tokenizer)
     assert (local.name, files.revision) == ("test/open:Q8_0", COMMIT)
     assert (spec := stored.spec).vision

@@ -2,7 +2,7 @@
 
 from common.machine.errors import StartupError
 from common.model.files import ModelFiles
-from common.model.safetensors.schemes import Schemes
+from common.model.safetensors.schemes import Schemes, unsupported
 
 
 def _find_options(files: ModelFiles) -> object:
@@ -27,7 +27,10 @@ def read_schemes(files: ModelFiles) -> Schemes | None:
         return None
     from common.model.safetensors.methods import read_method  # which brings in pydantic
 
-    return read_method(options)
+    schemes = read_method(options)
+    if schemes.method == "mxfp4" and files.json("config.json").get("model_type") != "gpt_oss":
+        raise unsupported("mxfp4", "it reads that only for gpt-oss, and in GGUF files")
+    return schemes
 
 
 def already_quantized(choice: str, how: str) -> StartupError:
