@@ -242,11 +242,12 @@ def test_entries_of_a_worker_that_restarted_on_its_address_are_ignored(launch, p
         first.close()
         redis.persist(f"kvrelay:v1:blocks:{old}")
         launch.service("decode", redis_url=url)
-        # Half as much as the old entry claims, so it wins only if that is ignored.
-        other = router.client.generate(prompt[:1000], max_tokens=1).trace.decode_worker
-        wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{other}") == 62, "its blocks")
+        # Less than the old entry claims, so it wins only if that is ignored. Each worker times
+        # its own steps, so what is left must be far less than the whole prompt for it to win then.
+        other = router.client.generate(prompt[:1880], max_tokens=1).trace.decode_worker
+        wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{other}") == 117, "its blocks")
     launch.start(*KVRELAY, "decode", launch.model, *flags)
     router.wait_until_ready(processes=3).wait_until_idle()
     reply = router.client.generate(prompt, max_tokens=1)
-    assert (reply.trace.decode_worker, reply.usage.cached_tokens) == (other, 992)
+    assert (reply.trace.decode_worker, reply.usage.cached_tokens) == (other, 1872)
     assert old not in [worker["id"] for worker in router.workers()]
