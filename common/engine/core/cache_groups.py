@@ -63,20 +63,20 @@ def kv_layout(mixer: AnyAttentionSpec, dtype: str, layers: int = 1, columns: int
     return KvLayout(layers, mixer.kv_heads // columns, mixer.head_dim, dtype, is_latent)
 
 
-def _whole_vectors(floats: int) -> int:
+def whole_vectors(floats: int) -> int:
     return -(-floats // LANES) * LANES
 
 
 def history_floats(mixer: RecurrentSpec) -> int:
     """A state begins with its convolution's earlier inputs, [token][channel]."""
-    return (mixer.taps - 1) * _whole_vectors(mixer.channels)
+    return (mixer.taps - 1) * whole_vectors(mixer.channels)
 
 
 def _state_floats(mixer: RecurrentSpec) -> int:
     """A recurrence's matrices follow, [head][vector of value columns][key dimension][lane]."""
     if not isinstance(mixer, RecurrenceSpec):
         return max(history_floats(mixer), LANES)
-    return history_floats(mixer) + mixer.heads * mixer.key_dim * _whole_vectors(mixer.value_dim)
+    return history_floats(mixer) + mixer.heads * mixer.key_dim * whole_vectors(mixer.value_dim)
 
 
 def _layout(spec: ModelSpec, group: Group, dtype: str, shard: Shard) -> KvLayout | TailLayout:

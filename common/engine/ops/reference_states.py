@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from common.engine.core.cache_groups import LANES
+from common.engine.core.cache_groups import LANES, whole_vectors
 from common.engine.ops.interface import Legs, RecurrenceShape
 from common.engine.ops.reference_pages import PieceBytes
 from common.kv.layout import StateLayout
@@ -14,10 +14,6 @@ class TorchStates(PieceBytes):
     def __init__(self, layout: StateLayout, count: int) -> None:
         super().__init__(layout, count)
         self.floats = self._bytes.view(torch.float32)  # [layer][page][float]
-
-
-def _padded(width: int) -> int:
-    return width + -width % LANES
 
 
 class RecurrentOps:
@@ -32,8 +28,8 @@ class RecurrentOps:
         legs: Legs,
     ) -> None:
         earlier, channels = len(weights) - 2, weights.shape[1]
-        histories = states.floats[layer, :, : earlier * _padded(channels)]
-        histories = histories.unflatten(1, (earlier, _padded(channels)))  # type: ignore[no-untyped-call]
+        histories = states.floats[layer, :, : earlier * whole_vectors(channels)]
+        histories = histories.unflatten(1, (earlier, whole_vectors(channels)))  # type: ignore[no-untyped-call]
         for row, tokens, source, target in (leg for own in legs for leg in own):
             new = x[row : row + tokens, first_column : first_column + channels]
             before = (
@@ -55,7 +51,7 @@ class RecurrentOps:
         legs: Legs,
         out: Tensor,
     ) -> None:
-        heads, key_dim, width = shape.heads, shape.key_dim, _padded(shape.value_dim)
+        heads, key_dim, width = shape.heads, shape.key_dim, whole_vectors(shape.value_dim)
         stored = states.floats[layer, :, shape.state_first :]
         stored = stored.unflatten(1, (heads, -1, key_dim, LANES)).transpose(2, 3)  # type: ignore[no-untyped-call]
         for row, tokens, source, target in (leg for own in legs for leg in own):
