@@ -26,10 +26,12 @@ from tests.engine.decoders import (
     logits_after,
     native_ops,
     random_tokens,
+    read_kv,
     read_needed,
     rms,
     same_bits,
     step,
+    write_kv,
     write_needed,
 )
 from tests.engine.golden import GOLDEN, SmallNoise
@@ -196,6 +198,26 @@ def test_neighbours_junk_and_a_trip_over_the_wire_change_no_bit(model, family, o
     ]
     logits = step(second, [*others[:2], ScheduledChunk(TOKENS[592:], 592, moved, 1), others[2]])
     assert same_bits(logits[2], expected)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_huge_values_just_before_a_window_have_no_effect(model, kernels):
+    decoder = load_decoder(model("mistral")[0], native_ops(kernels))
+    attention, tokens, pages = decoder.spec.attentions[0], TOKENS[:599], PAGES[:38]
+    first_seen = len(tokens) - attention.window
+    assert first_seen % 16  # so one block has both masked keys and seen ones
+    expected = last_logits(decoder, tokens)
+    shape = (len(pages), -1, 2, attention.kv_heads, 16, attention.head_dim)
+    kv = np.frombuffer(read_kv(decoder, pages), np.uint16).reshape(shape).copy()
+
+    def with_huge_values(positions):
+        for position in positions:
+            kv[position // 16, :, 1, :, position % 16] = 0x5F80  # 2 ** 64
+        write_kv(decoder, pages, kv.tobytes())
+        return last_logits(decoder, tokens, start=len(tokens) - 1)
+
+    assert same_bits(with_huge_values(range(first_seen)), expected)
+    assert not np.array_equal(with_huge_values([first_seen]), expected)
 
 
 @pytest.mark.parametrize(
