@@ -6,11 +6,13 @@ PYTHON ?= $(shell for name in python3 python3.14 python3.13 python3.12 python3.1
 RUN := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/.venv/bin:$$PATH:$(CURDIR)/.tools/bin:/usr/sbin"
 # Without MAKEFLAGS, or the kernels' build would be held to this make's number of jobs.
 INSTALL := MAKEFLAGS= .venv/bin/python -m pip install --quiet -c constraints.txt
+# Prints some of pyproject.toml's requirements, one to a line.
+LIST = .venv/bin/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; print(*$(1), sep="\n")' <pyproject.toml
 # Python sources are used in place; a change to any of these needs a new install.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard common/engine/ops/csrc/*)
 
 .PHONY: demo test test-slow test-other-arch test-deploy test-gpu check-gpu-kernels chaos bench bench-gpu
-.PHONY: test-mixed test-mooncake fuzz lint stubs programs clean
+.PHONY: test-clients test-mixed test-mooncake fuzz lint stubs programs clean
 # Targets compete for cores and ports, so only `test` runs some of its steps side by side.
 ifndef SIDE_BY_SIDE
 .NOTPARALLEL:
@@ -28,6 +30,10 @@ test:
 test-slow: .venv/installed-dev programs
 	@$(RUN) scripts/fetch-programs valkey-server || true
 	$(RUN) pytest -m slow
+
+# Agent frameworks and sentence-transformers, on real models.
+test-clients: .venv/installed-clients programs
+	$(RUN) pytest tests/clients
 
 # The last release's commit, and its command. Set RELEASED_KVRELAY to use an existing install.
 RELEASE := 8a90ce4
@@ -126,9 +132,13 @@ clean:
 
 .venv/dependencies: pyproject.toml constraints.txt | .venv/bin/pip
 	@echo "Installing into .venv; the first time takes a few minutes."
-	@.venv/bin/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; print(*project["dependencies"], *project["optional-dependencies"]["dev"], sep="\n")' \
-		<pyproject.toml >$@.txt
+	@$(call LIST,project["dependencies"] + project["optional-dependencies"]["dev"]) >$@.txt
 	$(INSTALL) --no-compile -r $@.txt
+	@touch $@
+
+.venv/installed-clients: .venv/installed-dev
+	@$(call LIST,project["optional-dependencies"]["clients"]) >$@.txt
+	$(INSTALL) -r $@.txt
 	@touch $@
 
 .venv/built: $(BUILD_INPUTS) | .venv/bin/pip

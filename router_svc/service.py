@@ -57,7 +57,7 @@ async def run(
         InferenceApi(router, gate, settings.client_timeout).register(service)
         ClusterApi(members).register(service)
         CorpusApi(corpora, gate, settings.client_timeout).register(service)
-        app = make_app(service, router, gate, members)
+        app = make_app(service, router, gate, members, [])
 
         role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)
         service.is_ready, service.extra_metrics = role.is_ready, role.metrics

@@ -53,6 +53,12 @@ class ModelSettings:
     quantization: Annotated[
         Literal["q8_0", "q4_0"] | None, Flag("Quantise a float checkpoint's weights at load.")
     ] = None
+    embedding_model: Annotated[
+        str | None, Flag("A BERT-style model for /v1/embeddings and corpora: a hub id or a folder.")
+    ] = None
+    rerank_model: Annotated[
+        str | None, Flag("A cross-encoder for /v1/rerank and corpora: a hub id or a folder.")
+    ] = None
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -290,6 +296,9 @@ class RouterSettings:
     ] = None
     ssl_certfile: Annotated[str | None, Flag("Serve HTTP and gRPC over TLS with this.")] = None
     ssl_keyfile: Annotated[str | None, Flag("That certificate's key.")] = None
+    allowed_origins: Annotated[
+        str, Flag("Origins whose pages may call the HTTP API, with commas, or *. Default: none.")
+    ] = ""
     wait_for_peers: Annotated[bool, Flag("Be ready only once all are.", hidden=True)] = False
 
     def __post_init__(self) -> None:

@@ -8,11 +8,11 @@ from datetime import datetime
 
 import kvrelay
 from common.api.errors import CorpusNotFoundError
-from common.corpora.passages import passage_salt, plan_reuse
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.shelf_pb2 import ShelfSelectRequest
-from kvrelay.v1.store_pb2 import Handoff, Reuse
+from kvrelay.v1.store_pb2 import Handoff
 from router_svc.cluster.calls import call_store
+from router_svc.corpora import reusing
 from router_svc.corpora.corpora import Corpora
 from router_svc.corpora.owners import corpus_key
 from router_svc.corpora.passages import last_user_message
@@ -20,7 +20,7 @@ from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.checks import require
 from router_svc.preprocess.request import ResolvedRequest, fit_length
 
-_DEFAULTS = pb.CorpusOptions(top=16, mode="recompute", selector="bm25", recompute_tokens=4)
+_DEFAULTS = pb.CorpusOptions(top=16, mode="recompute", selector="bm25")
 _MODES, _SELECTORS = ("recompute", "reuse"), ("bm25", "keys", "fusion")
 _MAX_TOP, _MAX_NAMED_DOCUMENTS = 256, 1024
 _QUERY_CHARACTERS = 4096  # of a longer query, only the end is used
@@ -44,7 +44,6 @@ def _read_options(wire: pb.GenerateRequest) -> pb.CorpusOptions:
     require(1 <= options.top <= _MAX_TOP, "corpus.top", f"must be from 1 to {_MAX_TOP}")
     require(options.mode in _MODES, "corpus.mode", f"must be {' or '.join(_MODES)}")
     require(options.selector in _SELECTORS, "corpus.selector", "must be bm25, keys or fusion")
-    require(options.recompute_tokens >= 0, "corpus.recompute_tokens", "must not be negative")
     question = wire.prompt
     if wire.messages:
         message = last_user_message(wire)
@@ -68,17 +67,7 @@ class _Expansion:
         self._key = corpus_key(caller.tenant.name, wire.corpus.name, "corpus.name")
         self._options = _read_options(wire)
         self._owner_address = ""
-        if self._options.mode == "reuse":
-            self._check_reuse()
-
-    def _check_reuse(self) -> None:
-        rule = "cannot be reuse: this model has no rotary positions; use recompute"
-        require(self._corpora.model.has_rope, "corpus.mode", rule)
-        # Every worker must be able to reuse passages, since any may have to take the reply over.
-        for role in ("prefill", "decode"):
-            for worker in self._corpora.members.ready(role):
-                reason = worker.status.cannot_encode
-                require(not reason, "corpus.mode", f"cannot be reuse: {reason}; use recompute")
+        reusing.check_reuse(corpora, self._options)
 
     async def expand(self, request: ResolvedRequest) -> ResolvedRequest:
         require(not request.tiles, "corpus", "cannot be used with images")
@@ -100,7 +89,10 @@ class _Expansion:
             spans.append(range(len(prompt), len(prompt) + len(tokens)))
             prompt += tokens
         prompt += after
-        reuse = await self._reuse(prompt, spans) if self._options.mode == "reuse" else None
+        reuse = None
+        if self._options.mode != "recompute":
+            parts = prompt, spans, self._caller, self._owner_address
+            reuse = await reusing.plan(corpora, self._options, *parts)
         request = replace(request, prompt=prompt, sources=sources[: len(passages)], reuse=reuse)
         fit_length(request, context, "this model's context")
         return request
@@ -170,11 +162,3 @@ class _Expansion:
                     "corpus",
                 )
         return passages
-
-    async def _reuse(self, prompt: list[int], spans: list[range]) -> Reuse | None:
-        """Tells workers which blocks are of reused passages; None if no passage has any."""
-        head = await self._corpora.passages.head()
-        if not (reused := plan_reuse(prompt, spans, head, self._options.recompute_tokens)):
-            return None
-        salt = passage_salt(self._caller.tenant.salted(b""))
-        return Reuse(head=head, grafts=reused, salt=salt, store_address=self._owner_address)

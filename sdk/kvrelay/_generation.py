@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from kvrelay._messages import join_tool_calls, read_logprob, read_record, read_tool_call
 from kvrelay._types import Choice, Chunk, Reply, Source, Trace, Usage
+from kvrelay.protocol.json_forms import read_source
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -56,7 +57,7 @@ class Generation:
             **vars(choices[0]),
             choices=choices,
             prompt_token_ids=list(self._resolved.prompt_token_ids) or None,
-            sources=[Source(id=s.id, score=s.score, text=s.text) for s in self._resolved.sources],
+            sources=[Source(**read_source(source)) for source in self._resolved.sources],
             approximate=self._resolved.approximate,
             seed=self._resolved.sampling.seed,
             reproducible=self._resolved.reproducible,

@@ -101,6 +101,8 @@ class Source:
     id: str
     score: float
     text: str = field(repr=False)
+    start: int = 0  # `text` is the document's text[start:end]
+    end: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -164,7 +164,7 @@ def test_http_lists_the_sources(cluster, plant, stream):
     ).text
     own = json.loads(text.split("data: ")[-2] if stream else text)["kvrelay"]
     wanted = ask(cluster.client, **corpus).sources
-    assert own["sources"] == [{"id": source.id, "score": source.score} for source in wanted]
+    assert own["sources"] == [vars(source) for source in wanted]
     assert own["approximate"] is True
 
 

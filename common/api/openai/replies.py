@@ -11,7 +11,7 @@ import orjson
 from common.api.openai.gathering import MAX_BYTES, GatheredChoice, reply_too_large
 from common.api.openai.requests import Body
 from common.api.traces import joint_trace
-from kvrelay.protocol.json_forms import token_text
+from kvrelay.protocol.json_forms import read_source, token_text
 from kvrelay.v1 import inference_pb2 as pb
 
 _RESOLVED_FIELDS = (
@@ -142,7 +142,7 @@ class Replies:
     def _sources(self, resolved: pb.Resolved) -> Json:
         if self._body.corpus is None:
             return {}
-        sources = [{"id": source.id, "score": source.score} for source in resolved.sources]
+        sources = [read_source(source) for source in resolved.sources]
         return {"sources": sources, "approximate": resolved.approximate}
 
     def _lists(self, response: pb.GenerateResponse) -> Lists:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, field_validator
 
+from common.api.bodies import JsonBody, Strict
 from common.api.limits import check_message_count, check_tool_count
 from kvrelay import InvalidRequestError
 from kvrelay.protocol.fields import set_field
@@ -51,22 +52,18 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
 _Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
-
-
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class JsonSchemaFormat(_Strict):
+class JsonSchemaFormat(Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
     json_schema: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
 
@@ -108,7 +105,7 @@ def _check_counts(fields: dict[str, Any]) -> None:
             check_message_count(sum(_length(message.get(key)) for message in objects))
 
 
-class Body(_Strict):
+class Body(JsonBody):
     """The fields that completions and chat have in common."""
 
     # Fields that go into the request as they are.
@@ -161,10 +158,7 @@ class Body(_Strict):
                 if name not in known:
                     raise InvalidRequestError(f"{name[:100]} is not supported", name[:100])
                 kept[name] = _whole_numbers(value)
-        try:
-            return cls.model_validate(kept)
-        except ValidationError as error:
-            raise _validation_error(error) from None
+        return super().parse(kept)
 
     def _request(self, without: Sequence[str], **more: object) -> pb.GenerateRequest:
         request = pb.GenerateRequest()
@@ -214,16 +208,6 @@ class Body(_Strict):
                 message = re.sub(rf"\b{request_name}\b", body_name, message, count=1)
             error.args, error.field = (message,), names.get(error.field, error.field)
             raise
-
-
-def _validation_error(error: ValidationError) -> InvalidRequestError:
-    # Of a union's alternatives, the one that got furthest is the one that was meant.
-    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
-    field = str(problem["loc"][0])
-    steps = [str(step)[:100] for step in problem["loc"] if step != "str" and "[" not in str(step)]
-    if problem["type"] == "extra_forbidden":
-        return InvalidRequestError(f"{'.'.join(steps)} is not supported", field)
-    return InvalidRequestError(f"{'.'.join(steps)}: {problem['msg']}", field)
 
 
 class CompletionBody(Body):

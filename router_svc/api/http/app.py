@@ -119,8 +119,12 @@ class _ResponseWriter:
             await self.send({"type": "http.response.body", "body": ending})
 
 
-def make_app(service: Service, router: Router, gate: RequestGate, members: Membership) -> ASGIApp:
-    routes, bodies = Routes(_routes(service, router, members), redirect_slashes=False), Bodies()
+def make_app(
+    service: Service, router: Router, gate: RequestGate, members: Membership, more: list[Route]
+) -> ASGIApp:
+    """`more` are the routes of features that plug in from above, such as corpora."""
+    routes = Routes([*_routes(service, router, members), *more], redirect_slashes=False)
+    bodies = Bodies()
 
     async def guarded(request: Request, send: Send) -> None:
         """Every route needs a key unless it is listed as open, and every POST passes the gate."""

@@ -1,6 +1,5 @@
 """The two routes that generate. They speak ASGI directly, which makes each token cheaper."""
 
-import asyncio
 from contextlib import aclosing, suppress
 
 import orjson
@@ -14,6 +13,7 @@ from common.api.openai.requests import Body
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from router_svc.api.http.bodies import read_json
 from router_svc.api.http.connections import Chunks
+from router_svc.api.http.posts import while_connected
 from router_svc.api.http.prompt_lists import PromptList, Responses
 from router_svc.preprocess.tenant_limits import TenantBudget
 from router_svc.router import Router
@@ -48,26 +48,16 @@ class GenerationRoute:
         self, router: Router, body: type[Body], replies: type[Replies], unsent: TenantBudget
     ) -> None:
         self._router, self._unsent = router, unsent
-        self._body_type, self._replies_type = body, replies
+        self.body_type, self._replies_type = body, replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
             async with scope["read_body"](self._parse) as (body, size):
-                answering = asyncio.create_task(self._answer(body, size, scope, send))
-                # Once the body is read, `receive` returns only when the client disconnects.
-                disconnected = asyncio.ensure_future(receive())
-                disconnected.add_done_callback(lambda _: answering.cancel())
-                try:
-                    await asyncio.wait([answering])
-                finally:
-                    disconnected.cancel()
-                    answering.cancel()
-            if not answering.cancelled():
                 with body.naming_errors():
-                    answering.result()
+                    await while_connected(self._answer(body, size, scope, send), receive)
 
     def _parse(self, data: bytearray) -> tuple[Body, int]:
-        return self._body_type.parse(read_json(data)), len(data)
+        return self.body_type.parse(read_json(data)), len(data)
 
     async def _answer(self, body: Body, size: int, scope: Scope, send: Send) -> None:
         prompts = PromptList(self._router, body, size, scope["caller"], scope["request_id"])

@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 
-from kvrelay.v1 import cluster_pb2
+from kvrelay.v1 import cluster_pb2, inference_pb2
 
 
 def token_text(data: bytes) -> str:
@@ -13,6 +13,10 @@ def token_text(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:  # part of a character, which OpenAI writes like this
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def read_source(source: inference_pb2.Source) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in ("id", "score", "text", "start", "end")}
 
 
 def read_status(response: cluster_pb2.StatusResponse) -> dict[str, Any]:

@@ -148,6 +148,8 @@ class CorpusOptions(_message.Message):
     QUERY_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
     RECOMPUTE_TOKENS_FIELD_NUMBER: _builtins.int
+    RERANK_FIELD_NUMBER: _builtins.int
+    RECOMPUTE_RATIO_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The corpus."""
     top: _builtins.int
@@ -157,11 +159,21 @@ class CorpusOptions(_message.Message):
     sooner and approximate. Unset: "recompute".
     """
     selector: _builtins.str
-    """"bm25", "keys" or "fusion". Unset: "bm25"."""
+    """"bm25", "embedding", "hybrid", "keys" or "fusion". Unset: "hybrid" if the documents were added
+    with the embedding model that is served, and otherwise "bm25".
+    """
     query: _builtins.str
     """What to choose passages by. Unset: the prompt, or the last user message."""
     recompute_tokens: _builtins.int
     """In "reuse" mode, at least this many of each passage's first tokens are computed. Unset: 4."""
+    rerank: _builtins.bool
+    """Whether the rerank model orders the selector's best passages. Unset: for the "embedding" and
+    "hybrid" selectors, if such a model is served.
+    """
+    recompute_ratio: _builtins.float
+    """In "reuse" mode, this share of the passages' tokens is computed too: those whose stored KV
+    deviates most. From 0 to 1. Unset: 0.
+    """
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Instead of a selector: the ids of documents, which are taken whole and in this order."""
@@ -176,17 +188,23 @@ class CorpusOptions(_message.Message):
         query: _builtins.str = ...,
         documents: _abc.Iterable[_builtins.str] | None = ...,
         recompute_tokens: _builtins.int | None = ...,
+        rerank: _builtins.bool | None = ...,
+        recompute_ratio: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_recompute_tokens", b"_recompute_tokens", "_top", b"_top", "recompute_tokens", b"recompute_tokens", "top", b"top"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_recompute_tokens", b"_recompute_tokens", "_rerank", b"_rerank", "_top", b"_top", "recompute_tokens", b"recompute_tokens", "rerank", b"rerank", "top", b"top"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_recompute_tokens", b"_recompute_tokens", "_top", b"_top", "documents", b"documents", "mode", b"mode", "name", b"name", "query", b"query", "recompute_tokens", b"recompute_tokens", "selector", b"selector", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_recompute_tokens", b"_recompute_tokens", "_rerank", b"_rerank", "_top", b"_top", "documents", b"documents", "mode", b"mode", "name", b"name", "query", b"query", "recompute_ratio", b"recompute_ratio", "recompute_tokens", b"recompute_tokens", "rerank", b"rerank", "selector", b"selector", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__recompute_tokens: _TypeAlias = _typing.Literal["recompute_tokens"]  # noqa: Y015
     _WhichOneofArgType__recompute_tokens: _TypeAlias = _typing.Literal["_recompute_tokens", b"_recompute_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__rerank: _TypeAlias = _typing.Literal["rerank"]  # noqa: Y015
+    _WhichOneofArgType__rerank: _TypeAlias = _typing.Literal["_rerank", b"_rerank"]  # noqa: Y015
     _WhichOneofReturnType__top: _TypeAlias = _typing.Literal["top"]  # noqa: Y015
     _WhichOneofArgType__top: _TypeAlias = _typing.Literal["_top", b"_top"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__recompute_tokens) -> _WhichOneofReturnType__recompute_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rerank) -> _WhichOneofReturnType__rerank | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__top) -> _WhichOneofReturnType__top | None: ...
 
@@ -201,22 +219,30 @@ class Source(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SCORE_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """The document's id."""
     score: _builtins.float
     """Higher is better, on a scale of the selector's own. 1 for a document that was named."""
     text: _builtins.str
     """The passage."""
+    start: _builtins.int
+    """Where it starts in its document, in Unicode code points."""
+    end: _builtins.int
+    """Where it ends: `text` is the document's text from `start` up to here."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         score: _builtins.float = ...,
         text: _builtins.str = ...,
+        start: _builtins.int = ...,
+        end: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "score", b"score", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "id", b"id", "score", b"score", "start", b"start", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
