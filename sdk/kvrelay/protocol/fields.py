@@ -22,6 +22,7 @@ _MESSAGE_KEYS = (
     *("role", "content", "refusal", "name", "reasoning", "reasoning_content"),
     *("tool_calls", "tool_call_id"),
 )
+_TOOL_KEYS = ("name", "description", "parameters", "strict")
 
 
 class _ShapeError(Exception):
@@ -127,7 +128,7 @@ def _message(value: object) -> pb.Message:
 
 
 def _tool(value: object) -> pb.Tool:
-    function = _function(value, "a tool", ("name", "description", "parameters", "strict"))
+    function = _function(value, "a tool", _TOOL_KEYS)
     function["parameters"] = _json_text(function.get("parameters", ""))
     return pb.Tool(**function)
 
@@ -135,11 +136,18 @@ def _tool(value: object) -> pb.Tool:
 def _tool_choice(value: object) -> pb.ToolChoice:
     if isinstance(value, str):
         return pb.ToolChoice(mode=value)
-    return pb.ToolChoice(name=_function(value, "a choice", ("name",))["name"])
+    if _object(value, "a choice").get("type") != "allowed_tools":
+        return pb.ToolChoice(name=_function(value, "a choice", ("name",))["name"])
+    wrapper = _object(value, "a choice", ("type", "allowed_tools"))
+    allowed = _object(wrapper.get("allowed_tools"), "allowed_tools", ("mode", "tools"))
+    if not (tools := _list(allowed.get("tools"), "allowed_tools.tools")):
+        raise _ShapeError("allowed_tools.tools is empty")  # on the wire, that would allow all
+    names = [_function(tool, "an allowed tool", _TOOL_KEYS)["name"] for tool in tools]
+    return pb.ToolChoice(mode=allowed.get("mode", "auto"), allowed=names)
 
 
 def _structured_outputs(value: object) -> pb.StructuredOutputs:
-    form = _object(value, "it", ("json", "json_object", "regex", "choice", "strict"))
+    form = _object(value, "it", list(pb.StructuredOutputs.DESCRIPTOR.fields_by_name))
     if "json" in form:
         form["json"] = _json_text(form["json"])
     _list(form.get("choice", ()), "choice")
@@ -161,6 +169,12 @@ def _logit_bias(value: object) -> dict[int, float]:
     return {int(token) if isinstance(token, str) else token: bias for token, bias in biases}
 
 
+def _allowed_token_ids(value: Any) -> object:
+    if not len(value):  # on the wire, that would allow all
+        raise _ShapeError("it is empty, which leaves no token to choose")
+    return value
+
+
 _CONVERTERS: dict[str, Callable[[Any], object]] = {
     "messages": lambda value: [_message(message) for message in _list(value, "it")],
     "tools": lambda value: [_tool(tool) for tool in _list(value, "it")],
@@ -170,6 +184,8 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
     "corpus": _corpus,
     "logit_bias": _logit_bias,
     "stop": lambda value: [value] if isinstance(value, str) else value,
+    "bad_words": lambda value: _list(value, "it"),
+    "allowed_token_ids": _allowed_token_ids,
 }
 
 

@@ -43,6 +43,8 @@ class InferenceStub:
     """Returns each token's log-probability: for a generated reply, exactly what Generate reported."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the tokens that Generate would make of a prompt or a chat."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """Returns the text that some tokens spell, with the names of any special tokens."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -61,6 +63,8 @@ class InferenceAsyncStub(InferenceStub):
     """Returns each token's log-probability: for a generated reply, exactly what Generate reported."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the tokens that Generate would make of a prompt or a chat."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text that some tokens spell, with the names of any special tokens."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """What applications call. Routers serve it.
@@ -94,5 +98,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
         """Returns the tokens that Generate would make of a prompt or a chat."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """Returns the text that some tokens spell, with the names of any special tokens."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
