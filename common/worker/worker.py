@@ -130,6 +130,8 @@ class Worker:
         goal: Goal,
         *,
         tiles: Sequence[store_pb2.Tile] = (),
+        tenant: str = "",
+        priority: int = 0,
     ) -> Iterator[Job]:
         """Checks a request and queues it. Its pages are released when the block ends."""
         model, own = self._model, list(tokens)
@@ -144,6 +146,7 @@ class Worker:
         own_tiles = read_tiles(tiles, model.decoder.spec.vision)
         preloaded = (run for loader in self.loaders for run in loader.preloaded(handoff, len(own)))
         job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded), handoff.shared_blocks)
+        job.tenant, job.priority = tenant, priority
         try:
             with self.engine.admit(job):
                 yield job

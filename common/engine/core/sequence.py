@@ -57,6 +57,8 @@ class Sequence:
     # seen to share, and the prompt's own.
     shared_blocks: int = 0
     prompt_blocks: int = 0
+    tenant: str = ""
+    priority: int = 0  # of one tenant's sequences, the lowest gets pages first and loses them last
 
     features: dict[bytes, Array] = field(default_factory=dict)  # by their tile's digest
     hashes: list[bytes] = field(init=False)  # one for each full block of `tokens`
@@ -66,7 +68,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in `pages`
     computed_here: int = 0  # tokens that steps have computed, as opposed to cached or pulled
     state: State = State.WAITING
-    arrival: int = 0  # its place in the order in which sequences were added
+    arrival: int = 0  # its place in the queue for pages
     due: int = 0  # the scheduler's clock when it would be done, if it had the engine to itself
     paused: bool = False  # it is left out of steps, and keeps its pages
     abandoned: bool = False  # its owner has left, and its removal is on the way
