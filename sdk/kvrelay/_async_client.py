@@ -12,7 +12,7 @@ from kvrelay._errors import Error, ServerError
 from kvrelay._generation import Generation
 from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
 from kvrelay._messages import read_score
-from kvrelay._requests import generate_request, score_request, tokenize_request
+from kvrelay._requests import detokenize_request, generate_request, score_request, tokenize_request
 from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions
 from kvrelay.protocol.json_forms import read_status
 from kvrelay.protocol.routers import DEFAULT_TARGET, AsyncRouterPool
@@ -138,14 +138,43 @@ class AsyncClient:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        reasoning_effort: str | None = None,
+        continue_final_message: bool | None = None,
+        add_generation_prompt: bool | None = None,
+        add_special_tokens: bool | None = None,
         timeout: float | None = None,
     ) -> list[int]:
         """The tokens that `generate` would make of a text or a chat."""
         request = tokenize_request(
-            prompt, tools=tools, tool_choice=tool_choice, chat_template_kwargs=chat_template_kwargs
+            prompt,
+            tools=tools,
+            tool_choice=tool_choice,
+            chat_template_kwargs=chat_template_kwargs,
+            reasoning_effort=reasoning_effort,
+            continue_final_message=continue_final_message,
+            add_generation_prompt=add_generation_prompt,
+            add_special_tokens=add_special_tokens,
         )
         response = await self._routers.call(lambda on: InferenceStub(on).Tokenize, request, timeout)
         return list(response.token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+        """The text that these tokens spell, with the names of any special tokens."""
+        request = detokenize_request(token_ids)
+        response = await self._routers.call(
+            lambda on: InferenceStub(on).Detokenize, request, timeout
+        )
+        return str(response.text)
+
+    async def token_strs(
+        self, token_ids: Sequence[int], *, timeout: float | None = None
+    ) -> list[str]:
+        """Each token as the tokenizer's vocabulary writes it."""
+        request = detokenize_request(token_ids, return_token_strs=True)
+        response = await self._routers.call(
+            lambda on: InferenceStub(on).Detokenize, request, timeout
+        )
+        return list(response.token_strs)
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The cluster as a router sees it, in the form of `kvrelay status --json`."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvrelay._messages import join_tool_calls, read_logprob, read_record, read_tool_call
-from kvrelay._types import Choice, Chunk, Reply, Source, Trace, Usage
+from kvrelay._types import Choice, Chunk, Logprob, Reply, Source, Trace, Usage
 from kvrelay.protocol.json_forms import read_source
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -15,6 +15,7 @@ class Generation:
         self.request = request
         self._resolved: pb.Resolved | None = None
         self._chunks: list[list[Chunk]] = []  # by choice
+        self._prompt_logprobs: list[Logprob | None] = []
         self._resumes = 0
 
     def receive(self, response: pb.GenerateResponse) -> Chunk | None:
@@ -24,6 +25,14 @@ class Generation:
             self.request.sampling.CopyFrom(response.resolved.sampling)
             self.request.request_id = response.resolved.request_id
             self._chunks = self._chunks or [[] for _ in range(response.resolved.sampling.n)]
+            if not self.request.resume.choices:  # the reply begins again, and so do these
+                self._prompt_logprobs = []
+            return None
+        if response.prompt_logprobs:
+            self._prompt_logprobs += [
+                read_logprob(entry) if entry.chosen.HasField("logprob") else None
+                for entry in response.prompt_logprobs
+            ]
             return None
         assert self._resolved
         resume = self.request.resume
@@ -42,6 +51,7 @@ class Generation:
             token_ids=list(response.token_ids),
             logprobs=[read_logprob(entry) for entry in response.logprobs],
             finish_reason=response.finish_reason or None,
+            stop_string=response.stop_string or None,
         )
         self._chunks[response.index].append(chunk)
         if not chunk.finish_reason:
@@ -57,6 +67,7 @@ class Generation:
             **vars(choices[0]),
             choices=choices,
             prompt_token_ids=list(self._resolved.prompt_token_ids) or None,
+            prompt_logprobs=self._prompt_logprobs or None,
             sources=[Source(**read_source(source)) for source in self._resolved.sources],
             approximate=self._resolved.approximate,
             seed=self._resolved.sampling.seed,
@@ -78,4 +89,5 @@ def _join(chunks: list[Chunk]) -> Choice:
         token_ids=[token for chunk in chunks for token in chunk.token_ids],
         logprobs=[entry for chunk in chunks for entry in chunk.logprobs],
         finish_reason=chunks[-1].finish_reason or "",
+        stop_string=chunks[-1].stop_string,
     )

@@ -48,3 +48,11 @@ def score_request(
 def tokenize_request(prompt: Prompt, **options: object) -> pb.TokenizeRequest:
     _fill(request := pb.TokenizeRequest(), prompt, options, ScoreOptions)
     return request
+
+
+def detokenize_request(
+    token_ids: Sequence[int], *, return_token_strs: bool = False
+) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest(return_token_strs=return_token_strs)
+    set_field(request, "token_ids", token_ids)
+    return request

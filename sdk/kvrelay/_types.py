@@ -14,10 +14,15 @@ class _PromptOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     chat_template_kwargs: Mapping[str, Any] | None
+    reasoning_effort: str | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     model: str | None
     request_id: str | None
     cache_salt: str | None
+    priority: int | None
 
 
 class ScoreOptions(_PromptOptions, total=False):
@@ -30,8 +35,8 @@ class GenerateOptions(_PromptOptions, total=False):
     """Keyword arguments of `generate`, `generate_many` and `stream`. None leaves one out."""
 
     logprobs: int | None
+    prompt_logprobs: int | None
     n: int | None
-    reasoning_effort: str | None
     max_tokens: int | None
     min_tokens: int | None
     temperature: float | None
@@ -47,6 +52,10 @@ class GenerateOptions(_PromptOptions, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     suppress_tokens: Sequence[int] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
     structured_outputs: Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     corpus: str | Mapping[str, Any] | None  # a name, or the fields of kvrelay.v1.CorpusOptions
@@ -73,6 +82,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int | None  # None if the reply moved to another router
+    reasoning_tokens: int = 0  # of the completion_tokens
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -129,6 +139,7 @@ class Choice:
     token_ids: list[int]
     logprobs: list[Logprob]
     finish_reason: str
+    stop_string: str | None = None  # the one of `stop` that ended it
 
     @property
     def message(self) -> dict[str, Any]:
@@ -145,6 +156,8 @@ class Reply(Choice):
 
     choices: list[Choice] = field(repr=False)
     prompt_token_ids: list[int] | None = field(repr=False)  # with return_prompt_token_ids
+    # With prompt_logprobs: one for each token of the prompt, and None for the first.
+    prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False)
     sources: list[Source]
     approximate: bool  # the sources' stored KV was reused, which is not exact
     seed: int
@@ -170,6 +183,7 @@ class Chunk:
     token_ids: list[int]
     logprobs: list[Logprob]
     finish_reason: str | None = None
+    stop_string: str | None = None
     reply: Reply | None = None
 
 

@@ -433,9 +433,11 @@ class WorkerStatus(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     PACE_FIELD_NUMBER: _builtins.int
     TAKES_STREAMS_FIELD_NUMBER: _builtins.int
+    RESTRICTS_TOKENS_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_PROBLEM_FIELD_NUMBER: _builtins.int
     REACHES_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -498,6 +500,8 @@ class WorkerStatus(_message.Message):
     """Why it can neither encode a corpus's passages nor reuse their KV; empty if it can."""
     takes_streams: _builtins.bool
     """It serves Decode. A prefill worker that does may be given streams while it is idle."""
+    restricts_tokens: _builtins.bool
+    """Its Decode obeys allowed_token_ids and bad words. A worker of 0.1.0 would ignore them."""
     kv_transport: _builtins.str
     """How KV moves: "grpc", "shm" or "mooncake", or several with commas. A worker names those that it
     uses with its stores, and a store those that it offers.
@@ -529,6 +533,10 @@ class WorkerStatus(_message.Message):
         """For each of the model's tail groups, which are its sliding and its recurrent layers, how many of
         the blocks before a token that token needs.
         """
+
+    @_builtins.property
+    def encoders(self) -> _containers.RepeatedCompositeFieldContainer[Global___EncoderStatus]:
+        """The embedding model and the rerank model, of those that it serves."""
 
     def __init__(
         self,
@@ -569,17 +577,61 @@ class WorkerStatus(_message.Message):
         text: Global___TextDigests | None = ...,
         pace: Global___Pace | None = ...,
         takes_streams: _builtins.bool = ...,
+        restricts_tokens: _builtins.bool = ...,
         kv_transport: _builtins.str = ...,
         kv_transport_problem: _builtins.str = ...,
         reaches: _abc.Iterable[_builtins.int] | None = ...,
+        encoders: _abc.Iterable[Global___EncoderStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pace", b"pace", "pages", b"pages", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "encoders", b"encoders", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "restricts_tokens", b"restricts_tokens", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
+
+@_typing.final
+class EncoderStatus(_message.Message):
+    """A text encoder."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    SETTINGS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    REPRODUCIBLE_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """"embedding" or "rerank"."""
+    model: _builtins.str
+    """The name that it is served under."""
+    settings: _builtins.str
+    """A digest of its configuration and tokenizer. A router uses only workers that have its own."""
+    weights: _builtins.str
+    """A digest of those and the weights. A router leaves this and the following empty."""
+    system_fingerprint: _builtins.str
+    """Covers the weights and the arithmetic."""
+    reproducible: _builtins.bool
+    """Its arithmetic has a fixed order."""
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        model: _builtins.str = ...,
+        settings: _builtins.str = ...,
+        weights: _builtins.str = ...,
+        system_fingerprint: _builtins.str = ...,
+        reproducible: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "reproducible", b"reproducible", "settings", b"settings", "system_fingerprint", b"system_fingerprint", "task", b"task", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EncoderStatus: _TypeAlias = EncoderStatus  # noqa: Y015
 
 @_typing.final
 class Pace(_message.Message):

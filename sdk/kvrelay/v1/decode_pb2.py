@@ -17,7 +17,7 @@ from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 from kvrelay.v1 import store_pb2 as kvrelay_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/decode.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x16kvrelay/v1/store.proto\"\xad\x02\n\x15\x44\x65\x63odeGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12$\n\x07handoff\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x13\n\x0bpull_blocks\x18\x06 \x01(\x05\x12\x0e\n\x06\x63hoice\x18\x07 \x01(\x05\x12$\n\x07grammar\x18\x08 \x01(\x0b\x32\x13.kvrelay.v1.Grammar\x12\x1f\n\x05tiles\x18\t \x03(\x0b\x32\x10.kvrelay.v1.Tile\x12\x0c\n\x04\x66\x65\x65\x64\x18\n \x01(\t\x12\x0e\n\x06stream\x18\x0b \x01(\x04\"\x1d\n\rFollowRequest\x12\x0c\n\x04\x66\x65\x65\x64\x18\x01 \x01(\t\"@\n\x0e\x46ollowResponse\x12\x0f\n\x07streams\x18\x01 \x03(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\r\n\x05\x65nded\x18\x03 \x03(\x04\"&\n\x07Grammar\x12\x0c\n\x04lark\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x01(\t\"\x95\x01\n\x16\x44\x65\x63odeGenerateResponse\x12(\n\x08reserved\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.ReservedH\x00\x12$\n\x06loaded\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.LoadedH\x00\x12\"\n\x05token\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x42\x07\n\x05\x65vent\"!\n\x08Reserved\x12\x15\n\rcached_blocks\x18\x01 \x01(\x05\"v\n\x06Loaded\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x15\n\rpulled_blocks\x18\x02 \x01(\x05\x12\x11\n\tshortfall\x18\x03 \x01(\t\x12\x15\n\rencoded_tiles\x18\x04 \x01(\x05\x12\x1b\n\x13recomputed_passages\x18\x05 \x01(\x05\"{\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x05\x32\xa0\x01\n\x06\x44\x65\x63ode\x12S\n\x08Generate\x12!.kvrelay.v1.DecodeGenerateRequest\x1a\".kvrelay.v1.DecodeGenerateResponse0\x01\x12\x41\n\x06\x46ollow\x12\x19.kvrelay.v1.FollowRequest\x1a\x1a.kvrelay.v1.FollowResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/decode.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\x1a\x16kvrelay/v1/store.proto\"\xf7\x02\n\x15\x44\x65\x63odeGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\x05\x12&\n\x08sampling\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12$\n\x07handoff\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x13\n\x0bpull_blocks\x18\x06 \x01(\x05\x12\x0e\n\x06\x63hoice\x18\x07 \x01(\x05\x12$\n\x07grammar\x18\x08 \x01(\x0b\x32\x13.kvrelay.v1.Grammar\x12\x1f\n\x05tiles\x18\t \x03(\x0b\x32\x10.kvrelay.v1.Tile\x12\x0c\n\x04\x66\x65\x65\x64\x18\n \x01(\t\x12\x0e\n\x06stream\x18\x0b \x01(\x04\x12&\n\tbad_words\x18\x0c \x03(\x0b\x32\x13.kvrelay.v1.BadWord\x12\x0e\n\x06tenant\x18\r \x01(\t\x12\x10\n\x08priority\x18\x0e \x01(\x03\"\x1c\n\x07\x42\x61\x64Word\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"\x1d\n\rFollowRequest\x12\x0c\n\x04\x66\x65\x65\x64\x18\x01 \x01(\t\"@\n\x0e\x46ollowResponse\x12\x0f\n\x07streams\x18\x01 \x03(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x0c\x12\r\n\x05\x65nded\x18\x03 \x03(\x04\"&\n\x07Grammar\x12\x0c\n\x04lark\x18\x01 \x01(\t\x12\r\n\x05\x66ield\x18\x02 \x01(\t\"\x95\x01\n\x16\x44\x65\x63odeGenerateResponse\x12(\n\x08reserved\x18\x01 \x01(\x0b\x32\x14.kvrelay.v1.ReservedH\x00\x12$\n\x06loaded\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.LoadedH\x00\x12\"\n\x05token\x18\x03 \x01(\x0b\x32\x11.kvrelay.v1.TokenH\x00\x42\x07\n\x05\x65vent\"!\n\x08Reserved\x12\x15\n\rcached_blocks\x18\x01 \x01(\x05\"v\n\x06Loaded\x12\x0e\n\x06\x62locks\x18\x01 \x01(\x05\x12\x15\n\rpulled_blocks\x18\x02 \x01(\x05\x12\x11\n\tshortfall\x18\x03 \x01(\t\x12\x15\n\rencoded_tiles\x18\x04 \x01(\x05\x12\x1b\n\x13recomputed_passages\x18\x05 \x01(\x05\"{\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0f\n\x07top_ids\x18\x03 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02\x12\x15\n\rfinish_reason\x18\x05 \x01(\t\x12\x17\n\x0f\x63omputed_tokens\x18\x06 \x01(\x05\x32\xa0\x01\n\x06\x44\x65\x63ode\x12S\n\x08Generate\x12!.kvrelay.v1.DecodeGenerateRequest\x1a\".kvrelay.v1.DecodeGenerateResponse0\x01\x12\x41\n\x06\x46ollow\x12\x19.kvrelay.v1.FollowRequest\x1a\x1a.kvrelay.v1.FollowResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,21 +25,23 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.decode_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DECODEGENERATEREQUEST']._serialized_start=92
-  _globals['_DECODEGENERATEREQUEST']._serialized_end=393
-  _globals['_FOLLOWREQUEST']._serialized_start=395
-  _globals['_FOLLOWREQUEST']._serialized_end=424
-  _globals['_FOLLOWRESPONSE']._serialized_start=426
-  _globals['_FOLLOWRESPONSE']._serialized_end=490
-  _globals['_GRAMMAR']._serialized_start=492
-  _globals['_GRAMMAR']._serialized_end=530
-  _globals['_DECODEGENERATERESPONSE']._serialized_start=533
-  _globals['_DECODEGENERATERESPONSE']._serialized_end=682
-  _globals['_RESERVED']._serialized_start=684
-  _globals['_RESERVED']._serialized_end=717
-  _globals['_LOADED']._serialized_start=719
-  _globals['_LOADED']._serialized_end=837
-  _globals['_TOKEN']._serialized_start=839
-  _globals['_TOKEN']._serialized_end=962
-  _globals['_DECODE']._serialized_start=965
-  _globals['_DECODE']._serialized_end=1125
+  _globals['_DECODEGENERATEREQUEST']._serialized_end=467
+  _globals['_BADWORD']._serialized_start=469
+  _globals['_BADWORD']._serialized_end=497
+  _globals['_FOLLOWREQUEST']._serialized_start=499
+  _globals['_FOLLOWREQUEST']._serialized_end=528
+  _globals['_FOLLOWRESPONSE']._serialized_start=530
+  _globals['_FOLLOWRESPONSE']._serialized_end=594
+  _globals['_GRAMMAR']._serialized_start=596
+  _globals['_GRAMMAR']._serialized_end=634
+  _globals['_DECODEGENERATERESPONSE']._serialized_start=637
+  _globals['_DECODEGENERATERESPONSE']._serialized_end=786
+  _globals['_RESERVED']._serialized_start=788
+  _globals['_RESERVED']._serialized_end=821
+  _globals['_LOADED']._serialized_start=823
+  _globals['_LOADED']._serialized_end=941
+  _globals['_TOKEN']._serialized_start=943
+  _globals['_TOKEN']._serialized_end=1066
+  _globals['_DECODE']._serialized_start=1069
+  _globals['_DECODE']._serialized_end=1229
 # @@protoc_insertion_point(module_scope)

@@ -37,6 +37,9 @@ class DecodeGenerateRequest(_message.Message):
     TILES_FIELD_NUMBER: _builtins.int
     FEED_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For logs."""
     prompt_tokens: _builtins.int
@@ -49,6 +52,10 @@ class DecodeGenerateRequest(_message.Message):
     """If set, the tokens are sent on this feed and not on the call. Follow may come before or after."""
     stream: _builtins.int
     """The reply's number on that feed."""
+    tenant: _builtins.str
+    """Whose request it is; empty where no keys are set."""
+    priority: _builtins.int
+    """Of one tenant's requests, the lowest gets pages first and loses them last."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then whatever has been generated."""
@@ -69,6 +76,10 @@ class DecodeGenerateRequest(_message.Message):
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Tile]:
         """The prompt's images."""
 
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___BadWord]:
+        """Sampling.bad_words, as tokens. Send these only to a worker that has `restricts_tokens`."""
+
     def __init__(
         self,
         *,
@@ -83,14 +94,41 @@ class DecodeGenerateRequest(_message.Message):
         tiles: _abc.Iterable[_store_pb2.Tile] | None = ...,
         feed: _builtins.str = ...,
         stream: _builtins.int = ...,
+        bad_words: _abc.Iterable[Global___BadWord] | None = ...,
+        tenant: _builtins.str = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "handoff", b"handoff", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "feed", b"feed", "grammar", b"grammar", "handoff", b"handoff", "prompt_tokens", b"prompt_tokens", "pull_blocks", b"pull_blocks", "request_id", b"request_id", "sampling", b"sampling", "stream", b"stream", "tiles", b"tiles", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "choice", b"choice", "feed", b"feed", "grammar", b"grammar", "handoff", b"handoff", "priority", b"priority", "prompt_tokens", b"prompt_tokens", "pull_blocks", b"pull_blocks", "request_id", b"request_id", "sampling", b"sampling", "stream", b"stream", "tenant", b"tenant", "tiles", b"tiles", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeGenerateRequest: _TypeAlias = DecodeGenerateRequest  # noqa: Y015
+
+@_typing.final
+class BadWord(_message.Message):
+    """A run of tokens that a reply may not complete."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """At least one."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BadWord: _TypeAlias = BadWord  # noqa: Y015
 
 @_typing.final
 class FollowRequest(_message.Message):

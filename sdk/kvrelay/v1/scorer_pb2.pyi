@@ -32,12 +32,18 @@ class ScorerScoreRequest(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     HANDOFF_FIELD_NUMBER: _builtins.int
     TILES_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For logs."""
     first: _builtins.int
     """The position of the first token to score; at least 1."""
     top_logprobs: _builtins.int
     """How many of the likeliest tokens to report at each position."""
+    tenant: _builtins.str
+    """As for Decode.Generate."""
+    priority: _builtins.int
+    """As for Decode.Generate."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Every token."""
@@ -59,10 +65,12 @@ class ScorerScoreRequest(_message.Message):
         top_logprobs: _builtins.int = ...,
         handoff: _store_pb2.Handoff | None = ...,
         tiles: _abc.Iterable[_store_pb2.Tile] | None = ...,
+        tenant: _builtins.str = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "handoff", b"handoff", "request_id", b"request_id", "tiles", b"tiles", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "handoff", b"handoff", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "tiles", b"tiles", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
