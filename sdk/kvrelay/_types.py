@@ -226,3 +226,14 @@ class CorpusInfo:
     documents: int
     tokens: int
     problem: str | None  # why it cannot be used
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusStatus:
+    """A pending count is of passages. It is None if the cluster cannot compute that thing."""
+
+    passages: int
+    selector: str  # the default
+    pending_vectors: int | None
+    pending_keys: int | None
+    pending_kv: int | None
