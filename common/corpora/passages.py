@@ -24,20 +24,31 @@ def passage_sequence(head: Sequence[int], passage: Sequence[int]) -> list[int]:
 
 
 def plan_reuse(
-    prompt: Sequence[int], passages: Sequence[range], head: Sequence[int], recomputed: int
+    prompt: Sequence[int],
+    passages: Sequence[range],
+    head: Sequence[int],
+    recomputed: int,
+    ratio: float = 0.0,
 ) -> list[ReusedPassage]:
-    """Reuses the whole blocks of each passage that come after its first `recomputed` tokens."""
-    reused = []
-    for span in passages:
+    """Reuses the whole blocks of each passage that come after its first `recomputed` tokens.
+
+    A further `ratio` of the passages' tokens is computed, from the last passage back, since that
+    one is the best. Each is taken from its start, where its stored KV is most wrong.
+    """
+    reused, spare = [], blocks_covering(round(ratio * sum(map(len, passages))))
+    for span in reversed(passages):
         is_exact = list(prompt[: span.start]) == list(head)
         first = blocks_covering(span.start + (0 if is_exact else recomputed))
         # The last reusable block is left out, because a fill must end in tokens that it computes.
         end = min(span.stop // BLOCK_TOKENS, reusable_blocks(len(prompt)) - 1)
+        if first < end and not is_exact:
+            taken = min(spare, end - first)
+            first, spare = first + taken, spare - taken
         if first < end:
             reused.append(
                 ReusedPassage(start=span.start, end=span.stop, first_block=first, end_block=end)
             )
-    return reused
+    return reused[::-1]
 
 
 def reused_positions(reused: Sequence[ReusedPassage], tokens: int) -> tuple[range, ...]:

@@ -12,6 +12,7 @@ _DEFAULT_RECOMPUTE_TOKENS = 4
 
 def check_reuse(corpora: Corpora, options: CorpusOptions) -> None:
     require(options.recompute_tokens >= 0, "corpus.recompute_tokens", "must not be negative")
+    require(0 <= options.recompute_ratio <= 1, "corpus.recompute_ratio", "must be from 0 to 1")
     if options.mode == "recompute":
         return
     rule = "cannot be reuse: this model has no rotary positions; use recompute"
@@ -34,7 +35,7 @@ async def plan(
     """Tells workers which blocks are of reused passages; None if no passage has any."""
     head, is_set = await corpora.passages.head(), options.HasField("recompute_tokens")
     recomputed = options.recompute_tokens if is_set else _DEFAULT_RECOMPUTE_TOKENS
-    if not (reused := plan_reuse(prompt, spans, head, recomputed)):
+    if not (reused := plan_reuse(prompt, spans, head, recomputed, options.recompute_ratio)):
         return None
     salt = passage_salt(caller.tenant.salted(b""))
     return Reuse(head=head, grafts=reused, salt=salt, store_address=store_address)

@@ -101,14 +101,40 @@ def test_reuse_spares_each_passages_first_tokens_and_the_prompts_end():
             reused_positions(wrong, 200)
 
 
+@pytest.mark.parametrize(
+    ("ratio", "blocks"),
+    [
+        (0, [(1, 6), (7, 12), (13, 18)]),
+        (0.01, [(1, 6), (7, 12), (14, 18)]),
+        (0.16, [(1, 6), (7, 12), (16, 18)]),
+        (0.38, [(1, 6), (9, 12)]),
+        (1, [(1, 6)]),  # the first passage's KV is exact as it is
+    ],
+)
+def test_a_ratio_is_spent_on_the_last_passages_each_from_its_start(ratio, blocks):
+    prompt, spans = random_tokens(340), [range(10, 100), range(100, 200), range(200, 300)]
+    reused = plan_reuse(prompt, spans, prompt[:10], 4, ratio)
+    assert [(own.first_block, own.end_block) for own in reused] == blocks
+    assert len(reused_positions(reused, 340)) == len(blocks)
+
+
+def test_a_ratio_passes_over_passages_too_short_to_reuse_and_can_cover_all():
+    prompt, spans = random_tokens(240), [range(10, 100), range(100, 200), range(200, 205)]
+    reused = plan_reuse(prompt, spans, [1], 4, 0.1)
+    assert reused_positions(reused, 240) == (range(16, 96), range(144, 192))
+    assert plan_reuse(prompt, spans, [1], 0, 1) == []
+
+
 def test_root_covers_the_head_and_the_policy():
     prompt, spans = random_tokens(200), [range(10, 100), range(100, 180)]
     reuses = [
-        Reuse(head=head, grafts=plan_reuse(prompt, own, head, recomputed))
-        for head, own, recomputed in (
+        Reuse(head=head, grafts=plan_reuse(prompt, own, head, *policy))
+        for head, own, *policy in (
             ([1], spans, 4),
             ([2], spans, 4),
             ([1], spans, 20),
+            ([1], spans, 4, 0.05),
+            ([1], spans, 4, 0.15),
             ([1], spans[:1], 4),
             ([1], [], 4),
         )
