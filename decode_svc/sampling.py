@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.goals import MOST_DRAFTS
 from common.grammar.matchers import Matcher
+from decode_svc.restrictions import Restrictions
 from kvrelay.v1.inference_pb2 import Sampling
 
 # Beyond these, scaling the logits would overflow long before it changed a choice.
@@ -30,11 +31,13 @@ class SamplingPolicy:
         prompt_tokens: int,
         choice: int = 0,
         matcher: Matcher | None = None,
+        restrictions: Restrictions | None = None,
     ) -> None:
         """`matcher` has been given the reply so far, and is ready by the first token."""
         self.end = prompt_tokens + sampling.max_tokens
         self._earliest_stop = prompt_tokens + sampling.min_tokens
         self._seed, self._choice, self._matcher = sampling.seed, choice, matcher
+        self._restrictions, self._prompt_tokens = restrictions, prompt_tokens
         self._stops = frozenset(sampling.stop_token_ids)
         repetition = min(max(sampling.repetition_penalty or 1.0, _LEAST_SCALE), _MOST_SCALE)
         penalties = (repetition, sampling.frequency_penalty, sampling.presence_penalty)
@@ -42,6 +45,7 @@ class SamplingPolicy:
         adjustments = LogitAdjustments(
             list(sampling.logit_bias.items()), None, prompt_tokens, *penalties
         )
+        is_masked = matcher or (restrictions and restrictions.has_mask)
         greedy = not (sampling.temperature >= _LEAST_SCALE and sampling.top_p > 0)
         self._params = SamplingParams(
             temperature=0.0 if greedy else min(sampling.temperature, _MOST_SCALE),
@@ -50,20 +54,23 @@ class SamplingPolicy:
             top_logprobs=sampling.logprobs if sampling.HasField("logprobs") else -1,
             suppress=list(sampling.suppress_tokens),
             min_p=sampling.min_p,
-            adjustments=adjustments if adjustments.bias or self._history or matcher else None,
+            adjustments=adjustments if adjustments.bias or self._history or is_masked else None,
         )
 
     def prepare(self, tokens: list[int]) -> Future[None] | None:
         return self._matcher.advance(tokens[-1]) if self._matcher else None
 
     def sampling_params(self, tokens: list[int]) -> SamplingParams:
-        params, matcher = self._params, self._matcher
+        params, matcher, restrictions = self._params, self._matcher, self._restrictions
         if params.adjustments:
             history = self._history.of(tokens) if self._history else None
             allowed = matcher.mask if matcher else b""
+            allowed = restrictions.mask(allowed) if restrictions else allowed
             params = params._replace(
                 adjustments=params.adjustments._replace(history=history, allowed=allowed)
             )
+        if restrictions and (barred := restrictions.barred_after(tokens, self._prompt_tokens)):
+            params = params._replace(suppress=[*params.suppress, *barred])
         # A grammar that has nothing more to say outranks min_tokens.
         if len(tokens) < self._earliest_stop and not (matcher and matcher.must_end):
             params = params._replace(suppress=[*params.suppress, *self._stops])

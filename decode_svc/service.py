@@ -16,6 +16,7 @@ from common.worker.scorer import Scorer
 from common.worker.worker import Worker
 from decode_svc.feed import Feed
 from decode_svc.publishing import Publisher
+from decode_svc.restrictions import Restrictions
 from decode_svc.sampling import SamplingPolicy
 from decode_svc.senders import CallSender, FeedSender, Sender
 from kvrelay import InvalidRequestError
@@ -51,15 +52,27 @@ class Decode:
             with closing(matcher):
                 await self._generate(request, matcher, context)
         except NothingAllowedError:
-            field = "suppress_tokens" if sampling.suppress_tokens else "min_tokens"
-            problem = f"{field} rules out every token that {request.grammar.field} allows next"
-            raise InvalidRequestError(problem, field) from None
+            raise _nothing_allowed(request) from None
+
+    def _restrictions(self, request: pb.DecodeGenerateRequest) -> Restrictions | None:
+        allowed = request.sampling.allowed_token_ids
+        words = [word.token_ids for word in request.bad_words if word.token_ids]
+        if not (allowed or words):
+            return None
+        self._worker.check_token_ids([*allowed, *(word[-1] for word in words)])
+        return Restrictions(allowed, words, self._worker.model.decoder.spec.vocab_size)
 
     async def _generate(
         self, request: pb.DecodeGenerateRequest, matcher: Matcher | None, context: Context
     ) -> None:
         worker, handoff = self._worker, request.handoff
-        policy = SamplingPolicy(request.sampling, request.prompt_tokens, request.choice, matcher)
+        policy = SamplingPolicy(
+            request.sampling,
+            request.prompt_tokens,
+            request.choice,
+            matcher,
+            self._restrictions(request),
+        )
         new_tokens = policy.end - len(request.token_ids)
 
         async def on_reserved(reservation: Reservation) -> None:
@@ -68,7 +81,15 @@ class Decode:
 
         goal = Generation(policy)
         with (
-            worker.admit(request.token_ids, new_tokens, handoff, goal, tiles=request.tiles) as job,
+            worker.admit(
+                request.token_ids,
+                new_tokens,
+                handoff,
+                goal,
+                tiles=request.tiles,
+                tenant=request.tenant,
+                priority=request.priority,
+            ) as job,
             closing(self._sender(request, job, context)) as sender,
         ):
             if matcher:  # it compiles while the prompt is filled and pulled
@@ -107,6 +128,20 @@ class Decode:
         worker, feed = self._worker, self._feed(request.feed)
         while worker.service.state != "lost" or feed.is_in_use:
             await context.write(await feed.next_message())
+
+
+def _nothing_allowed(request: pb.DecodeGenerateRequest) -> InvalidRequestError:
+    sampling = request.sampling
+    given = {
+        "suppress_tokens": sampling.suppress_tokens,
+        "bad_words": request.bad_words,
+        "allowed_token_ids": sampling.allowed_token_ids,
+        "min_tokens": sampling.min_tokens,
+    }
+    first, *others = [field for field, value in given.items() if value] or ["min_tokens"]
+    beside = f", with {' and '.join(others)}," if others else ""
+    which = f"{request.grammar.field} allows" if request.HasField("grammar") else "could come"
+    return InvalidRequestError(f"{first}{beside} rules out every token that {which} next", first)
 
 
 def serve_streams(worker: Worker) -> None:

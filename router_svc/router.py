@@ -6,6 +6,7 @@ from functools import partial
 
 from kvrelay import Error
 from kvrelay.v1 import inference_pb2 as pb
+from router_svc.dispatch.admission import Ticket
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.limits import resolve_limits
 from router_svc.dispatch.scoring import ScoringJob
@@ -15,6 +16,7 @@ from router_svc.output.choice import Outlet
 from router_svc.output.logprobs import score_response
 from router_svc.output.reply import Reply
 from router_svc.preprocess.caller import Caller
+from router_svc.preprocess.detokenizing import detokenize
 from router_svc.preprocess.preprocessor import Preprocessor
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
@@ -54,7 +56,7 @@ class Router:
         resumes = any(choice.token_ids for choice in wire.resume.choices)
         with (
             self._record("generate", wire, caller) as record,
-            self._admission.ticket(caller.tenant.name, wire.ByteSize(), resumes=resumes) as ticket,
+            self._ticket(wire, caller, resumes=resumes) as ticket,
         ):
             # 2. preprocess: template, tokens, sampling and grammar.
             on_growth = partial(self._admission.grow, ticket)
@@ -75,7 +77,7 @@ class Router:
     async def score(self, wire: pb.ScoreRequest, caller: Caller) -> pb.ScoreResponse:
         with (
             self._record("score", wire, caller) as record,
-            self._admission.ticket(caller.tenant.name, wire.ByteSize()) as ticket,
+            self._ticket(wire, caller) as ticket,
         ):
             on_growth = partial(self._admission.grow, ticket)
             request = await self._preprocessor.for_scoring(wire, caller, on_growth)
@@ -92,12 +94,16 @@ class Router:
             token_ids = await self._preprocessor.tokenize(wire)
         return pb.TokenizeResponse(token_ids=token_ids, max_model_len=self.model.context)
 
+    async def detokenize(self, wire: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
+        with self._admission.ticket(caller.tenant.name, wire.ByteSize()):
+            return await detokenize(wire, self.model)
+
     async def check(
         self, wire: pb.GenerateRequest, caller: Caller, options_from: ResolvedRequest | None = None
     ) -> ResolvedRequest:
         """Refuses what `generate` would, without any worker's work."""
         try:
-            with self._admission.ticket(caller.tenant.name, wire.ByteSize()) as ticket:
+            with self._ticket(wire, caller) as ticket:
                 on_growth = partial(self._admission.grow, ticket)
                 request = await self._preprocessor.validate(wire, caller, on_growth, options_from)
             if not request.is_echo_only and (workers := self._dispatcher.members.decode_workers()):
@@ -107,6 +113,12 @@ class Router:
             with self._record("generate", wire, caller):
                 raise
         return request
+
+    def _ticket(
+        self, wire: pb.GenerateRequest | pb.ScoreRequest, caller: Caller, *, resumes: bool = False
+    ) -> AbstractContextManager[Ticket]:
+        tenant, size = caller.tenant.name, wire.ByteSize()
+        return self._admission.ticket(tenant, size, priority=wire.priority, resumes=resumes)
 
     def _record(
         self, kind: str, wire: pb.GenerateRequest | pb.ScoreRequest, caller: Caller

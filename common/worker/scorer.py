@@ -38,7 +38,15 @@ class Scorer:
         async def on_reserved(_: Reservation) -> None:
             await context.write(Response())
 
-        with worker.admit(tokens[:-1], 0, handoff, scoring, tiles=request.tiles) as job:
+        with worker.admit(
+            tokens[:-1],
+            0,
+            handoff,
+            scoring,
+            tiles=request.tiles,
+            tenant=request.tenant,
+            priority=request.priority,
+        ) as job:
             reservation, pulled = await worker.load(
                 job, handoff, handoff.stored_blocks, on_reserved
             )

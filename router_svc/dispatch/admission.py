@@ -9,10 +9,12 @@ are unplaced and the prompts of those that have not started are little work.
 import asyncio
 import math
 import time
+from bisect import bisect_right, insort_left, insort_right
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 import kvrelay
 
@@ -27,6 +29,8 @@ _PROMPTS_PER_WORKER = 4
 _BACKLOG_SECONDS = 5.0
 # Besides its prompt's tokens, a request counts for this many in its tenant's share.
 _REQUEST_TOKENS = 256
+
+_by_rank = attrgetter("rank")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Ticket:
     # A sibling is a further choice of a request that was admitted. It shares that request's prompt,
     # so it counts against no limit of the queue: it evicts nobody, and is never evicted.
     is_sibling: bool = False
+    priority: int = 0  # orders only its own tenant's requests, so it takes nothing from another
+    resumes: bool = False
+
+    @property
+    def rank(self) -> float:
+        """The lowest is admitted first and evicted last. A reply that has begun leads them all."""
+        return -math.inf if self.resumes else self.priority
 
     @property
     def queued_tokens(self) -> int:
@@ -60,12 +71,17 @@ class _TenantQueue:
     """One tenant's waiting requests, and how fast they have lately been admitted."""
 
     since: float
-    tickets: deque[Ticket] = field(default_factory=deque)
+    tickets: deque[Ticket] = field(default_factory=deque)  # by rank, then by arrival
     requests: int = 0  # the tickets that are not siblings
     admissions: deque[float] = field(default_factory=deque)  # the times of the recent ones
 
+    @property
+    def ahead(self) -> int:
+        """How many of the tickets a new request of the default priority would wait behind."""
+        return bisect_right(self.tickets, 0, key=_by_rank)
+
     def expected_wait(self, now: float, horizon: float) -> float:
-        """Seconds that a new request would wait, at the pace of the last `horizon` seconds.
+        """Seconds that such a request would wait, at the pace of the last `horizon` seconds.
 
         It is 0 until the queue has existed for long enough to tell a burst from an overload.
         """
@@ -74,7 +90,7 @@ class _TenantQueue:
         watched = min(now - self.since, horizon)
         if watched < horizon / 3:
             return 0.0
-        return len(self.tickets) * watched / (len(self.admissions) + 1)
+        return self.ahead * watched / (len(self.admissions) + 1)
 
 
 class Admission:
@@ -96,10 +112,11 @@ class Admission:
         self._starting: dict[Ticket, int] = {}
 
     def check(self, tenant: str) -> None:
-        """Refuses at once a request that would only wait in vain."""
+        """Refuses at once a request that would only wait in vain. Its priority is not known yet."""
         if (queue := self._queues.get(tenant)) is None:
             return
-        if self.queued >= self._max_queued and queue is self._longest_queue():
+        is_last = queue.ahead == len(queue.tickets)  # or else it would evict the one that is
+        if self.queued >= self._max_queued and is_last and queue is self._longest_queue():
             raise self._refusal("queue_full", f"{self.queued:,} requests are queued")
         wait = queue.expected_wait(time.monotonic(), self._timeout)
         if wait > self._timeout and self._capacity().decode_workers:
@@ -107,16 +124,24 @@ class Admission:
 
     @contextmanager
     def ticket(
-        self, tenant: str, size: int = 0, *, resumes: bool = False, is_sibling: bool = False
+        self,
+        tenant: str,
+        size: int = 0,
+        *,
+        priority: int = 0,
+        resumes: bool = False,
+        is_sibling: bool = False,
     ) -> Iterator[Ticket]:
         """A place in the queue, and later a share of the workers, until the block ends.
 
-        A sibling, or a request that `resumes` a reply, goes to the front of its tenant's queue.
+        A request that `resumes` a reply goes to the front of its tenant's queue, and a sibling
+        goes before the others of its priority.
         """
         ticket = Ticket(tenant, asyncio.get_running_loop().create_future(), time.monotonic(), size)
-        ticket.is_sibling = is_sibling
+        ticket.priority, ticket.resumes, ticket.is_sibling = priority, resumes, is_sibling
         queue = self._queues.setdefault(tenant, _TenantQueue(ticket.arrived))
-        (queue.tickets.appendleft if resumes or is_sibling else queue.tickets.append)(ticket)
+        insort = insort_left if resumes or is_sibling else insort_right
+        insort(queue.tickets, ticket, key=_by_rank)
         queue.requests += not is_sibling
         self.queued += not is_sibling
         self._queued_bytes += size
@@ -224,17 +249,17 @@ class Admission:
     def _shed(self) -> None:
         """Enforces the limits on the tenant with the most queued, so none can fill the queue."""
         while self.queued > self._max_queued:
-            self._evict_newest(self._longest_queue(), f"{self._max_queued:,} requests are queued")
+            self._evict_last(self._longest_queue(), f"{self._max_queued:,} requests are queued")
         while self.queued_tokens > _MAX_QUEUED_TOKENS and self.queued > 1:
             queue = max(
                 self._queues.values(), key=lambda queue: sum(t.queued_tokens for t in queue.tickets)
             )
-            self._evict_newest(queue, f"{_MAX_QUEUED_TOKENS:,} prompt tokens are queued")
+            self._evict_last(queue, f"{_MAX_QUEUED_TOKENS:,} prompt tokens are queued")
         while self._queued_bytes > _MAX_QUEUED_BYTES:
             queue = max(self._queues.values(), key=lambda queue: sum(t.size for t in queue.tickets))
-            self._evict_newest(queue, f"{_MAX_QUEUED_BYTES >> 20} MiB of requests are queued")
+            self._evict_last(queue, f"{_MAX_QUEUED_BYTES >> 20} MiB of requests are queued")
 
-    def _evict_newest(self, queue: _TenantQueue, reason: str) -> None:
+    def _evict_last(self, queue: _TenantQueue, reason: str) -> None:
         ticket = next(ticket for ticket in reversed(queue.tickets) if not ticket.is_sibling)
         self._dequeue(ticket)
         ticket.verdict.set_result(self._refusal("queue_full", reason))

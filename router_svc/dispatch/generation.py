@@ -187,6 +187,9 @@ class GenerationJob:
             choice=self._request.choice,
             grammar=self._request.grammar,
             tiles=tile_messages(self._request.tiles),
+            bad_words=self._request.bad_words,
+            tenant=self._ticket.tenant,
+            priority=self._ticket.priority,
         )
         request.sampling.MergeFromString(self._request.logit_bias)
         total = min(self.limits.max_total_tokens, attempt.placement.decode.max_request_tokens)

@@ -4,8 +4,8 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
-from functools import partial
 
+import kvrelay
 from common.cluster.placement import RETURN_SECONDS
 from common.kv.blocks import BLOCK_TOKENS, extend_chain, reusable_blocks
 from common.kv.client import StoreError
@@ -106,12 +106,39 @@ class Placer:
             yield attempt
 
     async def _wait_for_workers(self, fingerprint: str, tokens: int) -> list[Member]:
-        find = partial(self._members.decode_workers, fingerprint, tokens)
+        def find() -> list[Member]:
+            return self._obeying(self._members.decode_workers(fingerprint, tokens))
+
         if workers := find():
             return workers
         # While this request has no worker, it must not keep others from being admitted.
         self._dispatcher.admission.mark_started(self._ticket)
-        return await self._dispatcher.wait_for_workers(find, self._budget.deadline, fingerprint)
+        try:
+            return await self._dispatcher.wait_for_workers(find, self._budget.deadline, fingerprint)
+        except kvrelay.UnavailableError:
+            if not self._members.decode_workers(fingerprint, tokens):
+                raise
+            raise kvrelay.UnavailableError(
+                "every decode worker is too old for allowed_token_ids and bad_words; upgrade one"
+            ) from None
+
+    def _obeying(self, workers: list[Member]) -> list[Member]:
+        """In a rolling upgrade, leaves out the workers that would ignore part of the request."""
+        if not self._request.restricts_tokens:
+            return workers
+        return [worker for worker in workers if worker.status.restricts_tokens]
+
+    def _peers(self) -> list[Member]:
+        """The decode workers that could take the whole reply."""
+        limits = self.limits
+        return self._obeying(
+            self._members.ready("decode", limits.fingerprint, limits.max_total_tokens)
+        )
+
+    def _guests(self) -> list[Member]:
+        """The prefill workers that could."""
+        limits, balancer = self.limits, self._dispatcher.balancer
+        return self._obeying(balancer.guests(limits.fingerprint, limits.max_total_tokens))
 
     def _handoff_message(self) -> store_pb2.Handoff:
         request, fingerprint = self._request, self.limits.fingerprint
@@ -149,10 +176,8 @@ class Placer:
 
     async def _eligible_workers(self) -> tuple[list[Member], list[Member]]:
         """The workers to choose from, and the prefill workers that may stand in for them."""
-        fingerprint, total = self.limits.fingerprint, self.limits.max_total_tokens
         preferred, self.preferred_worker = self.preferred_worker, ""
-        workers = self._members.ready("decode", fingerprint, total)
-        guests = self._dispatcher.balancer.guests(fingerprint, total)
+        workers, guests = self._peers(), self._guests()
         if chosen := [worker for worker in (*workers, *guests) if worker.status.id == preferred]:
             return chosen, []
         if workers:
@@ -160,7 +185,7 @@ class Placer:
         if not self.is_pinned:
             raise WorkersChangedError("the workers changed")
         # No decode worker has room for max_tokens, so take any with room for one more.
-        return await self._wait_for_workers(fingerprint, len(self._tokens) + 1), []
+        return await self._wait_for_workers(self.limits.fingerprint, len(self._tokens) + 1), []
 
     def usable_stores(self) -> list[Member]:
         ready = self._members.ready("store")
@@ -198,16 +223,13 @@ class Placer:
         It is a decode worker if possible, and otherwise a prefill worker. To place an attempt on
         it, set `preferred_worker` to its id.
         """
-        fingerprint, total = self.limits.fingerprint, self.limits.max_total_tokens
-        peers = self._members.ready("decode", fingerprint, total)
-        peers += self._dispatcher.balancer.guests(fingerprint, total)
+        peers = self._peers() + self._guests()
         others = (peer for peer in peers if peer is not worker and not peer.is_silent)
         return next((peer for peer in others if peer.try_reserve(len(self._tokens))), None)
 
     def reserve_successor(self, worker: Member) -> Member | None:
         """Where the reply should move from a worker that `sheds_streams`, if it can move now."""
-        fingerprint, total = self.limits.fingerprint, self.limits.max_total_tokens
-        peers, tokens = self._members.ready("decode", fingerprint, total), len(self._tokens)
+        peers, tokens = self._peers(), len(self._tokens)
         if worker.status.state == "draining":
             if peer := next((peer for peer in peers if peer.try_reserve(tokens)), None):
                 self._trace.resume()

@@ -185,6 +185,8 @@ class ScoringJob:
             top_logprobs=self.request.top_logprobs,
             handoff=attempt.handoff,
             tiles=tile_messages(self.request.tiles),
+            tenant=self._ticket.tenant,
+            priority=self._ticket.priority,
         )
         call = worker.scorer.Score(request, timeout=self._budget.call_timeout)
         if store:

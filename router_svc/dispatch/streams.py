@@ -56,19 +56,19 @@ class TokenStreams:
         scoring, prompt_tokens = self._scoring, len(self._request.prompt)
         return ResolvedLimits(scoring.fingerprint, scoring.reproducible, 0, prompt_tokens)
 
-    async def score_prompt(self) -> list[Token]:
-        """For an echo: the prompt's scores, or none if the request wants no logprobs.
+    async def score_prompt(self, top_logprobs: int | None) -> list[Token]:
+        """The prompt's scores with so many alternatives, or no scores if that is None.
 
         Either way, it pins the reply to the weights that did the scoring or would have.
         """
         request = self._request
-        first = 1 if request.sampling.HasField("logprobs") else len(request.prompt)
         to_score = ResolvedScoreRequest(
             id=request.id,
             tokens=request.prompt,
-            first=first,
-            top_logprobs=request.sampling.logprobs,
+            first=len(request.prompt) if top_logprobs is None else 1,
+            top_logprobs=top_logprobs or 0,
             salt=request.salt,
+            tiles=request.tiles,
             fingerprint=request.fingerprint,
         )
         self._scoring = job = ScoringJob(self._dispatcher, to_score, self._ticket, self._caller)
@@ -98,14 +98,16 @@ class TokenStreams:
     def _next_ticket(self) -> AbstractContextManager[Ticket]:
         if self._leader is None:
             return nullcontext(self._ticket)
-        # The request has had its wait, so a sibling goes to the front of its tenant's queue.
-        return self._dispatcher.admission.ticket(self._ticket.tenant, is_sibling=True)
+        # The request has had its wait, so a sibling goes before others of its priority.
+        tenant, priority = self._ticket.tenant, self._ticket.priority
+        return self._dispatcher.admission.ticket(tenant, priority=priority, is_sibling=True)
 
     def _for_workers(self, choice: int) -> ResolvedRequest:
         """Workers stop at tokens. Stop strings are for the output stage, which has the text."""
         sampling = pb.Sampling()
         sampling.CopyFrom(self._request.sampling)
         sampling.ClearField("stop")
+        sampling.ClearField("bad_words")  # they get these as tokens
         sampling.stop_token_ids[:] = self._model.stop_tokens(sampling)
         fingerprint = self._request.fingerprint
         if self._leader:
@@ -114,7 +116,7 @@ class TokenStreams:
 
     def _new_job(self, request: ResolvedRequest, ticket: Ticket) -> GenerationJob:
         dispatcher, leader = self._dispatcher, self._leader
-        # The time that an echo took to score is not time that the leader has waited.
+        # The time that the prompt took to score is not time that the leader has waited.
         began = time.monotonic() if self._scoring and not leader else ticket.arrived
         self._traces[request.choice] = trace = RequestTrace(request.id, began, dispatcher.counters)
         job = GenerationJob(

@@ -3,10 +3,9 @@
 import re
 from typing import NamedTuple
 
-from router_svc.output.scanning import SPACE, Scanner, Sink, Waiting
+from router_svc.output.scanning import Scanner, Waiting
 from router_svc.preprocess.chat.formats import (
     CHANNEL,
-    END_MESSAGE,
     MESSAGE,
     NEXT_MESSAGE,
     TO_FUNCTION,
@@ -35,8 +34,3 @@ def read_header(source: Scanner) -> Waiting[Header | None]:
         return None
     function = _FUNCTION.search(text := "".join(pieces))
     return Header(function[1] if function else "", bool(_ANALYSIS.search(text)))
-
-
-def read_body(source: Scanner, sink: Sink) -> Waiting[None]:
-    if (yield from source.verbatim_until(END_MESSAGE, sink)):
-        yield from source.skip(SPACE)

@@ -9,7 +9,7 @@ from typing import Protocol
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Token
-from router_svc.output.logprobs import write_logprobs
+from router_svc.output.logprobs import write_logprobs, write_prompt_logprobs
 from router_svc.output.parsing import ReplyParser
 from router_svc.output.reply_text import ReplyText
 from router_svc.preprocess.request import ResolvedRequest
@@ -24,6 +24,12 @@ def _call_id(request: ResolvedRequest, index: int) -> str:
     key = repr((request.sampling.seed, request.choice, index, request.prompt)).encode()
     digest = hashlib.blake2b(key, digest_size=_ID_LENGTH).digest()
     return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
+
+
+def hidden_tokens(sampling: pb.Sampling, vocabulary: Vocabulary) -> frozenset[int]:
+    """The tokens that have no text in a reply."""
+    skips = sampling.skip_special_tokens or not sampling.HasField("skip_special_tokens")
+    return vocabulary.special_tokens if skips else frozenset()
 
 
 class Outlet(Protocol):
@@ -43,14 +49,21 @@ class Choice:
         self._vocabulary, self._index = vocabulary, request.choice
         self._min_tokens = sampling.min_tokens
         self._with_logprobs = sampling.HasField("logprobs")
-        self._text = ReplyText(sampling.stop)
+        self._text = ReplyText(sampling.stop, includes_stop=sampling.include_stop_str_in_output)
+        # The token that ends a reply for this reason has no text in it.
+        self._hidden_ending = None if sampling.include_stop_str_in_output else "stop"
         self._parser = None if form.is_plain else ReplyParser(form, partial(_call_id, request))
-        self._hidden_tokens = vocabulary.special_tokens
+        self._hidden_tokens = hidden_tokens(sampling, vocabulary)
         if markers := form.markers:  # the parser must see these, even where they are special tokens
             self._hidden_tokens -= {vocabulary.added_token(marker) for marker in markers}
         for earlier in request.so_far:
             if self.message(Token(id=earlier)).finish_reason:
                 raise InvalidRequestError("resume has tokens past the reply's end", "resume")
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """Known once the choice has ended."""
+        return self._parser.reasoning_tokens if self._parser else 0
 
     def send_to(self, outlet: Outlet, token: Token) -> bool:
         """Returns False if it has not sent the token's message, which `message` will then give."""
@@ -69,7 +82,7 @@ class Choice:
         reason, parser = token.finish_reason, self._parser
         data, is_special = self._vocabulary.token_bytes(token.id), token.id in self._hidden_tokens
         piece = self._text.add(
-            b"" if is_special or reason == "stop" else data,
+            b"" if is_special or reason == self._hidden_ending else data,
             last=bool(reason),
             may_stop=self.token_count > self._min_tokens,
             special=data.decode() if is_special else "",
@@ -87,28 +100,32 @@ class Choice:
                 reason = "tool_calls"
         if reason:
             response.finish_reason, self._ending = reason, response
+            response.stop_string = self._text.stop_string if reason == "stop" else ""
         if self._with_logprobs:
             write_logprobs(token, self._vocabulary, response.logprobs.add())
         return response
 
 
 def echo_messages(
-    prompt: Sequence[int], sent_text: str, scores: Sequence[Token] | None, vocabulary: Vocabulary
+    request: ResolvedRequest, scores: Sequence[Token], vocabulary: Vocabulary
 ) -> Iterator[pb.GenerateResponse]:
     """A message for each token of the prompt. `scores` are of every token but the first."""
+    prompt, sampling = request.prompt, request.sampling
+    hidden, with_logprobs = hidden_tokens(sampling, vocabulary), sampling.HasField("logprobs")
     pieces = [vocabulary.token_bytes(token) for token in prompt]
-    whole, sent = b"".join(pieces), sent_text.encode()
+    whole, sent = b"".join(pieces), request.echo_text.encode()
     # A text comes back as it was sent, without the bytes that the tokenizer put before it.
     as_sent = bool(sent) and whole.endswith(sent)
     bytes_to_skip, text = len(whole) - len(sent) if as_sent else 0, ReplyText(())
     for position, (token, data) in enumerate(zip(prompt, pieces, strict=True)):
-        shown = data[bytes_to_skip:] if as_sent or token not in vocabulary.special_tokens else b""
+        shown = data[bytes_to_skip:] if as_sent or token not in hidden else b""
         bytes_to_skip = max(0, bytes_to_skip - len(data))
         response = pb.GenerateResponse(
             text=text.add(shown, last=False), token_ids=(token,), echoed=True
         )
-        if scores is not None and position:
-            write_logprobs(scores[position - 1], vocabulary, response.logprobs.add())
-        elif scores is not None:
-            response.logprobs.add(chosen=pb.Logprob(token_id=token, token_bytes=data))
+        if with_logprobs:
+            score = scores[position - 1] if position else None
+            write_prompt_logprobs(
+                token, score, sampling.logprobs, vocabulary, response.logprobs.add()
+            )
         yield response

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from router_svc.output.arguments import arguments_are_next, read_arguments
-from router_svc.output.channels import read_body, read_header
+from router_svc.output.channels import read_header
 from router_svc.output.scanning import SPACE, Scanner, Waiting
-from router_svc.preprocess.chat.formats import CallFormat, Thinking
+from router_svc.preprocess.chat.formats import END_MESSAGE, CallFormat, Thinking
 from router_svc.preprocess.chat.prompt import ReplyFormat
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")
@@ -20,6 +20,8 @@ _OTHER_KEYS = ("id", "type")
 class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, call_id: Callable[[int], str]) -> None:
         self.calls = self.whole_calls = 0
+        self.reasoning_tokens = 0  # with those of its markers; counted when the reasoning ends
+        self._tokens = 0
         self._reply_format, self._call_id = reply_format, call_id
         self._schemas = {tool.name: tool.parameters or {} for tool in reply_format.use.callable}
         self._awaits_results = False
@@ -33,7 +35,8 @@ class ReplyParser:
         return self.whole_calls > 0 and is_last
 
     def add(self, text: str, response: GenerateResponse, *, last: bool) -> None:
-        """Puts the parts that are now certain in `response`."""
+        """Takes one token's text, and puts the parts that are now certain in `response`."""
+        self._tokens += 1
         self._input.text += text
         self._input.has_ended, self._out = last, response
         next(self._reading, None)
@@ -70,7 +73,7 @@ class ReplyParser:
 
     def _read_messages(self) -> Waiting[None]:
         """Reads gpt-oss's messages, up to a call or to text that is in no message."""
-        source, begun = self._input, set[bool]()
+        source, begun, earlier_tokens = self._input, set[bool](), 0
         while header := (yield from read_header(source)):
             if header.function in self._schemas:
                 self._begin_call(header.function)
@@ -80,14 +83,18 @@ class ReplyParser:
             emit = self._emit_reasoning if header.is_reasoning else self._emit_text
             emit("\n" if header.is_reasoning in begun else "")
             begun.add(header.is_reasoning)
-            yield from read_body(source, emit)
+            yield from source.verbatim_until(END_MESSAGE, emit)
+            self.reasoning_tokens += (self._tokens - earlier_tokens) * header.is_reasoning
+            earlier_tokens = self._tokens
+            yield from source.skip(SPACE)
 
     def _read_reasoning(self, thinking: Thinking) -> Waiting[None]:
         source = self._input
         if not thinking.is_open and not (yield from source.accept(thinking.opener)):
             return source.unread()
-        yield from source.skip(SPACE)
+        yield from source.skip("" if thinking.is_begun else SPACE)
         yield from source.until(thinking.closer, self._emit_reasoning)
+        self.reasoning_tokens = self._tokens
         yield from source.skip(thinking.gap)
         source.tentative.clear()
         if thinking.around_answer:

@@ -1,14 +1,17 @@
-"""The messages of a reply, in order: what was resolved, any echo, and each choice's text."""
+"""A reply's messages, in order: what was resolved, any of the prompt, and each choice's text."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.decode_pb2 import Token
 from router_svc.dispatch.interleaving import interleave
 from router_svc.dispatch.streams import TokenStreams
 from router_svc.output.choice import Choice, Outlet, echo_messages
+from router_svc.output.logprobs import prompt_logprob_messages
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 
@@ -33,11 +36,26 @@ class Reply:
         # The messages of several choices wait in a queue, which the outlet would overtake.
         self._outlet = outlet if len(self._indices) == 1 else None
         self._token_counts = [len(choice.token_ids) for choice in request.received]
+        finished = (i for i, choice in enumerate(request.received) if choice.finished)
+        self._reasoning_tokens = sum(map(self._earlier_reasoning_tokens, finished))
+
+    def _earlier_reasoning_tokens(self, index: int) -> int:
+        """Reads again a choice that ended before the reply was resumed."""
+        request = self._request.for_choice(index)
+        if not (request.reply_format.thinking or request.reply_format.has_channels):
+            return 0
+        choice = Choice(replace(request, so_far=()), self._model.vocabulary)
+        stops = self._model.stop_tokens(request.sampling)
+        for count, token in enumerate(request.so_far, 1):
+            reason = "" if count < len(request.so_far) else "stop" if token in stops else "length"
+            choice.message(Token(id=token, finish_reason=reason))
+        return choice.reasoning_tokens
 
     def messages(self) -> Messages:
         """Pass each one that has a finish_reason to `finish_choice` before it is sent."""
-        if self._request.echo and not self._request.is_resumed:
-            return self._with_echo()
+        request = self._request
+        if (request.echo or request.prompt_logprobs is not None) and not request.is_resumed:
+            return self._with_prompt()
         return self._choices()
 
     def finish_choice(self, message: pb.GenerateResponse) -> bool:
@@ -48,6 +66,7 @@ class Reply:
         message.trace.CopyFrom(self._streams.joint_trace())
         message.usage.prompt_tokens = len(self._request.prompt)
         message.usage.completion_tokens = sum(self._token_counts)
+        message.usage.reasoning_tokens = self._reasoning_tokens
         # Only the router that began a reply knew how much of its prompt was cached.
         if not self._request.is_resumed:
             message.usage.cached_tokens = self._streams.cached_tokens()
@@ -73,6 +92,7 @@ class Reply:
                 yield message
         # The last message waits until the worker is freed and the trace is complete.
         self._token_counts[index] = choice.token_count
+        self._reasoning_tokens += choice.reasoning_tokens
         yield message
 
     async def _with_siblings(self, leader: Messages) -> Messages:
@@ -91,19 +111,24 @@ class Reply:
                 async for message in messages:
                     yield message
 
-    async def _with_echo(self) -> Messages:
+    async def _with_prompt(self) -> Messages:
+        """The prompt's logprobs, and its echo for each choice. One scoring serves both."""
         request, vocabulary = self._request, self._model.vocabulary
-        scores = None
-        if request.sampling.HasField("logprobs"):
-            scores = await self._streams.score_prompt()
-        elif request.is_echo_only:
-            await self._streams.score_prompt()  # for its fingerprint, which no choice will give
+        top, scores = request.prompt_logprobs, list[Token]()
+        if request.echo and request.sampling.HasField("logprobs"):
+            top = max(top or 0, request.sampling.logprobs)
+        # An echo alone needs the scoring for its fingerprint, which no choice will give.
+        if top is not None or request.is_echo_only:
+            scores = await self._streams.score_prompt(top)
         messages = self._empty_choices() if request.is_echo_only else self._choices()
         async with aclosing(messages):
             yield await anext(messages)  # resolved
-            for index in self._indices:
-                echoes = echo_messages(request.prompt, request.echo_text, scores, vocabulary)
-                for position, echo in enumerate(echoes):
+            if (top := request.prompt_logprobs) is not None:
+                for message in prompt_logprob_messages(request.prompt, scores, top, vocabulary):
+                    yield message
+                    await asyncio.sleep(0)
+            for index in self._indices if request.echo else ():
+                for position, echo in enumerate(echo_messages(request, scores, vocabulary)):
                     echo.index = index
                     yield echo
                     if position % _ECHOES_PER_TURN == 0:

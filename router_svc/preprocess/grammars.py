@@ -25,16 +25,19 @@ from router_svc.preprocess.lark import (
     regex,
     schema_rule,
 )
+from router_svc.preprocess.written_grammars import written_grammar_rule
 
 _FIELD = "structured_outputs"
 
 
 def _answer_rules(outputs: StructuredOutputs, keeps: Keeps) -> list[str]:
-    rule = "must have exactly one of json, json_object, regex and choice"
+    rule = "must have exactly one of json, json_object, regex, choice and grammar"
     require(len(outputs.ListFields()) - outputs.HasField("strict") == 1, _FIELD, rule)
     check_size(outputs.ByteSize(), _FIELD)
     if outputs.HasField("regex"):
         return [f"answer: {regex(outputs.regex)}"]
+    if outputs.HasField("grammar"):
+        return [f"answer: {written_grammar_rule(outputs.grammar)}"]
     if outputs.choice:
         return ["answer: CHOICE", "CHOICE: " + " | ".join(map(literal, outputs.choice))]
     schema = (
@@ -115,7 +118,7 @@ def write_grammar(
 ) -> Grammar | None:
     """None if nothing constrains the reply. With both outputs and tools, it may answer or call."""
     use, calls, rules = reply_format.use, reply_format.calls, Rules(added_token)
-    if outputs is None and not use.is_required and not any(tool.strict for tool in use.callable):
+    if outputs is None and not use.needs_grammar:
         return None
     answer = [] if outputs is None else _answer_rules(outputs, keeps)
     if has_answer := bool(answer) and not use.is_required:

@@ -12,6 +12,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from router_svc.preprocess.chat.prompt import (
     PLAIN_REPLY,
     ReplyFormat,
+    RequestWithPrompt,
     check_messages,
     images_in,
     render_chat,
@@ -24,12 +25,11 @@ from router_svc.preprocess.tenant_limits import TenantSemaphore
 from router_svc.preprocess.threads import offload_if_large
 
 # Tokenize also counts texts that do not fit the context, up to this many tokens.
-_MAX_COUNTED_TOKENS = 1 << 20
+MAX_COUNTED_TOKENS = 1 << 20
 # As Python's strings a prompt can take ten times its size, so few huge ones are read at once.
 _HUGE_BYTES = 1 << 20
 _huge_prompts = TenantSemaphore(2)
-
-RequestWithPrompt = pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest
+_FOR_CHATS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message")
 
 
 class Prompt(NamedTuple):
@@ -60,6 +60,7 @@ async def _read_prompt(
 ) -> Prompt:
     model.check_name(wire.model)
     refuse_unknown_fields(wire, nested=False)
+    is_counting = isinstance(wire, pb.TokenizeRequest)
     ids = () if isinstance(wire, pb.TokenizeRequest) else wire.prompt_token_ids
     # Reading a text field copies it, which for a large one would hold up the event loop.
     text, reply_format, tiles = (
@@ -67,7 +68,7 @@ async def _read_prompt(
         PLAIN_REPLY,
         list[Tile](),
     )
-    require(text or wire.messages or ids, "prompt", "is empty")
+    require(text or wire.messages or ids or is_counting, "prompt", "is empty")
     require(not (text and wire.messages), "prompt", "and messages cannot both be set")
     rule = "cannot be set with prompt or messages"
     require(not (ids and (text or wire.messages)), "prompt_token_ids", rule)
@@ -76,16 +77,17 @@ async def _read_prompt(
             wire, size, model, keep_last, now or datetime.now()
         )
     else:
-        for field in ("tools", "chat_template_kwargs", "reasoning_effort"):
-            require(not getattr(wire, field, None), field, "can only be used with messages")
+        for field in _FOR_CHATS:
+            require(not getattr(wire, field), field, "can only be used with messages")
         read_tool_use(wire)  # refuses a tool_choice that needs tools
     # Nested messages are walked only here, where their lists are known to be short.
     await offload_if_large(size, partial(refuse_unknown_fields, wire, nested=True))
-    limit = max(model.context, _MAX_COUNTED_TOKENS if isinstance(wire, pb.TokenizeRequest) else 0)
+    limit = max(model.context, MAX_COUNTED_TOKENS if is_counting else 0)
+    special = wire.add_special_tokens if wire.HasField("add_special_tokens") else not wire.messages
     tokens = read_token_ids(ids, "prompt", model, keep_last) or await tokenize(
-        text, model, special=not wire.messages, limit=limit, keep_last=keep_last
+        text, model, special=special, limit=limit, keep_last=keep_last
     )
-    require(tokens, "prompt", "has no tokens")
+    require(tokens or is_counting, "prompt", "has no tokens")
     placed_tiles = model.images.place(tiles, tokens) if tiles and model.images else ()
     return Prompt(tokens, reply_format, placed_tiles)
 

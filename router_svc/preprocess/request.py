@@ -7,7 +7,7 @@ from typing import Any
 from common.kv.tiles import Tile
 from kvrelay import ContextLengthError
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.decode_pb2 import Grammar
+from kvrelay.v1.decode_pb2 import BadWord, Grammar
 from kvrelay.v1.store_pb2 import Reuse
 from router_svc.preprocess.chat.prompt import PLAIN_REPLY, ReplyFormat
 
@@ -23,6 +23,7 @@ class ResolvedRequest:
     salt: bytes
     reply_format: ReplyFormat = PLAIN_REPLY
     grammar: Grammar | None = None
+    bad_words: Sequence[BadWord] = ()
     tiles: tuple[Tile, ...] = ()
     template_time: str = ""  # what the chat template read from the clock
     default_max_tokens: int = 0  # from the model's generation_config.json, if that has one
@@ -41,6 +42,7 @@ class ResolvedRequest:
     # What the reply repeats of the request.
     echo: bool = False
     echo_text: str = ""  # the prompt as it was sent, if that was text
+    prompt_logprobs: int | None = None  # how many alternatives, if the prompt's are wanted
     returns_prompt_token_ids: bool = False
     returns_logit_bias: bool = False
 
@@ -51,6 +53,11 @@ class ResolvedRequest:
     @property
     def is_resumed(self) -> bool:
         return any(choice.token_ids for choice in self.received)
+
+    @property
+    def restricts_tokens(self) -> bool:
+        """Whether only a worker that has this in its status would obey the request."""
+        return bool(self.bad_words or self.sampling.allowed_token_ids)
 
     @property
     def is_echo_only(self) -> bool:

@@ -11,7 +11,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1024
 _MAX_BIAS = 100
-_TOKEN_FIELDS = ("stop_token_ids", "suppress_tokens", "logit_bias")
+_TOKEN_FIELDS = ("stop_token_ids", "suppress_tokens", "allowed_token_ids", "logit_bias")
 
 _RANGES: dict[str, tuple[float, float]] = {
     "temperature": (0, math.inf),
@@ -27,7 +27,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 
 
 def check_range(field: str, value: float) -> None:
-    low, high = _RANGES[field]
+    low, high = _RANGES[field.removeprefix("prompt_")]
     if not (low <= value <= high and math.isfinite(value)):
         allowed = f"{low} or more" if high == math.inf else f"from {low} to {high}"
         require(False, field, f"must be {allowed}, not {value}")
@@ -87,9 +87,13 @@ def _check_tokens(sampling: Sampling, model: ServedModel) -> None:
         if not abs(bias) <= _MAX_BIAS:
             rule = f"values must be from {-_MAX_BIAS} to {_MAX_BIAS}, not {bias}"
             require(False, "logit_bias", rule)
-    barred = set(sampling.suppress_tokens)
-    require(len(barred) < model.vocab_size, "suppress_tokens", "leaves no token to choose")
+    allowed, barred = set(sampling.allowed_token_ids), set(sampling.suppress_tokens)
+
+    def leaves_a_token() -> bool:
+        return bool(allowed - barred) if allowed else len(barred) < model.vocab_size
+
+    require(leaves_a_token(), "suppress_tokens", "leaves no token to choose")
     if sampling.min_tokens:
         barred.update(model.stop_tokens(sampling))
         rule = "cannot be reached, since every token that is not suppressed ends the reply"
-        require(len(barred) < model.vocab_size, "min_tokens", rule)
+        require(leaves_a_token(), "min_tokens", rule)

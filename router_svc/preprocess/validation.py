@@ -10,6 +10,7 @@ from functools import partial
 from kvrelay import ContextLengthError, InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Grammar
+from router_svc.preprocess.bad_words import read_bad_words
 from router_svc.preprocess.chat.prompt import ReplyFormat
 from router_svc.preprocess.checks import check_ids, require
 from router_svc.preprocess.grammars import write_grammar
@@ -28,6 +29,10 @@ async def resolve(
     """The prompts of a list take their sampling and grammar from the first, `options_from`."""
     model.check_name(wire.model)
     require(not (wire.echo and wire.messages), "echo", "cannot be used with messages")
+    check_range("prompt_logprobs", wire.prompt_logprobs)
+    if wire.HasField("corpus") and wire.HasField("add_special_tokens"):
+        is_default = wire.add_special_tokens != bool(wire.messages)
+        require(is_default, "add_special_tokens", "cannot be changed when there is a corpus")
     request_id, salt = resolve_request_id(wire.request_id), _salt(wire.cache_salt)
     sampling, logit_bias = await _sampling(wire, model, options_from)
     reply_tokens = sampling.max_tokens or sampling.min_tokens or 1
@@ -41,6 +46,11 @@ async def resolve(
         salt=salt,
         reply_format=reply_format,
         grammar=options_from.grammar if options_from else await _grammar(wire, reply_format, model),
+        bad_words=(
+            options_from.bad_words
+            if options_from
+            else await read_bad_words(sampling.bad_words, model)
+        ),
         tiles=tiles,
         template_time=now.isoformat() if wire.messages else "",
         default_max_tokens=model.defaults.max_tokens,
@@ -48,6 +58,7 @@ async def resolve(
         received=wire.resume.choices or [pb.ReceivedChoice()] * sampling.n,
         echo=wire.echo,
         echo_text=wire.prompt if wire.echo else "",
+        prompt_logprobs=wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None,
         returns_prompt_token_ids=wire.return_prompt_token_ids,
         returns_logit_bias=bool(wire.sampling.logit_bias),  # not one that a list's prompts share
     )

@@ -14,6 +14,7 @@ from router_svc.preprocess.tokenizing import Segmenter
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SAMPLE = "the cat sat on the mat"
+_MAX_PROBLEM = 1000  # characters; some errors quote the whole chat
 # Variables that the server gives a template, besides transformers' arguments and special tokens.
 _TEMPLATE_NAMES = (
     "self",
@@ -93,11 +94,10 @@ class Vocabulary:
                 tools=tools,
                 chat_template=template,
                 tokenize=False,
-                add_generation_prompt=True,
-                **variables,
+                **{"add_generation_prompt": True} | variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
-            problem = f"the model's chat template refused these messages: {error}"
+            problem = f"the model's chat template refused these messages: {error}"[:_MAX_PROBLEM]
             raise InvalidRequestError(problem, "messages") from None
         return text
 
@@ -115,6 +115,23 @@ class Vocabulary:
         anchor = await self.encode("\n", from_template=True)
         anchored = await self.encode("\n" + text, from_template=True)
         return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else tokens
+
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """The word's tokens where a text begins with it, after a space, and after a line break."""
+        texts = ["\n", word, f" {word}", f"\n{word}"]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        anchor, first, spaced, anchored = (tuple(encoding.ids) for encoding in encodings)
+        # Some tokenizers put a space before any text, so only the last form lacks one.
+        unspaced = anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else ()
+        return {first, spaced, unspaced} - {()}
+
+    def decode(self, tokens: list[int]) -> str:
+        """The inverse of `encode`: it lacks the space that some tokenizers put before a text."""
+        # The batch call releases the GIL.
+        return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def token_strs(self, tokens: list[int]) -> list[str]:
+        return [self._backend.id_to_token(token) or "" for token in tokens]
 
     def plain_tokenizer(self) -> Tokenizer:
         """A copy of the tokenizer that reads the name of a special token as ordinary text."""

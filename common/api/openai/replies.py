@@ -8,7 +8,13 @@ from typing import Any
 
 import orjson
 
-from common.api.openai.gathering import MAX_BYTES, GatheredChoice, reply_too_large
+from common.api.openai.gathering import (
+    MAX_BYTES,
+    GatheredChoice,
+    json_items,
+    json_list,
+    reply_too_large,
+)
 from common.api.openai.requests import Body
 from common.api.traces import joint_trace
 from kvrelay.protocol.json_forms import read_source, token_text
@@ -38,16 +44,18 @@ class Replies:
     id_prefix: str
     whole_object: str
     event_object: str
+    has_prompt_in_choices: bool  # or else what a reply repeats of its prompt is beside them
 
     def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
         self._body, self._prompt_count = body, body.prompt_count
-        self._special_tokens = special_tokens
+        self._special_tokens = () if body.skip_special_tokens is False else special_tokens
         self._resolved: dict[int, pb.Resolved] = {}  # by prompt
         self._final: dict[int, pb.GenerateResponse] = {}  # by prompt, the one with its usage
         self._head: Json = {}  # the fields that every event repeats
         self._with_logprobs = False
         self._started_choices: set[int] = set()
         self._gathered = defaultdict[int, GatheredChoice](GatheredChoice)
+        self._prompt_logprobs = defaultdict[int, bytearray](bytearray)  # by prompt
         self._size = 0
 
     @property
@@ -82,10 +90,17 @@ class Replies:
 
     def gather(self, response: pb.GenerateResponse) -> int:
         """Adds a response to the whole answer, and returns about how many bytes that has."""
-        if self._record(response):
-            self._size += self._gathered[response.index].add(response, self._lists(response))
+        copies = self._body.n if self.has_prompt_in_choices else 1
+        if response.prompt_logprobs:
+            items = json_items([_by_token_id(entry) for entry in response.prompt_logprobs])
+            self._prompt_logprobs[response.index // self._body.n] += items
+            self._size += copies * len(items)
+        elif self._record(response):
+            gathered = self._gathered[response.index]
+            self._size += gathered.add(response, self._lists(response))
+            if response.finish_reason:
+                gathered.stop_reason = self._stop_reason(response)
         else:
-            copies = self._body.n if self._body.repeats_prompt else 1
             self._size += copies * len(response.resolved.prompt_token_ids) * _BYTES_PER_ID
         if self._size > MAX_BYTES:
             raise reply_too_large(f"{MAX_BYTES >> 20} MiB")
@@ -97,6 +112,7 @@ class Replies:
         for index in sorted(self._gathered):
             gathered = self._gathered.pop(index)
             content = self._whole_content(gathered) | self._choice_extras(index)
+            content["stop_reason"] = gathered.stop_reason
             choices.append(self._choice(index, content, gathered.lists(), gathered.finish_reason))
         return (
             self.usage_event()
@@ -113,6 +129,8 @@ class Replies:
             head = head if self._started_choices else head | self._reply_extras()
             content |= self._choice_extras(index)
             self._started_choices.add(index)
+        if response.finish_reason:
+            content["stop_reason"] = self._stop_reason(response)
         choice = self._choice(index, content, self._lists(response), response.finish_reason)
         usage = {"usage": None} if self._body.stream_options.include_usage else {}
         return head | {"choices": [choice], **usage}
@@ -122,6 +140,7 @@ class Replies:
         prompt_tokens = sum(final.usage.prompt_tokens for final in finals)
         completion_tokens = sum(final.usage.completion_tokens for final in finals)
         cached_tokens = sum(final.usage.cached_tokens for final in finals)
+        reasoning_tokens = sum(final.usage.reasoning_tokens for final in finals)
         trace = _trace_json(joint_trace([final.trace for final in finals]))
         reproducible = all(resolved.reproducible for resolved in self._resolved.values())
         # A seed is reported only if all prompts had it, since only then would it repeat the reply.
@@ -133,11 +152,20 @@ class Replies:
                 "completion_tokens": completion_tokens,
                 "total_tokens": prompt_tokens + completion_tokens,
                 "prompt_tokens_details": {"cached_tokens": cached_tokens},
+                "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
             },
             "kvrelay": {"seed": None if others else seed, "reproducible": reproducible}
             | trace
             | (self._sources(self._resolved[0]) if self._prompt_count == 1 else {}),
         }
+
+    def _stop_reason(self, last: pb.GenerateResponse) -> str | int | None:
+        """As in vLLM: the request's stop string or stop token that ended the choice, if one did."""
+        if last.stop_string or last.finish_reason != "stop":
+            return last.stop_string or None
+        return (
+            last.token_ids[-1] if last.token_ids[-1] in (self._body.stop_token_ids or ()) else None
+        )
 
     def _sources(self, resolved: pb.Resolved) -> Json:
         if self._body.corpus is None:
@@ -165,19 +193,22 @@ class Replies:
             choice["kvrelay"] |= self._sources(resolved)
         return choice
 
-    def _prompt_token_ids(self, index: int) -> Json:
-        if not self._body.return_token_ids:
-            return {}
-        ids = list(self._resolved[index // self._body.n].prompt_token_ids)
-        return {"prompt_token_ids": orjson.Fragment(orjson.dumps(ids))}
+    def _about_prompt(self, prompt: int) -> Json:
+        fields = {}
+        if self._body.return_token_ids:
+            ids = list(self._resolved[prompt].prompt_token_ids)
+            fields["prompt_token_ids"] = orjson.Fragment(orjson.dumps(ids))
+        if prompt in self._prompt_logprobs:
+            fields["prompt_logprobs"] = json_list(self._prompt_logprobs[prompt])
+        return fields
 
     def _reply_extras(self) -> Json:
-        """A route's further fields for the whole answer, or for a stream's first event."""
-        return {}
+        """Further fields for the whole answer, or for a stream's first event."""
+        return {} if self.has_prompt_in_choices else self._about_prompt(0)
 
     def _choice_extras(self, index: int) -> Json:
-        """A route's further fields for a whole choice, or for that choice's first event."""
-        return {}
+        """Further fields for a whole choice, or for that choice's first event."""
+        return self._about_prompt(index // self._body.n) if self.has_prompt_in_choices else {}
 
     def _new_content(self, response: pb.GenerateResponse) -> Json:
         raise NotImplementedError
@@ -192,6 +223,7 @@ class Replies:
 class CompletionReplies(Replies):
     id_prefix = "cmpl"
     whole_object = event_object = "text_completion"
+    has_prompt_in_choices = True
 
     def __init__(self, body: Body, special_tokens: Collection[int] | None = None) -> None:
         super().__init__(body, special_tokens)
@@ -199,9 +231,6 @@ class CompletionReplies(Replies):
         self._decoders = defaultdict[int, codecs.IncrementalDecoder](
             lambda: _Utf8Decoder("replace")
         )
-
-    def _choice_extras(self, index: int) -> Json:
-        return self._prompt_token_ids(index)
 
     def _new_content(self, response: pb.GenerateResponse) -> Json:
         return {"text": response.text}
@@ -236,13 +265,11 @@ class ChatReplies(Replies):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     event_object = "chat.completion.chunk"
+    has_prompt_in_choices = False
 
     def _choice(self, index: int, content: Json, lists: Json, finish_reason: str) -> Json:
         refusal = {"refusal": None} if self._with_logprobs else {}
         return super()._choice(index, content, lists | refusal, finish_reason)
-
-    def _reply_extras(self) -> Json:
-        return self._prompt_token_ids(0)
 
     def _new_content(self, response: pb.GenerateResponse) -> Json:
         delta: Json = {} if response.index in self._started_choices else {"role": "assistant"}
@@ -276,6 +303,21 @@ class ChatReplies(Replies):
                 for entry in response.logprobs
             ]
         }
+
+
+def _by_token_id(entry: pb.TokenLogprobs) -> Json | None:
+    """An entry of vLLM's prompt_logprobs. A token's rank is known only if it is among the top."""
+    if not entry.chosen.HasField("logprob"):
+        return None
+    ranks = {logprob.token_id: rank for rank, logprob in enumerate(entry.top, 1)}
+    return {
+        str(logprob.token_id): {
+            "logprob": logprob.logprob,
+            "rank": ranks.get(logprob.token_id),
+            "decoded_token": token_text(logprob.token_bytes),
+        }
+        for logprob in (entry.chosen, *entry.top)
+    }
 
 
 def _trace_json(trace: pb.Trace) -> Json:

@@ -9,13 +9,17 @@ from pydantic import BaseModel, Field, field_validator
 
 from common.api.bodies import JsonBody, Strict
 from common.api.limits import check_message_count, check_tool_count
+from common.api.openai import shapes
 from kvrelay import InvalidRequestError
 from kvrelay.protocol.fields import set_field
 from kvrelay.v1 import inference_pb2 as pb
 
 # Options that may be long. For a list of prompts, only the first request carries them, and the
 # router gives the others what it resolved for that one.
-_LONG_OPTIONS = ("logit_bias", "suppress_tokens", "stop_token_ids", "stop", "structured_outputs")
+_LONG_OPTIONS = (
+    *("logit_bias", "suppress_tokens", "allowed_token_ids", "bad_words"),
+    *("stop_token_ids", "stop", "structured_outputs"),
+)
 
 # Fields that cannot change a reply, and so are accepted with any value.
 _IGNORED_FIELDS = frozenset(
@@ -24,8 +28,7 @@ _IGNORED_FIELDS = frozenset(
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
 )
-# Fields that could change a reply, and that one route or both lack. Each is accepted only with a
-# value that has no effect.
+# Values that have no effect, and so are dropped. A route that lacks the field accepts no other.
 _NEUTRAL_VALUES: dict[str, list[object]] = {
     "best_of": [1],
     "echo": [False],
@@ -50,6 +53,7 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
 }
 
 _Ids = Annotated[list[int], Field(fail_fast=True)]
+_Texts = Annotated[list[str], Field(fail_fast=True)]
 
 
 class StreamOptions(BaseModel):
@@ -95,7 +99,7 @@ def _whole_numbers(value: Any, depth: int = 2) -> Any:
     return value
 
 
-def _check_counts(fields: dict[str, Any]) -> None:
+def check_counts(fields: dict[str, Any]) -> None:
     """Runs before validation, which for millions of entries would hold up every stream."""
     check_tool_count(_length(fields.get("tools")))
     if isinstance(messages := fields.get("messages"), list):
@@ -103,6 +107,12 @@ def _check_counts(fields: dict[str, Any]) -> None:
         objects = [message for message in messages if isinstance(message, dict)]
         for key in ("content", "tool_calls"):
             check_message_count(sum(_length(message.get(key)) for message in objects))
+
+
+def template_variables(
+    chat_template_kwargs: dict[str, Any] | None, documents: list[Any] | None
+) -> dict[str, Any]:
+    return ({"documents": documents} if documents else {}) | (chat_template_kwargs or {})
 
 
 class Body(JsonBody):
@@ -113,8 +123,11 @@ class Body(JsonBody):
         *("model", "n", "temperature", "top_k", "top_p", "min_p", "seed", "logit_bias"),
         *("repetition_penalty", "frequency_penalty", "presence_penalty", "suppress_tokens"),
         *("min_tokens", "stop", "stop_token_ids", "ignore_eos"),
-        *("corpus", "cache_salt", "truncate_prompt_tokens"),
+        *("allowed_token_ids", "bad_words", "skip_special_tokens", "include_stop_str_in_output"),
+        *("corpus", "cache_salt", "truncate_prompt_tokens", "add_special_tokens"),
+        *("prompt_logprobs", "priority"),
     )
+    neutral_values: ClassVar[dict[str, list[object]]] = _NEUTRAL_VALUES
 
     model: str | None = None
     n: int = 1
@@ -128,15 +141,22 @@ class Body(JsonBody):
     repetition_penalty: float | None = None
     frequency_penalty: float | None = None
     presence_penalty: float | None = None
-    logit_bias: Any = None
+    logit_bias: shapes.LogitBias = None
     seed: int | None = None
-    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    stop: str | _Texts | None = None
     stop_token_ids: _Ids | None = None
     ignore_eos: bool | None = None
     suppress_tokens: _Ids | None = None
+    allowed_token_ids: _Ids | None = None
+    bad_words: _Texts | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    add_special_tokens: bool | None = None
+    prompt_logprobs: int | None = None
+    priority: int | None = None
     response_format: ResponseFormat | None = None
-    structured_outputs: Any = None
-    corpus: Any = None
+    structured_outputs: shapes.StructuredOutputs = None
+    corpus: shapes.Corpus = None
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
     return_token_ids: bool = False
@@ -145,7 +165,7 @@ class Body(JsonBody):
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        _check_counts(fields)
+        check_counts(fields)
         known, kept = cls.model_fields, {}
         for name, value in fields.items():
             if name == "best_of" and value == fields.get("n"):
@@ -153,7 +173,7 @@ class Body(JsonBody):
             if (
                 value is not None
                 and name not in _IGNORED_FIELDS
-                and value not in _NEUTRAL_VALUES.get(name, ())
+                and value not in cls.neutral_values.get(name, ())
             ):
                 if name not in known:
                     raise InvalidRequestError(f"{name[:100]} is not supported", name[:100])
@@ -166,6 +186,11 @@ class Body(JsonBody):
         if form is not None and self.structured_outputs is not None:
             problem = "response_format and structured_outputs cannot both be set"
             raise InvalidRequestError(problem, "response_format")
+        if self.stream and self.prompt_logprobs is not None:
+            problem = (
+                "prompt_logprobs cannot be used with stream, whose events have no place for it"
+            )
+            raise InvalidRequestError(problem, "prompt_logprobs")
         newer_limit = self.max_completion_tokens
         fields = {name: getattr(self, name) for name in self.copied} | more
         fields["max_tokens"] = self.max_tokens if newer_limit is None else newer_limit
@@ -183,8 +208,8 @@ class Body(JsonBody):
 
     @property
     def repeats_prompt(self) -> bool:
-        """Whether each choice of the reply has its prompt in it."""
-        return False
+        """Whether the reply grows with its prompt."""
+        return self.prompt_logprobs is not None
 
     def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
         """The request for the body's prompt at `index`."""
@@ -211,9 +236,11 @@ class Body(JsonBody):
 
 
 class CompletionBody(Body):
+    """Continues a text, as OpenAI's Completions API does."""
+
     copied: ClassVar[tuple[str, ...]] = (*Body.copied, "logprobs", "echo")
 
-    prompt: str | list[Any]
+    prompt: shapes.Prompt
     max_tokens: int | None = 16
     logprobs: int | None = None
     reasoning_effort: Literal["none"] | None = None
@@ -227,7 +254,7 @@ class CompletionBody(Body):
 
     @property
     def repeats_prompt(self) -> bool:
-        return bool(self.echo or self.return_token_ids)
+        return bool(self.echo or self.return_token_ids) or super().repeats_prompt
 
     def _prompts(self) -> Sequence[Any]:
         prompt = self.prompt
@@ -252,32 +279,38 @@ class CompletionBody(Body):
 
 
 class ChatBody(Body):
+    """Answers a chat, as OpenAI's Chat Completions API does."""
+
     copied: ClassVar[tuple[str, ...]] = (
         *Body.copied,
         *("messages", "tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"),
+        *("continue_final_message", "add_generation_prompt"),
     )
+    neutral_values: ClassVar[dict[str, list[object]]] = _NEUTRAL_VALUES | {
+        "reasoning_effort": [],
+        "add_generation_prompt": [],
+    }
 
-    messages: list[Any]
+    messages: shapes.Messages
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Any = None
-    tool_choice: Any = None
+    tools: shapes.Tools = None
+    tool_choice: shapes.ToolChoice = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    reasoning_effort: Literal["none", "minimal", "low", "high", "xhigh"] | None = None
-    documents: list[Any] | None = None
+    reasoning_effort: shapes.ReasoningEffort | None = None
+    documents: shapes.Documents | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = Field(None, strict=False)  # 1 has always meant true
 
     def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
         if not self.messages:
             raise InvalidRequestError("messages is empty", "messages")
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        variables = self.chat_template_kwargs or {}
-        if self.documents:
-            variables = {"documents": self.documents} | variables
         return self._request(
             _LONG_OPTIONS * omit_long_options,
-            chat_template_kwargs=variables,
+            chat_template_kwargs=template_variables(self.chat_template_kwargs, self.documents),
             logprobs=self.top_logprobs if self.logprobs else None,
         )
 

@@ -17,6 +17,7 @@ from common.machine.step_time import PROMPT_SHARE, StepTime, seconds_for_prompts
 _PROMPTS_GET_ONE_IN = round(1 / PROMPT_SHARE)
 
 _by_arrival = attrgetter("arrival")
+_by_priority = attrgetter("priority", "arrival")
 
 # The sequences of a step, each with how many tokens further it gets.
 Plan = list[tuple[Sequence, int]]
@@ -55,8 +56,17 @@ class Scheduler:
         self._clock = 0  # tokens planned so far
 
     def add(self, sequence: Sequence) -> None:
+        """A tenant's waiting sequences share out their own places by priority.
+
+        No other tenant's place changes, so a priority cannot keep pages from another tenant.
+        """
         sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
+        own = [other for other in self.waiting if other.tenant == sequence.tenant]
+        places = [other.arrival for other in own]
+        for other, place in zip(sorted(own, key=_by_priority), places, strict=True):
+            other.arrival = place
+        self.waiting.sort(key=_by_arrival)
 
     def reserve(self) -> list[Sequence]:
         """Gives pages in order of arrival. Returns the sequences that may now be loaded.
@@ -240,9 +250,19 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> None:
         while not self._has_pages_for_all_its_tokens(sequence):
-            self.preempt(victim := self._preemptible()[-1])
-            if victim is sequence:
+            if self._preempt_for_growth() is sequence:
                 return
+
+    def _preempt_for_growth(self) -> Sequence:
+        """The tenant of the latest arrival gives way, with its least urgent sequence."""
+        holders = self._preemptible()
+        latest = holders[-1]
+        victim = max((own for own in holders if own.tenant == latest.tenant), key=_by_priority)
+        if victim is not latest:
+            # From its old place it would take the pages back, as from an overtaker.
+            victim.arrival = next(self._arrivals)
+        self.preempt(victim)
+        return victim
 
     def _has_pages_for_all_its_tokens(self, sequence: Sequence) -> bool:
         for tail in sequence.tails:

@@ -153,7 +153,9 @@ def _within(params: SamplingParams, vocab_size: int) -> SamplingParams:
     """Leaves out the tokens that a smaller vocabulary lacks."""
     if adjustments := params.adjustments:
         bias = [entry for entry in adjustments.bias if entry[0] < vocab_size]
-        adjustments = adjustments._replace(bias=bias)
+        # A mask must cover a larger vocabulary too.
+        allowed = adjustments.allowed and adjustments.allowed.ljust(-(-vocab_size // 8), b"\0")
+        adjustments = adjustments._replace(bias=bias, allowed=allowed)
         if (history := adjustments.history) is not None:
             known = history < vocab_size
             in_prompt = int(np.count_nonzero(known[: adjustments.prompt_tokens]))

@@ -34,6 +34,11 @@ class InferenceApi(PublicService):
         async with self._enter(context) as caller:
             return await self._router.tokenize(await parse(pb.TokenizeRequest, data), caller)
 
+    @handler
+    async def Detokenize(self, data: bytes, context: Context) -> pb.DetokenizeResponse:
+        async with self._enter(context) as caller:
+            return await self._router.detokenize(await parse(pb.DetokenizeRequest, data), caller)
+
 
 class ClusterApi:
     def __init__(self, members: Membership) -> None:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 
 from common.cluster.settings import RouterSettings
 from router_svc.api.http.connections import protocol_with_timeout
+from router_svc.api.http.origins import open_to_origins
 
 
 class _Server(uvicorn.Server):
@@ -25,7 +26,7 @@ async def serving_http(
 ) -> AsyncIterator[None]:
     """Serves until the block ends. `on_exit` is called when the server stops, for any reason."""
     config = uvicorn.Config(
-        app,
+        open_to_origins(app, settings.allowed_origins),
         http=protocol_with_timeout(settings.client_timeout),
         limit_connection_max_age=settings.max_connection_age,
         ssl_certfile=settings.ssl_certfile,

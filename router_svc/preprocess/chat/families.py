@@ -72,3 +72,10 @@ def thinking_after(prompt: str, marks: Thinking | None) -> Thinking | None:
     if marks.is_on_request and marks.opener not in prompt:
         return None
     return replace(marks, is_open=ending.endswith(marks.opener))
+
+
+def thinking_within(begun: str, marks: Thinking | None) -> Thinking | None:
+    """How a reply that goes on from `begun` reasons. None unless that text ends in mid-thought."""
+    if marks is None or begun.rfind(marks.opener) <= begun.rfind(marks.closer):
+        return None
+    return replace(marks, is_open=True, is_begun=not begun.rstrip().endswith(marks.opener))

@@ -181,6 +181,7 @@ class Thinking:
     opener: str
     closer: str
     is_open: bool = False  # the prompt ends with the opener, so the reply starts by reasoning
+    is_begun: bool = False  # the prompt has some of the reasoning too, so a first space counts
     lead: str = ""  # the whitespace that a model writes before the opener
     gap: str = "\n"  # the whitespace that parts the closer from the answer
     around_answer: tuple[str, str] | None = None  # tags that an answer after reasoning may have

@@ -1,7 +1,7 @@
 """Puts a chat through the model's template, and says how the reply is to be read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import groupby
 from typing import Any
@@ -10,9 +10,14 @@ from common.api.limits import check_message_count
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.preprocess.chat.adapting import Turn, reasoning_fields
-from router_svc.preprocess.chat.families import family_of, thinking_after, thinking_of
+from router_svc.preprocess.chat.families import (
+    family_of,
+    thinking_after,
+    thinking_of,
+    thinking_within,
+)
 from router_svc.preprocess.chat.formats import HARMONY, HERMES, CallFormat, Thinking
-from router_svc.preprocess.chat.template import IMAGE, load_template
+from router_svc.preprocess.chat.template import IMAGE, ChatTemplate, Ending, load_template
 from router_svc.preprocess.chat.tools import ToolUse, read_tool_use
 from router_svc.preprocess.checks import (
     MAX_FORM_CHARACTERS,
@@ -22,7 +27,9 @@ from router_svc.preprocess.checks import (
 from router_svc.preprocess.size_limits import JsonCount
 from router_svc.preprocess.vocabulary import Vocabulary
 
-_LEVELS = ("minimal", "low", "high", "xhigh")
+_LEVELS = ("minimal", "low", "high", "xhigh", "max")
+
+RequestWithPrompt = pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ def check_messages(messages: Sequence[pb.Message]) -> None:
 
 
 def render_chat(
-    request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest,
+    request: RequestWithPrompt,
     vocabulary: Vocabulary,
     now: datetime,
     *,
@@ -70,21 +77,51 @@ def render_chat(
         count.add_whole(call.arguments[:MAX_FORM_CHARACTERS].encode())
     use = read_tool_use(request)
     source = vocabulary.chat_template(with_tools=bool(use.shown))
-    effort = request.reasoning_effort if isinstance(request, pb.GenerateRequest) else ""
-    variables = _for_effort(effort, source) | _variables(request.chat_template_kwargs, vocabulary)
-    template = load_template(vocabulary, source, in_parts)
+    template, ending = load_template(vocabulary, source, in_parts), _ending(request)
+    variables = _for_effort(request.reasoning_effort, template)
+    variables |= _variables(request.chat_template_kwargs, vocabulary)
     calls = template.support.call_format
     rule = "cannot be auto: this model writes calls in a form that kvrelay cannot read; require one"
     require(calls or use.is_required or not use.callable, "tool_choice", rule)
     turns = [_turn(message, source) for message in request.messages]
-    text = template.render(turns, use.shown, variables, now)
+    text = template.render(turns, use.shown, variables, now, ending)
     thinking = thinking_after(text, thinking_of(source))
     has_channels = family_of(source).calls == HARMONY
     if variables.get("reasoning_effort") == "none":
         rule = "cannot be none: this model's chat template always starts it reasoning; leave it out"
         require(not (has_channels or (thinking and thinking.is_open)), "reasoning_effort", rule)
     calls = (calls or HERMES) if use.callable else None
-    return text, ReplyFormat(use, calls, thinking, has_channels)
+    reply_format = ReplyFormat(use, calls, thinking, has_channels)
+    if ending is Ending.OPEN_TURN:
+        return text, _going_on(reply_format, turns[-1]["content"], source)
+    return text, reply_format
+
+
+def _ending(request: RequestWithPrompt) -> Ending:
+    field = "continue_final_message"
+    if not request.continue_final_message:
+        adds_turn = request.add_generation_prompt or not request.HasField("add_generation_prompt")
+        return Ending.NEW_TURN if adds_turn else Ending.CLOSED_TURN
+    require(
+        not request.add_generation_prompt, field, "and add_generation_prompt cannot both be true"
+    )
+    last = request.messages[-1]
+    ends_in_text = not (last.tool_calls or (last.parts and last.parts[-1].HasField("image")))
+    require(
+        ends_in_text, field, "needs a last message that ends in text, not in a call or an image"
+    )
+    return Ending.OPEN_TURN
+
+
+def _going_on(reply_format: ReplyFormat, begun: str, template: str) -> ReplyFormat:
+    """How to read a reply that goes on from the text `begun`."""
+    if reply_format.has_channels:  # the prompt ends inside the final message, which ends the reply
+        rule = "cannot require a call after continue_final_message: this model's answer comes last"
+        require(not reply_format.use.is_required, "tool_choice", rule)
+        return PLAIN_REPLY
+    if not begun.strip():
+        return reply_format
+    return replace(reply_format, thinking=thinking_within(begun, thinking_of(template)))
 
 
 def images_in(messages: Sequence[pb.Message]) -> list[pb.Image]:
@@ -101,15 +138,15 @@ def _content(message: pb.Message) -> str:
     )
 
 
-def _for_effort(effort: str, template: str) -> dict[str, Any]:
+def _for_effort(effort: str, template: ChatTemplate) -> dict[str, Any]:
     field = "reasoning_effort"
-    if effort in ("", "medium"):
-        return {}
+    if effort in ("", "medium"):  # for a template without that level, medium is its default
+        return {field: effort} if effort and template.takes_medium_effort else {}
     if effort == "none":
         return {field: effort, "enable_thinking": False}
     require(effort in _LEVELS, field, f"must be none, medium or one of {', '.join(_LEVELS)}")
     rule = f"cannot be {effort}: this model's chat template has no levels of effort; leave it out"
-    require(field in template, field, rule)
+    require(template.reads_effort, field, rule)
     return {field: effort}
 
 

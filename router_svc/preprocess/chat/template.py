@@ -3,9 +3,11 @@
 import re
 from collections.abc import Sequence
 from datetime import datetime
-from functools import lru_cache, partial
+from enum import Enum
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
+from kvrelay import InvalidRequestError
 from router_svc.preprocess.chat.adapting import Turn, adapt, probe_template
 from router_svc.preprocess.chat.clock import pin_clock
 from router_svc.preprocess.chat.families import family_of, thinking_of
@@ -27,6 +29,14 @@ IMAGE = "\ud800"
 _PLAIN_ROLES, _CACHED_TURNS = ("system", "user", "assistant"), 64
 
 
+class Ending(Enum):
+    """What a prompt ends with. Each value is the variables that make a template end so."""
+
+    NEW_TURN = ()
+    CLOSED_TURN = (("add_generation_prompt", False),)
+    OPEN_TURN = (*CLOSED_TURN, ("continue_final_message", True))
+
+
 class ChatTemplate:
     def __init__(self, vocabulary: Vocabulary, source: str, in_parts: bool) -> None:
         self._vocabulary, self._source, self._in_parts = vocabulary, source, in_parts
@@ -34,15 +44,38 @@ class ChatTemplate:
         self.support = probe_template(probe, family_of(source), thinking_of(source))
         self._repairs_by_roles = lru_cache(maxsize=256)(self._repairs_for_roles)
 
+    @property
+    def reads_effort(self) -> bool:
+        return "reasoning_effort" in self._source
+
+    @cached_property
+    def takes_medium_effort(self) -> bool:
+        """Some templates refuse every level but their own, such as "none" and "high"."""
+        question = {"role": "user", "content": "Hi"}
+        try:
+            self._apply(self._source, {"reasoning_effort": "medium"}, [question], ())
+        except InvalidRequestError:
+            return False
+        return self.reads_effort
+
     def render(
-        self, turns: list[Turn], tools: Sequence[Tool], variables: dict[str, Any], now: datetime
+        self,
+        turns: list[Turn],
+        tools: Sequence[Tool],
+        variables: dict[str, Any],
+        now: datetime,
+        ending: Ending,
     ) -> str:
+        variables, last = variables | dict(ending.value), turns[-1]
         if not (tools or variables) and len(turns) <= _CACHED_TURNS and all(map(_is_plain, turns)):
             repairs = self._repairs_by_roles(tuple(turn["role"] for turn in turns))
         else:
             repairs = self._repairs(turns, tools, variables)
         source, clock = pin_clock(self._source, now)
         turns = repaired(adapt(turns, tools, self.support), repairs)
+        if ending is Ending.OPEN_TURN:
+            rule = "needs a last message that the model's chat template shows last"
+            require(turns[-1]["content"].endswith(last["content"]), "continue_final_message", rule)
         text = self._apply(source, variables | clock, turns, tools if self.support.tools else ())
         rule = "would be left out of this chat by the model's chat template; change its messages"
         require(shows_tools(text, tools), "tools", rule)

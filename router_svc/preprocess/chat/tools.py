@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from common.api.limits import check_tool_count
+from common.api.limits import MAX_TOOLS, check_tool_count
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.preprocess.checks import check_size, read_object, require
 
@@ -36,6 +36,12 @@ class ToolUse:
     is_required: bool = False
     is_parallel: bool = True
 
+    @property
+    def needs_grammar(self) -> bool:
+        """A model that is left alone may call nothing, or any tool that it is shown."""
+        is_narrowed = 0 < len(self.callable) < len(self.shown)
+        return self.is_required or is_narrowed or any(tool.strict for tool in self.callable)
+
 
 def read_tools(requested: Sequence[pb.Tool]) -> list[Tool]:
     check_tool_count(len(requested))
@@ -63,13 +69,23 @@ def read_tool_use(request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeReq
 
 
 def _choose(tools: list[Tool], choice: pb.ToolChoice) -> ToolUse:
+    if choice.allowed:
+        can_narrow = not choice.HasField("name") and choice.mode != "none"
+        require(can_narrow, "tool_choice", "with allowed tools needs the mode auto or required")
     if choice.HasField("name"):
-        named = [tool for tool in tools if tool.name == choice.name]
-        require(named, "tool_choice", f"names {choice.name[:140]!r}, which is not among the tools")
-        return ToolUse(tools, named, is_required=True, is_parallel=False)
+        return ToolUse(tools, _named(tools, [choice.name]), is_required=True, is_parallel=False)
     mode = choice.mode if choice.HasField("mode") else "auto"
     require(mode in _MODES, "tool_choice", f"must be {', '.join(_MODES)} or a tool")
     require(tools or mode != "required", "tool_choice", "requires a call, but there are no tools")
     if mode == "none":  # a model that is shown tools may call them whatever it is told
         return ToolUse([], [])
-    return ToolUse(tools, tools, mode == "required")
+    allowed = _named(tools, choice.allowed) if choice.allowed else tools
+    return ToolUse(tools, allowed, mode == "required")
+
+
+def _named(tools: list[Tool], names: Sequence[str]) -> list[Tool]:
+    require(len(names) <= MAX_TOOLS, "tool_choice", f"may allow at most {MAX_TOOLS} tools")
+    wanted = set(names)
+    for name in sorted(wanted.difference(tool.name for tool in tools)):
+        require(False, "tool_choice", f"names {name[:140]!r}, which is not among the tools")
+    return [tool for tool in tools if tool.name in wanted]

@@ -1416,7 +1416,7 @@ class DetokenizeRequest(_message.Message):
     """Asks for DetokenizeResponse.token_strs."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """At most 1,048,576, or the context if that is more."""
+        """At most 2,097,152, or twice the context if that is more."""
 
     def __init__(
         self,
