@@ -163,9 +163,8 @@ class Replies:
         """As in vLLM: the request's stop string or stop token that ended the choice, if one did."""
         if last.stop_string or last.finish_reason != "stop":
             return last.stop_string or None
-        return (
-            last.token_ids[-1] if last.token_ids[-1] in (self._body.stop_token_ids or ()) else None
-        )
+        stop_tokens = self._body.stop_token_ids or ()
+        return next((token for token in last.token_ids if token in stop_tokens), None)
 
     def _sources(self, resolved: pb.Resolved) -> Json:
         if self._body.corpus is None:
