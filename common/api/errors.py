@@ -11,3 +11,11 @@ class CorpusNotFoundError(NotFoundError):
     """A corpus or one of its documents is missing, as opposed to the model."""
 
     field = "corpus"
+
+
+class ResponseNotFoundError(NotFoundError):
+    """The response that a URL names is not stored."""
+
+
+class PreviousResponseNotFoundError(InvalidRequestError):
+    """The response that a request goes on from is not stored."""

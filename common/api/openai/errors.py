@@ -3,16 +3,23 @@
 from typing import Any
 
 import kvrelay
-from common.api.errors import CorpusNotFoundError, TooLargeError
+from common.api.errors import (
+    CorpusNotFoundError,
+    PreviousResponseNotFoundError,
+    ResponseNotFoundError,
+    TooLargeError,
+)
 
 # Each error's HTTP status, and its `type` and `code`. Subclasses come before their bases.
 _KINDS: dict[type[kvrelay.Error], tuple[int, str, str | None]] = {
     TooLargeError: (413, "invalid_request_error", "request_too_large"),
     kvrelay.ContextLengthError: (400, "invalid_request_error", "context_length_exceeded"),
+    PreviousResponseNotFoundError: (400, "invalid_request_error", "previous_response_not_found"),
     kvrelay.InvalidRequestError: (400, "invalid_request_error", None),
     kvrelay.AuthenticationError: (401, "invalid_request_error", "invalid_api_key"),
     kvrelay.PermissionDeniedError: (403, "invalid_request_error", "permission_denied"),
     CorpusNotFoundError: (404, "invalid_request_error", "corpus_not_found"),
+    ResponseNotFoundError: (404, "invalid_request_error", "response_not_found"),
     kvrelay.NotFoundError: (404, "invalid_request_error", "model_not_found"),
     kvrelay.OverloadedError: (429, "rate_limit_error", "overloaded"),
     kvrelay.UnavailableError: (503, "server_error", "unavailable"),

@@ -54,6 +54,7 @@ class Bodies:
                         raise TooLargeError(f"the body exceeds the limit of {limit} MiB")
                     resize_arriving(len(data))
                     count.add(chunk)
+                request.scope["body_bytes"] = len(data)
                 resize_held(count.parsed_bytes)
                 parsed = await offload_if_large(len(data), lambda: parse(data))
             data.clear()

@@ -1,22 +1,23 @@
-"""The two routes that generate. They speak ASGI directly, which makes each token cheaper."""
+"""How every route that generates is served. It speaks ASGI directly, to make each token cheaper."""
 
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, suppress
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-import orjson
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from common.api.openai.events import Events, event_bytes
 from common.api.openai.gathering import MAX_BYTES, WAY_OUT
-from common.api.openai.replies import Replies
 from common.api.openai.requests import Body
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from router_svc.api.http.bodies import read_json
 from router_svc.api.http.connections import Chunks
 from router_svc.api.http.posts import while_connected
-from router_svc.api.http.prompt_lists import PromptList, Responses
+from router_svc.api.http.prompt_lists import Responses
+from router_svc.output.choice import Outlet
 from router_svc.preprocess.tenant_limits import TenantBudget
-from router_svc.router import Router
+
+BodyT = TypeVar("BodyT", bound=Body)
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -33,22 +34,49 @@ def unsent_replies_budget() -> TenantBudget:
     return TenantBudget(_MAX_UNSENT_BYTES, refusal)
 
 
-class _EventOutlet:
-    __slots__ = ("_write", "events", "is_ready")
+class Writer(Protocol):
+    """Writes one reply in a dialect: by `events` and `closing`, or by `gather` and `whole`."""
 
-    def __init__(self, events: Events, chunks: Chunks) -> None:
-        self.events, self.is_ready, self._write = events, chunks.is_ready, chunks.write
+    @property
+    def is_complete(self) -> bool: ...
+    @property
+    def events(self) -> Callable[[GenerateResponse], bytes]: ...
+    def closing(self) -> bytes: ...
+    def gather(self, response: GenerateResponse) -> int: ...
+    def whole(self) -> bytes: ...
+
+
+class Exchange(NamedTuple):
+    """What a dialect makes of one body."""
+
+    generate: Callable[[Outlet | None], Responses]
+    writer: Writer
+    # Runs when the reply is complete, before its client can know that.
+    conclude: Callable[[], Awaitable[None]] | None = None
+    # The events that end a stream that has failed, if they are not those of any other error.
+    failure: Callable[[dict[str, Any]], bytes] | None = None
+
+
+# A dialect is given a body, that body's size in bytes, and the request's scope.
+Dialect = Callable[[BodyT, int, Scope], AbstractAsyncContextManager[Exchange]]
+
+
+class _EventOutlet:
+    __slots__ = ("_events", "_write", "is_ready")
+
+    def __init__(self, writer: Writer, chunks: Chunks) -> None:
+        self._events, self.is_ready, self._write = writer.events, chunks.is_ready, chunks.write
 
     def send(self, message: GenerateResponse) -> None:
-        self._write(self.events.of(message))
+        if events := self._events(message):  # an empty chunk would end the response
+            self._write(events)
 
 
-class GenerationRoute:
+class GenerationRoute(Generic[BodyT]):
     def __init__(
-        self, router: Router, body: type[Body], replies: type[Replies], unsent: TenantBudget
+        self, body_type: type[BodyT], dialect: Dialect[BodyT], unsent: TenantBudget
     ) -> None:
-        self._router, self._unsent = router, unsent
-        self.body_type, self._replies_type = body, replies
+        self.body_type, self._dialect, self._unsent = body_type, dialect, unsent
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         with suppress(ClientDisconnect):
@@ -56,21 +84,22 @@ class GenerationRoute:
                 with body.naming_errors():
                     await while_connected(self._answer(body, size, scope, send), receive)
 
-    def _parse(self, data: bytearray) -> tuple[Body, int]:
+    def _parse(self, data: bytearray) -> tuple[BodyT, int]:
         return self.body_type.parse(read_json(data)), len(data)
 
-    async def _answer(self, body: Body, size: int, scope: Scope, send: Send) -> None:
-        prompts = PromptList(self._router, body, size, scope["caller"], scope["request_id"])
-        await prompts.check()
-        replies = self._replies_type(body, self._router.model.vocabulary.special_tokens)
-        outlet = _EventOutlet(Events(replies), scope["chunks"]) if body.stream else None
-        async with aclosing(prompts.responses(outlet)) as responses:
-            if outlet:
-                return await _stream(responses, replies, outlet.events, body, send)
-            with self._unsent.holding(scope["caller"].tenant.name) as resize:
-                async for response in responses:
-                    resize(replies.gather(response))
-                await _send_whole(orjson.dumps(replies.whole()), send)
+    async def _answer(self, body: BodyT, size: int, scope: Scope, send: Send) -> None:
+        async with self._dialect(body, size, scope) as exchange:
+            writer, scope["failure_events"] = exchange.writer, exchange.failure
+            outlet = _EventOutlet(writer, scope["chunks"]) if body.stream else None
+            async with aclosing(exchange.generate(outlet)) as responses:
+                if outlet:
+                    return await _stream(responses, exchange, send)
+                with self._unsent.holding(scope["caller"].tenant.name) as resize:
+                    async for response in responses:
+                        resize(writer.gather(response))
+                    if exchange.conclude:
+                        await exchange.conclude()
+                    await _send_whole(writer.whole(), send)
 
 
 async def _send_whole(data: bytes, send: Send) -> None:
@@ -82,17 +111,15 @@ async def _send_whole(data: bytes, send: Send) -> None:
         await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
 
-async def _stream(
-    responses: Responses, replies: Replies, events: Events, body: Body, send: Send
-) -> None:
+async def _stream(responses: Responses, exchange: Exchange, send: Send) -> None:
+    writer = exchange.writer
     # The headers wait for the first token, so that a refusal still gets its own status.
-    replies.event(await anext(responses))
+    events = writer.events(await anext(responses))
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    while True:
-        if event := events.of(await anext(responses)):
-            if replies.are_complete:
-                break
-            await send({"type": "http.response.body", "body": event, "more_body": True})
-    if body.stream_options.include_usage:
-        event += event_bytes(replies.usage_event())
-    await send({"type": "http.response.body", "body": event + b"data: [DONE]\n\n"})
+    while not writer.is_complete:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+        events = writer.events(await anext(responses))
+    if exchange.conclude:
+        await exchange.conclude()
+    await send({"type": "http.response.body", "body": events + writer.closing()})

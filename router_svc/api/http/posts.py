@@ -33,7 +33,7 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
 class JsonRoute(Generic[BodyT]):
     """A POST that is answered with one JSON value.
 
-    `answer` finds the `caller`, the `request_id` and any `path_params` in its scope.
+    `answer` finds the `caller`, the `request_id`, `body_bytes` and any `path_params` in its scope.
     """
 
     def __init__(

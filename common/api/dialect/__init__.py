@@ -1,0 +1,1 @@
+"""What the Responses and Messages dialects share. Each is a chat with one choice."""

@@ -1,0 +1,43 @@
+"""The list of served models, in OpenAI's shape and in Anthropic's."""
+
+from datetime import UTC, datetime
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from router_svc.api.http.errors import is_anthropic, json_response
+from router_svc.preprocess.served_model import ServedModel
+
+
+def plain_path(path: str) -> str:
+    """Without the doubled and trailing slashes that joining a base URL to a route leaves."""
+    return "/" + "/".join(filter(None, path.split("/")))
+
+
+def model_routes(served: ServedModel) -> list[Route]:
+    created = datetime.now(UTC).replace(microsecond=0)
+    # A model may be named after a folder, and a URL's path loses its extra slashes.
+    names = {plain_path(name)[1:]: name for name in served.names}
+
+    def card(name: str, request: Request) -> dict[str, object]:
+        if is_anthropic(request.scope):
+            limits = dict.fromkeys(("max_input_tokens", "max_tokens"), served.context)
+            about = {"display_name": name, "created_at": created, "lifecycle": "active"}
+            return {"id": name, "type": "model", **about, **limits}
+        about = {"created": int(created.timestamp()), "owned_by": "kvrelay"}
+        return {"id": name, "object": "model", **about, "max_model_len": served.context}
+
+    async def models(request: Request) -> Response:
+        cards = [card(name, request) for name in dict.fromkeys(served.names)]
+        if is_anthropic(request.scope):
+            ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+            return json_response({"data": cards, "has_more": False, **ends})
+        return json_response({"object": "list", "data": cards})
+
+    async def model(request: Request) -> Response:
+        path_name = request.path_params["name"]
+        served.check_name(name := names.get(path_name, path_name))
+        return json_response(card(name, request))
+
+    return [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
