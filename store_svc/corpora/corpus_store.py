@@ -20,7 +20,7 @@ from common.cluster.tenant_digest import tenant_digest
 from kvrelay.v1 import shelf_pb2 as pb
 from kvrelay.v1.corpus_pb2 import CorpusInfo
 from kvrelay.v1.shelf_pb2_grpc import add_ShelfServicer_to_server
-from store_svc.corpora import owners_file
+from store_svc.corpora import owners_file, schema
 from store_svc.corpora.database import CorpusFile, NoCorpusError, transaction
 from store_svc.corpora.selection import select
 
@@ -49,6 +49,8 @@ class CorpusStore:
         self._data_folder: Path | None = None
         self._free_space: FreeSpace | None = None
         self._readers, self._writer = ThreadPoolExecutor(2), ThreadPoolExecutor(1)
+        # A search may read a whole large corpus, and finding another must not wait for that.
+        self._scanners = ThreadPoolExecutor(2)
         # The record of owners has its own thread, so that it never waits for a long write.
         self._owners_thread = ThreadPoolExecutor(1)
         service.add(add_ShelfServicer_to_server, self, pb.DESCRIPTOR, "Shelf")
@@ -112,23 +114,27 @@ class CorpusStore:
             return shutil.disk_usage(self._data_folder).free < _MIN_ROOM_BYTES
         return code == sqlite3.SQLITE_FULL
 
-    async def _read(self, key: pb.CorpusKey, read: Callable[[CorpusFile], T]) -> T:
+    async def _read(
+        self, key: pb.CorpusKey, read: Callable[[CorpusFile], T], *, scans: bool = False
+    ) -> T:
         def work() -> T:
             with transaction(self._path(key)) as corpus:
                 return read(corpus)
 
-        return await self._run(self._readers, key, work)
+        return await self._run(self._scanners if scans else self._readers, key, work)
 
     @handler
     async def Find(self, request: pb.ShelfFindRequest, context: Context) -> pb.ShelfFindResponse:
+        found = pb.ShelfFindResponse(format=schema.VERSION)
         try:
-            return pb.ShelfFindResponse(
-                created=await self._read(request.corpus, CorpusFile.created)
+            found.created, found.embedding_model = await self._read(
+                request.corpus, lambda corpus: (corpus.created(), corpus.embedding_model())
             )
         except kvrelay.NotFoundError:
-            return pb.ShelfFindResponse()
+            pass
         except kvrelay.ServerError:  # it is damaged, and the next call for it will say how
-            return pb.ShelfFindResponse(created=0)
+            found.created = 0
+        return found
 
     @handler
     async def List(self, request: pb.ShelfListRequest, context: Context) -> pb.ShelfListResponse:
@@ -164,16 +170,21 @@ class CorpusStore:
                 "this store keeps no corpora; give it a --data-dir of its own"
             )
 
-        def put() -> list[str]:
+        def put() -> pb.ShelfPutResponse:
             path = self._path(request.corpus)
             for folder in (path.parent.parent, path.parent):
                 if not folder.is_dir():
                     folder.mkdir(0o700, parents=True)
                     _fsync_folder(folder.parent)
             with transaction(path, writes=True, creates=True) as corpus:
-                return [document.id for document in request.documents if corpus.put(document)]
+                model = request.embedding_model
+                outcomes = {own.id: corpus.put(own, model) for own in request.documents}
+            return pb.ShelfPutResponse(
+                replaced=[name for name in outcomes if outcomes[name] == "replaced"],
+                unchanged=[name for name in outcomes if outcomes[name] == "unchanged"],
+            )
 
-        return pb.ShelfPutResponse(replaced=await self._run(self._writer, request.corpus, put))
+        return await self._run(self._writer, request.corpus, put)
 
     @handler
     async def Read(self, request: pb.ShelfReadRequest, context: Context) -> pb.ShelfReadResponse:
@@ -201,8 +212,35 @@ class CorpusStore:
     async def Select(
         self, request: pb.ShelfSelectRequest, context: Context
     ) -> pb.ShelfSelectResponse:
-        sources = await self._read(request.corpus, partial(select, request=request))
-        return pb.ShelfSelectResponse(sources=sources)
+        return await self._read(request.corpus, partial(select, request=request), scans=True)
+
+    @handler
+    async def ListPending(
+        self, request: pb.ShelfListPendingRequest, context: Context
+    ) -> pb.ShelfListPendingResponse:
+        page = await self._read(request.corpus, lambda own: own.prepared.list_pending(request))
+        return pb.ShelfListPendingResponse(passages=page)
+
+    @handler
+    async def CountPending(
+        self, request: pb.ShelfCountPendingRequest, context: Context
+    ) -> pb.ShelfCountPendingResponse:
+        def count(corpus: CorpusFile) -> pb.ShelfCountPendingResponse:
+            pending = map(corpus.prepared.count_pending, request.spaces)
+            return pb.ShelfCountPendingResponse(passages=corpus.passage_count(), pending=pending)
+
+        return await self._read(request.corpus, count, scans=True)
+
+    @handler
+    async def Keep(self, request: pb.ShelfKeepRequest, context: Context) -> pb.ShelfKeepResponse:
+        def keep() -> None:
+            with transaction(self._path(request.corpus), writes=True) as corpus:
+                corpus.prepared.keep(request)
+                if request.embedding_model:
+                    corpus.set_embedding_model(request.embedding_model)
+
+        await self._run(self._writer, request.corpus, keep)
+        return pb.ShelfKeepResponse()
 
     @handler
     async def ListOwners(

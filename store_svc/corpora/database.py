@@ -1,36 +1,24 @@
-"""A corpus's format: one SQLite file. Every call here may block.
+"""A corpus's documents and their words, in one SQLite file. Every call here may block.
 
 A file of its own gives each corpus its own word statistics, and lets it be removed on a full disk.
 """
 
+import json
 import sqlite3
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 import kvrelay
 from kvrelay.v1 import shelf_pb2 as pb
+from kvrelay.v1.inference_pb2 import Source
+from store_svc.corpora.prepared import Prepared
+from store_svc.corpora.schema import make_current
 from store_svc.corpora.words import searchable
 
-VERSION = 1
-
-_APPLICATION_ID = int.from_bytes(b"kvrC")
-_SCHEMA = (
-    "CREATE TABLE corpus (created REAL NOT NULL)",
-    """CREATE TABLE documents (
-        id TEXT PRIMARY KEY, digest BLOB NOT NULL, passages INTEGER NOT NULL,
-        tokens INTEGER NOT NULL) WITHOUT ROWID""",
-    # A document's text is that of its passages, in order of part.
-    """CREATE TABLE passages (
-        number INTEGER PRIMARY KEY, document TEXT NOT NULL, part INTEGER NOT NULL,
-        text TEXT NOT NULL, UNIQUE (document, part))""",
-    # `keys` and `words` are indexes made from the text. Their rowid is the passage's number.
-    "CREATE TABLE keys (number INTEGER PRIMARY KEY, space TEXT NOT NULL, pooled BLOB NOT NULL)",
-    "CREATE VIRTUAL TABLE words USING fts5(text, tokenize='porter unicode61 remove_diacritics 2')",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
-)
 _BUSY_SECONDS = 30.0
 _PAGE_DOCUMENTS, _PAGE_CHARACTERS = 1000, 1 << 20
 
@@ -55,23 +43,19 @@ def transaction(
             db.execute(f"PRAGMA {setting}")
         db.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
         (version,) = db.execute("PRAGMA user_version").fetchone()
-        if (
-            version == 0 and not creates
-        ):  # the transaction that created the file was never committed
+        # Version 0 means that the transaction that created the file was never committed.
+        if version == 0 and not creates:
             raise NoCorpusError
-        if version == 0:
-            for statement in _SCHEMA:
-                db.execute(statement)
-            db.execute("INSERT INTO corpus VALUES (?)", (time.time(),))
-        elif version != VERSION:
-            raise sqlite3.DatabaseError(f"it has format {version}; this kvrelay reads {VERSION}")
-        yield CorpusFile(db)
+        make_current(db, version, writes=writes)
+        yield (corpus := CorpusFile(db))
+        if writes:
+            corpus.prepared.update_sketches()
         db.execute("COMMIT")
 
 
 class CorpusFile:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self._db, self.prepared = db, Prepared(db)
 
     def created(self) -> float:
         return float(self._db.execute("SELECT created FROM corpus").fetchone()[0])
@@ -81,26 +65,49 @@ class CorpusFile:
         count, tokens = self._db.execute("SELECT count(*), sum(tokens) FROM documents").fetchone()
         return count, tokens or 0
 
+    def passage_count(self) -> int:
+        return int(self._db.execute("SELECT count(*) FROM passages").fetchone()[0])
+
+    def embedding_model(self) -> str:
+        """The one with which all the documents were added, or else an empty string."""
+        least, most = (
+            self._db.execute(f"SELECT {end}(embedding_model) FROM documents").fetchone()[0]
+            for end in ("min", "max")
+        )
+        return str(least or "") if least == most else ""
+
+    def set_embedding_model(self, name: str) -> None:
+        query = "UPDATE documents SET embedding_model = :name WHERE embedding_model != :name"
+        self._db.execute(query, {"name": name})
+
     def unchanged(self, digests: Mapping[str, bytes]) -> list[str]:
         """The ids of the documents that are stored with these very digests."""
         query = "SELECT 1 FROM documents WHERE id = ? AND digest = ?"
         return [row[0] for row in digests.items() if self._db.execute(query, row).fetchone()]
 
-    def put(self, document: pb.StoredDocument) -> bool:
-        """Stores a document. True if it replaced one with the same id."""
-        db, replaced = self._db, self._delete(document.id)
+    def put(self, document: pb.StoredDocument, embedding_model: str = "") -> str:
+        """Stores a document, and says whether it was "added", "replaced" or "unchanged"."""
+        db, texts = self._db, [passage.text for passage in document.passages]
         tokens = sum(passage.tokens for passage in document.passages)
-        row = (document.id, document.digest, len(document.passages), tokens)
-        db.execute("INSERT INTO documents VALUES (?, ?, ?, ?)", row)
-        for part, passage in enumerate(document.passages):
-            values = (document.id, part, passage.text)
+        if not document.digest and self.texts_of(document.id) == texts:
+            db.execute("UPDATE documents SET tokens = ? WHERE id = ?", (tokens, document.id))
+            if embedding_model:
+                query = "UPDATE documents SET embedding_model = ? WHERE id = ?"
+                db.execute(query, (embedding_model, document.id))
+            return "unchanged"
+        replaced, start = self._delete(document.id), 0
+        row = (document.id, document.digest, len(texts), tokens, embedding_model)
+        db.execute("INSERT INTO documents VALUES (?, ?, ?, ?, ?)", row)
+        for part, text in enumerate(texts):
+            values = (document.id, part, text)
             number = db.execute("INSERT INTO passages VALUES (NULL, ?, ?, ?)", values).lastrowid
-            words = searchable(passage.text)
-            db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (number, words))
+            db.execute("INSERT INTO starts VALUES (?, ?)", (number, start))
+            db.execute("INSERT INTO words (rowid, text) VALUES (?, ?)", (number, searchable(text)))
             if document.key_space:
-                keys = (number, document.key_space, passage.keys.data)
+                keys = (number, document.key_space, document.passages[part].keys.data)
                 db.execute("INSERT INTO keys VALUES (?, ?, ?)", keys)
-        return replaced
+            start += len(text)
+        return "replaced" if replaced else "added"
 
     def remove(self, ids: Sequence[str]) -> None:
         for document in dict.fromkeys(ids):
@@ -108,11 +115,11 @@ class CorpusFile:
                 raise _no_document(document)
 
     def _delete(self, document: str) -> bool:
-        db, key = self._db, (document,)
-        numbers = db.execute("SELECT number FROM passages WHERE document = ?", key).fetchall()
-        for table in ("passages", "keys", "words"):
-            db.executemany(f"DELETE FROM {table} WHERE rowid = ?", numbers)
-        return db.execute("DELETE FROM documents WHERE id = ?", key).rowcount > 0
+        db, numbers = self._db, self.numbers_of(document)
+        for table in ("passages", "starts", "keys", "words"):
+            db.executemany(f"DELETE FROM {table} WHERE rowid = ?", zip(numbers))
+        self.prepared.forget(numbers)
+        return db.execute("DELETE FROM documents WHERE id = ?", (document,)).rowcount > 0
 
     def read(self, after: str, *, with_text: bool) -> pb.ShelfReadResponse:
         page, characters = pb.ShelfReadResponse(), 0
@@ -137,27 +144,34 @@ class CorpusFile:
         query = "SELECT text FROM passages WHERE document = ? ORDER BY part"
         return [text for (text,) in self._db.execute(query, (document,))]
 
-    def numbers(self) -> list[int]:
-        """Every passage's number, in an order that does not depend on when it was added."""
-        query = "SELECT number FROM passages ORDER BY document, part"
-        return [number for (number,) in self._db.execute(query)]
+    def numbers_of(self, document: str) -> list[int]:
+        query = "SELECT number FROM passages WHERE document = ? ORDER BY part"
+        return [number for (number,) in self._db.execute(query, (document,))]
 
-    def passage(self, number: int) -> tuple[str, str]:
-        """The id of the passage's document, and the passage's text."""
-        query = "SELECT document, text FROM passages WHERE number = ?"
-        document, text = self._db.execute(query, (number,)).fetchone()
-        return document, text
+    def in_order(self, numbers: list[int], count: int) -> list[int]:
+        """The first of these passages, in an order that does not depend on when they were added."""
+        query = """
+            SELECT number FROM passages WHERE number IN (SELECT value FROM json_each(?))
+            ORDER BY document, part LIMIT ?"""
+        return [number for (number,) in self._db.execute(query, (json.dumps(numbers), count))]
 
-    def bm25(self, phrases: Sequence[str]) -> dict[int, float]:
-        """The score of each passage that has any of the phrases, by the passage's number."""
-        query = "SELECT rowid, -bm25(words) FROM words WHERE words MATCH ?"
+    def source(self, number: int, score: float) -> Source:
+        query = """
+            SELECT document, part, text, start FROM passages LEFT JOIN starts USING (number)
+            WHERE number = ?"""
+        document, part, text, start = self._db.execute(query, (number,)).fetchone()
+        if start is None:  # the file is of format 1, and nothing has been written to it since
+            query = "SELECT text FROM passages WHERE document = ? AND part < ?"
+            start = sum(len(earlier) for (earlier,) in self._db.execute(query, (document, part)))
+        return Source(id=document, score=score, text=text, start=start, end=start + len(text))
+
+    def bm25(self, phrases: Sequence[str]) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The numbers of the passages that have any of the phrases, in order, and their scores."""
+        query = "SELECT rowid, -bm25(words) FROM words WHERE words MATCH ? ORDER BY rowid"
         either = " OR ".join(f'"{phrase}"' for phrase in phrases)
-        return dict(self._db.execute(query, (either,))) if phrases else {}
-
-    def keys(self, space: str, batch_size: int) -> Iterator[list[tuple[int, bytes]]]:
-        """Batches of (passage number, pooled keys), for the passages encoded in this space."""
-        rows = self._db.execute("SELECT number, pooled FROM keys WHERE space = ?", (space,))
-        return iter(lambda: rows.fetchmany(batch_size), [])
+        rows = self._db.execute(query, (either,)) if phrases else ()
+        found = np.fromiter(rows, [("number", np.int64), ("score", np.float64)])
+        return found["number"], found["score"]
 
 
 def _no_document(document: str) -> kvrelay.NotFoundError:

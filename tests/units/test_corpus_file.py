@@ -42,7 +42,7 @@ def chosen(path, query, selector="bm25", chunks=((1, 0),), top=1):
     options = CorpusOptions(query=query, selector=selector, top=top)
     request = pb.ShelfSelectRequest(options=options, keys=keys(chunks), key_space="s")
     with transaction(path) as corpus:
-        return {source.id: source.score for source in select(corpus, request)}
+        return {source.id: source.score for source in select(corpus, request).sources}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_keys_score_the_best_pair_of_chunks_and_fusion_breaks_ties_of_words(path
 
 def test_keys_of_other_weights_are_refused_and_words_still_work(path):
     with transaction(path, writes=True) as corpus:
-        assert corpus.put(stored("pump", "A new compressor.", [(1, 1)], space="other"))
+        assert corpus.put(stored("pump", "A new compressor.", [(1, 1)], "other")) == "replaced"
     with pytest.raises(InvalidRequestError, match="1 passages lack"):
         chosen(path, "", "keys")
     assert chosen(path, "dry") == {}
@@ -95,6 +95,6 @@ def test_unfinished_writes_leave_nothing_and_other_versions_are_refused(path, tm
         assert corpus.size() == (5, 25)
     with pytest.raises(NoCorpusError), transaction(tmp_path / "new"):
         pass
-    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
-    with pytest.raises(sqlite3.DatabaseError, match="format 2"), transaction(path):
+    sqlite3.connect(path).execute("PRAGMA user_version = 3").connection.close()
+    with pytest.raises(sqlite3.DatabaseError, match="format 3"), transaction(path):
         pass

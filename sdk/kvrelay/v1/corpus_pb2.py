@@ -13,47 +13,60 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/corpus.proto\x12\nkvrelay.v1\"$\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"C\n\nAddRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\tdocuments\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.Document\"G\n\x0b\x41\x64\x64Response\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult\x12\x10\n\x08progress\x18\x02 \x01(\x01\"G\n\tAddResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"\r\n\x0bListRequest\"7\n\x0cListResponse\x12\'\n\x07\x63orpora\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.CorpusInfo\"N\n\nCorpusInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x01(\x03\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"8\n\x14ListDocumentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"]\n\x15ListDocumentsResponse\x12+\n\tdocuments\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.DocumentInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0c\x44ocumentInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08passages\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x01(\x05\"1\n\rExportRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x0e\x45xportResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.Document\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"F\n\rRemoveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"\x10\n\x0eRemoveResponse\"\x1c\n\x0cMergeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"7\n\rMergeResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult2\x93\x03\n\x06\x43orpus\x12\x38\n\x03\x41\x64\x64\x12\x16.kvrelay.v1.AddRequest\x1a\x17.kvrelay.v1.AddResponse0\x01\x12\x39\n\x04List\x12\x17.kvrelay.v1.ListRequest\x1a\x18.kvrelay.v1.ListResponse\x12T\n\rListDocuments\x12 .kvrelay.v1.ListDocumentsRequest\x1a!.kvrelay.v1.ListDocumentsResponse\x12?\n\x06\x45xport\x12\x19.kvrelay.v1.ExportRequest\x1a\x1a.kvrelay.v1.ExportResponse\x12?\n\x06Remove\x12\x19.kvrelay.v1.RemoveRequest\x1a\x1a.kvrelay.v1.RemoveResponse\x12<\n\x05Merge\x12\x18.kvrelay.v1.MergeRequest\x1a\x19.kvrelay.v1.MergeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/corpus.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"$\n\x08\x44ocument\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\"g\n\nAddRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\'\n\tdocuments\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.Document\x12\x0f\n\x07prepare\x18\x03 \x01(\x08\x12\x11\n\ttext_only\x18\x04 \x01(\x08\"G\n\x0b\x41\x64\x64Response\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult\x12\x10\n\x08progress\x18\x02 \x01(\x01\"G\n\tAddResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07outcome\x18\x03 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"\r\n\x0bListRequest\"7\n\x0cListResponse\x12\'\n\x07\x63orpora\x18\x01 \x03(\x0b\x32\x16.kvrelay.v1.CorpusInfo\"N\n\nCorpusInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x01(\x03\x12\x0e\n\x06tokens\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"8\n\x14ListDocumentsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"]\n\x15ListDocumentsResponse\x12+\n\tdocuments\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.DocumentInfo\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"<\n\x0c\x44ocumentInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08passages\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x01(\x05\"1\n\rExportRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\npage_token\x18\x02 \x01(\t\"R\n\x0e\x45xportResponse\x12\'\n\tdocuments\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.Document\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"F\n\rRemoveRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\x12\r\n\x05\x66orce\x18\x04 \x01(\x08\"\x10\n\x0eRemoveResponse\"\x1c\n\x0cMergeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"7\n\rMergeResponse\x12&\n\x07results\x18\x01 \x03(\x0b\x32\x15.kvrelay.v1.AddResult\"x\n\rSearchRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x10\n\x03top\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x10\n\x08selector\x18\x04 \x01(\t\x12\x13\n\x06rerank\x18\x05 \x01(\x08H\x01\x88\x01\x01\x42\x06\n\x04_topB\t\n\x07_rerank\"5\n\x0eSearchResponse\x12#\n\x07sources\x18\x01 \x03(\x0b\x32\x12.kvrelay.v1.Source\",\n\x0ePrepareRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04only\x18\x02 \x03(\t\"#\n\x0fPrepareResponse\x12\x10\n\x08progress\x18\x01 \x01(\x01\"\x1e\n\x0eInspectRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\xbb\x01\n\x0fInspectResponse\x12\x10\n\x08passages\x18\x01 \x01(\x03\x12\x10\n\x08selector\x18\x02 \x01(\t\x12\x1c\n\x0fpending_vectors\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x19\n\x0cpending_keys\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x17\n\npending_kv\x18\x05 \x01(\x03H\x02\x88\x01\x01\x42\x12\n\x10_pending_vectorsB\x0f\n\r_pending_keysB\r\n\x0b_pending_kv2\xde\x04\n\x06\x43orpus\x12\x38\n\x03\x41\x64\x64\x12\x16.kvrelay.v1.AddRequest\x1a\x17.kvrelay.v1.AddResponse0\x01\x12\x39\n\x04List\x12\x17.kvrelay.v1.ListRequest\x1a\x18.kvrelay.v1.ListResponse\x12T\n\rListDocuments\x12 .kvrelay.v1.ListDocumentsRequest\x1a!.kvrelay.v1.ListDocumentsResponse\x12?\n\x06\x45xport\x12\x19.kvrelay.v1.ExportRequest\x1a\x1a.kvrelay.v1.ExportResponse\x12?\n\x06Remove\x12\x19.kvrelay.v1.RemoveRequest\x1a\x1a.kvrelay.v1.RemoveResponse\x12<\n\x05Merge\x12\x18.kvrelay.v1.MergeRequest\x1a\x19.kvrelay.v1.MergeResponse\x12?\n\x06Search\x12\x19.kvrelay.v1.SearchRequest\x1a\x1a.kvrelay.v1.SearchResponse\x12\x44\n\x07Prepare\x12\x1a.kvrelay.v1.PrepareRequest\x1a\x1b.kvrelay.v1.PrepareResponse0\x01\x12\x42\n\x07Inspect\x12\x1a.kvrelay.v1.InspectRequest\x1a\x1b.kvrelay.v1.InspectResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.corpus_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DOCUMENT']._serialized_start=39
-  _globals['_DOCUMENT']._serialized_end=75
-  _globals['_ADDREQUEST']._serialized_start=77
-  _globals['_ADDREQUEST']._serialized_end=144
-  _globals['_ADDRESPONSE']._serialized_start=146
-  _globals['_ADDRESPONSE']._serialized_end=217
-  _globals['_ADDRESULT']._serialized_start=219
-  _globals['_ADDRESULT']._serialized_end=290
-  _globals['_LISTREQUEST']._serialized_start=292
-  _globals['_LISTREQUEST']._serialized_end=305
-  _globals['_LISTRESPONSE']._serialized_start=307
-  _globals['_LISTRESPONSE']._serialized_end=362
-  _globals['_CORPUSINFO']._serialized_start=364
-  _globals['_CORPUSINFO']._serialized_end=442
-  _globals['_LISTDOCUMENTSREQUEST']._serialized_start=444
-  _globals['_LISTDOCUMENTSREQUEST']._serialized_end=500
-  _globals['_LISTDOCUMENTSRESPONSE']._serialized_start=502
-  _globals['_LISTDOCUMENTSRESPONSE']._serialized_end=595
-  _globals['_DOCUMENTINFO']._serialized_start=597
-  _globals['_DOCUMENTINFO']._serialized_end=657
-  _globals['_EXPORTREQUEST']._serialized_start=659
-  _globals['_EXPORTREQUEST']._serialized_end=708
-  _globals['_EXPORTRESPONSE']._serialized_start=710
-  _globals['_EXPORTRESPONSE']._serialized_end=792
-  _globals['_REMOVEREQUEST']._serialized_start=794
-  _globals['_REMOVEREQUEST']._serialized_end=864
-  _globals['_REMOVERESPONSE']._serialized_start=866
-  _globals['_REMOVERESPONSE']._serialized_end=882
-  _globals['_MERGEREQUEST']._serialized_start=884
-  _globals['_MERGEREQUEST']._serialized_end=912
-  _globals['_MERGERESPONSE']._serialized_start=914
-  _globals['_MERGERESPONSE']._serialized_end=969
-  _globals['_CORPUS']._serialized_start=972
-  _globals['_CORPUS']._serialized_end=1375
+  _globals['_DOCUMENT']._serialized_start=67
+  _globals['_DOCUMENT']._serialized_end=103
+  _globals['_ADDREQUEST']._serialized_start=105
+  _globals['_ADDREQUEST']._serialized_end=208
+  _globals['_ADDRESPONSE']._serialized_start=210
+  _globals['_ADDRESPONSE']._serialized_end=281
+  _globals['_ADDRESULT']._serialized_start=283
+  _globals['_ADDRESULT']._serialized_end=354
+  _globals['_LISTREQUEST']._serialized_start=356
+  _globals['_LISTREQUEST']._serialized_end=369
+  _globals['_LISTRESPONSE']._serialized_start=371
+  _globals['_LISTRESPONSE']._serialized_end=426
+  _globals['_CORPUSINFO']._serialized_start=428
+  _globals['_CORPUSINFO']._serialized_end=506
+  _globals['_LISTDOCUMENTSREQUEST']._serialized_start=508
+  _globals['_LISTDOCUMENTSREQUEST']._serialized_end=564
+  _globals['_LISTDOCUMENTSRESPONSE']._serialized_start=566
+  _globals['_LISTDOCUMENTSRESPONSE']._serialized_end=659
+  _globals['_DOCUMENTINFO']._serialized_start=661
+  _globals['_DOCUMENTINFO']._serialized_end=721
+  _globals['_EXPORTREQUEST']._serialized_start=723
+  _globals['_EXPORTREQUEST']._serialized_end=772
+  _globals['_EXPORTRESPONSE']._serialized_start=774
+  _globals['_EXPORTRESPONSE']._serialized_end=856
+  _globals['_REMOVEREQUEST']._serialized_start=858
+  _globals['_REMOVEREQUEST']._serialized_end=928
+  _globals['_REMOVERESPONSE']._serialized_start=930
+  _globals['_REMOVERESPONSE']._serialized_end=946
+  _globals['_MERGEREQUEST']._serialized_start=948
+  _globals['_MERGEREQUEST']._serialized_end=976
+  _globals['_MERGERESPONSE']._serialized_start=978
+  _globals['_MERGERESPONSE']._serialized_end=1033
+  _globals['_SEARCHREQUEST']._serialized_start=1035
+  _globals['_SEARCHREQUEST']._serialized_end=1155
+  _globals['_SEARCHRESPONSE']._serialized_start=1157
+  _globals['_SEARCHRESPONSE']._serialized_end=1210
+  _globals['_PREPAREREQUEST']._serialized_start=1212
+  _globals['_PREPAREREQUEST']._serialized_end=1256
+  _globals['_PREPARERESPONSE']._serialized_start=1258
+  _globals['_PREPARERESPONSE']._serialized_end=1293
+  _globals['_INSPECTREQUEST']._serialized_start=1295
+  _globals['_INSPECTREQUEST']._serialized_end=1325
+  _globals['_INSPECTRESPONSE']._serialized_start=1328
+  _globals['_INSPECTRESPONSE']._serialized_end=1515
+  _globals['_CORPUS']._serialized_start=1518
+  _globals['_CORPUS']._serialized_end=2124
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvrelay.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -52,8 +53,14 @@ class AddRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    PREPARE_FIELD_NUMBER: _builtins.int
+    TEXT_ONLY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The corpus: 1 to 64 ASCII letters, digits or any of _ . -"""
+    prepare: _builtins.bool
+    """Also compute these documents' pooled keys and KV, rather than on first use."""
+    text_only: _builtins.bool
+    """Do not embed them, even if an embedding model is served."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Document]:
         """At most 10,000."""
@@ -63,10 +70,12 @@ class AddRequest(_message.Message):
         *,
         name: _builtins.str = ...,
         documents: _abc.Iterable[Global___Document] | None = ...,
+        prepare: _builtins.bool = ...,
+        text_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["documents", b"documents", "name", b"name", "prepare", b"prepare", "text_only", b"text_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -445,3 +454,193 @@ class MergeResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___MergeResponse: _TypeAlias = MergeResponse  # noqa: Y015
+
+@_typing.final
+class SearchRequest(_message.Message):
+    """A question. The fields are those of CorpusOptions."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    QUERY_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    SELECTOR_FIELD_NUMBER: _builtins.int
+    RERANK_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The corpus."""
+    query: _builtins.str
+    """What to choose passages by. Of a longer one, the last 4,096 characters are used."""
+    top: _builtins.int
+    """The most passages, from 1 to 256. Unset: 16."""
+    selector: _builtins.str
+    """How passages are ranked. Unset: the corpus's default."""
+    rerank: _builtins.bool
+    """Whether the rerank model orders the selector's best passages."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        query: _builtins.str = ...,
+        top: _builtins.int | None = ...,
+        selector: _builtins.str = ...,
+        rerank: _builtins.bool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rerank", b"_rerank", "_top", b"_top", "rerank", b"rerank", "top", b"top"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rerank", b"_rerank", "_top", b"_top", "name", b"name", "query", b"query", "rerank", b"rerank", "selector", b"selector", "top", b"top"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__rerank: _TypeAlias = _typing.Literal["rerank"]  # noqa: Y015
+    _WhichOneofArgType__rerank: _TypeAlias = _typing.Literal["_rerank", b"_rerank"]  # noqa: Y015
+    _WhichOneofReturnType__top: _TypeAlias = _typing.Literal["top"]  # noqa: Y015
+    _WhichOneofArgType__top: _TypeAlias = _typing.Literal["_top", b"_top"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rerank) -> _WhichOneofReturnType__rerank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__top) -> _WhichOneofReturnType__top | None: ...
+
+Global___SearchRequest: _TypeAlias = SearchRequest  # noqa: Y015
+
+@_typing.final
+class SearchResponse(_message.Message):
+    """The chosen passages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sources(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Source]:
+        """The best first."""
+
+    def __init__(
+        self,
+        *,
+        sources: _abc.Iterable[_inference_pb2.Source] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SearchResponse: _TypeAlias = SearchResponse  # noqa: Y015
+
+@_typing.final
+class PrepareRequest(_message.Message):
+    """Names a corpus to prepare."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ONLY_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The corpus."""
+    @_builtins.property
+    def only(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Some of "vectors", "keys" and "kv". Empty: all that this cluster can compute."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        only: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "only", b"only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
+
+@_typing.final
+class PrepareResponse(_message.Message):
+    """How far the work has got."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    progress: _builtins.float
+    """From 0 to 1, of what was pending when the call began."""
+    def __init__(
+        self,
+        *,
+        progress: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrepareResponse: _TypeAlias = PrepareResponse  # noqa: Y015
+
+@_typing.final
+class InspectRequest(_message.Message):
+    """Names a corpus to inspect."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The corpus."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InspectRequest: _TypeAlias = InspectRequest  # noqa: Y015
+
+@_typing.final
+class InspectResponse(_message.Message):
+    """A corpus's state. A count is unset if this cluster cannot compute that thing."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    SELECTOR_FIELD_NUMBER: _builtins.int
+    PENDING_VECTORS_FIELD_NUMBER: _builtins.int
+    PENDING_KEYS_FIELD_NUMBER: _builtins.int
+    PENDING_KV_FIELD_NUMBER: _builtins.int
+    passages: _builtins.int
+    """How many passages it has."""
+    selector: _builtins.str
+    """The selector that a question gets if it names none."""
+    pending_vectors: _builtins.int
+    """Passages without the vectors that "embedding" and "hybrid" need."""
+    pending_keys: _builtins.int
+    """Passages without the pooled keys that "keys" and "fusion" need."""
+    pending_kv: _builtins.int
+    """Passages whose KV, which "reuse" needs, has never been computed."""
+    def __init__(
+        self,
+        *,
+        passages: _builtins.int = ...,
+        selector: _builtins.str = ...,
+        pending_vectors: _builtins.int | None = ...,
+        pending_keys: _builtins.int | None = ...,
+        pending_kv: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_pending_keys", b"_pending_keys", "_pending_kv", b"_pending_kv", "_pending_vectors", b"_pending_vectors", "pending_keys", b"pending_keys", "pending_kv", b"pending_kv", "pending_vectors", b"pending_vectors"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_pending_keys", b"_pending_keys", "_pending_kv", b"_pending_kv", "_pending_vectors", b"_pending_vectors", "passages", b"passages", "pending_keys", b"pending_keys", "pending_kv", b"pending_kv", "pending_vectors", b"pending_vectors", "selector", b"selector"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__pending_keys: _TypeAlias = _typing.Literal["pending_keys"]  # noqa: Y015
+    _WhichOneofArgType__pending_keys: _TypeAlias = _typing.Literal["_pending_keys", b"_pending_keys"]  # noqa: Y015
+    _WhichOneofReturnType__pending_kv: _TypeAlias = _typing.Literal["pending_kv"]  # noqa: Y015
+    _WhichOneofArgType__pending_kv: _TypeAlias = _typing.Literal["_pending_kv", b"_pending_kv"]  # noqa: Y015
+    _WhichOneofReturnType__pending_vectors: _TypeAlias = _typing.Literal["pending_vectors"]  # noqa: Y015
+    _WhichOneofArgType__pending_vectors: _TypeAlias = _typing.Literal["_pending_vectors", b"_pending_vectors"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pending_keys) -> _WhichOneofReturnType__pending_keys | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pending_kv) -> _WhichOneofReturnType__pending_kv | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pending_vectors) -> _WhichOneofReturnType__pending_vectors | None: ...
+
+Global___InspectResponse: _TypeAlias = InspectResponse  # noqa: Y015

@@ -45,6 +45,21 @@ class CorpusStub:
                 request_serializer=kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.FromString,
                 _registered_method=True)
+        self.Search = channel.unary_unary(
+                '/kvrelay.v1.Corpus/Search',
+                request_serializer=kvrelay_dot_v1_dot_corpus__pb2.SearchRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.SearchResponse.FromString,
+                _registered_method=True)
+        self.Prepare = channel.unary_stream(
+                '/kvrelay.v1.Corpus/Prepare',
+                request_serializer=kvrelay_dot_v1_dot_corpus__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.PrepareResponse.FromString,
+                _registered_method=True)
+        self.Inspect = channel.unary_unary(
+                '/kvrelay.v1.Corpus/Inspect',
+                request_serializer=kvrelay_dot_v1_dot_corpus__pb2.InspectRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_corpus__pb2.InspectResponse.FromString,
+                _registered_method=True)
 
 
 class CorpusServicer:
@@ -95,6 +110,28 @@ class CorpusServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Search(self, request, context):
+        """The passages that a question would be given, with no reply generated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prepare(self, request, context):
+        """Computes all that is pending, which would otherwise be computed on first use. What is done is
+        kept if the call ends early, so it may be repeated.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Inspect(self, request, context):
+        """A corpus's default selector, and what is still pending.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CorpusServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -127,6 +164,21 @@ def add_CorpusServicer_to_server(servicer, server):
                     servicer.Merge,
                     request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.SerializeToString,
+            ),
+            'Search': grpc.unary_unary_rpc_method_handler(
+                    servicer.Search,
+                    request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.SearchRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_corpus__pb2.SearchResponse.SerializeToString,
+            ),
+            'Prepare': grpc.unary_stream_rpc_method_handler(
+                    servicer.Prepare,
+                    request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.PrepareRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_corpus__pb2.PrepareResponse.SerializeToString,
+            ),
+            'Inspect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Inspect,
+                    request_deserializer=kvrelay_dot_v1_dot_corpus__pb2.InspectRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_corpus__pb2.InspectResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -292,6 +344,87 @@ class Corpus:
             '/kvrelay.v1.Corpus/Merge',
             kvrelay_dot_v1_dot_corpus__pb2.MergeRequest.SerializeToString,
             kvrelay_dot_v1_dot_corpus__pb2.MergeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Search(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Corpus/Search',
+            kvrelay_dot_v1_dot_corpus__pb2.SearchRequest.SerializeToString,
+            kvrelay_dot_v1_dot_corpus__pb2.SearchResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Prepare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.Corpus/Prepare',
+            kvrelay_dot_v1_dot_corpus__pb2.PrepareRequest.SerializeToString,
+            kvrelay_dot_v1_dot_corpus__pb2.PrepareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Inspect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Corpus/Inspect',
+            kvrelay_dot_v1_dot_corpus__pb2.InspectRequest.SerializeToString,
+            kvrelay_dot_v1_dot_corpus__pb2.InspectResponse.FromString,
             options,
             channel_credentials,
             insecure,

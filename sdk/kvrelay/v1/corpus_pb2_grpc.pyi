@@ -47,6 +47,14 @@ class CorpusStub:
     """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
     and removes those copies. It may safely be repeated.
     """
+    Search: _grpc.UnaryUnaryMultiCallable[_corpus_pb2.SearchRequest, _corpus_pb2.SearchResponse]
+    """The passages that a question would be given, with no reply generated."""
+    Prepare: _grpc.UnaryStreamMultiCallable[_corpus_pb2.PrepareRequest, _corpus_pb2.PrepareResponse]
+    """Computes all that is pending, which would otherwise be computed on first use. What is done is
+    kept if the call ends early, so it may be repeated.
+    """
+    Inspect: _grpc.UnaryUnaryMultiCallable[_corpus_pb2.InspectRequest, _corpus_pb2.InspectResponse]
+    """A corpus's default selector, and what is still pending."""
 
 @_typing.type_check_only
 class CorpusAsyncStub(CorpusStub):
@@ -69,6 +77,14 @@ class CorpusAsyncStub(CorpusStub):
     """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
     and removes those copies. It may safely be repeated.
     """
+    Search: _aio.UnaryUnaryMultiCallable[_corpus_pb2.SearchRequest, _corpus_pb2.SearchResponse]  # type: ignore[assignment]
+    """The passages that a question would be given, with no reply generated."""
+    Prepare: _aio.UnaryStreamMultiCallable[_corpus_pb2.PrepareRequest, _corpus_pb2.PrepareResponse]  # type: ignore[assignment]
+    """Computes all that is pending, which would otherwise be computed on first use. What is done is
+    kept if the call ends early, so it may be repeated.
+    """
+    Inspect: _aio.UnaryUnaryMultiCallable[_corpus_pb2.InspectRequest, _corpus_pb2.InspectResponse]  # type: ignore[assignment]
+    """A corpus's default selector, and what is still pending."""
 
 class CorpusServicer(metaclass=_abc_1.ABCMeta):
     """Keeps a tenant's documents, of which GenerateRequest.corpus asks questions. Routers serve it."""
@@ -124,5 +140,31 @@ class CorpusServicer(metaclass=_abc_1.ABCMeta):
         """Where several stores have a copy of a corpus, adds the newer copies' documents to the oldest,
         and removes those copies. It may safely be repeated.
         """
+
+    @_abc_1.abstractmethod
+    def Search(
+        self,
+        request: _corpus_pb2.SearchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_corpus_pb2.SearchResponse, _abc.Awaitable[_corpus_pb2.SearchResponse]]:
+        """The passages that a question would be given, with no reply generated."""
+
+    @_abc_1.abstractmethod
+    def Prepare(
+        self,
+        request: _corpus_pb2.PrepareRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_corpus_pb2.PrepareResponse], _abc.AsyncIterator[_corpus_pb2.PrepareResponse]]:
+        """Computes all that is pending, which would otherwise be computed on first use. What is done is
+        kept if the call ends early, so it may be repeated.
+        """
+
+    @_abc_1.abstractmethod
+    def Inspect(
+        self,
+        request: _corpus_pb2.InspectRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_corpus_pb2.InspectResponse, _abc.Awaitable[_corpus_pb2.InspectResponse]]:
+        """A corpus's default selector, and what is still pending."""
 
 def add_CorpusServicer_to_server(servicer: CorpusServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -77,16 +77,24 @@ class ShelfFindResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CREATED_FIELD_NUMBER: _builtins.int
+    FORMAT_FIELD_NUMBER: _builtins.int
+    EMBEDDING_MODEL_FIELD_NUMBER: _builtins.int
     created: _builtins.float
     """When it was made, in seconds since 1970, or 0 if it is damaged. Unset if it is not here."""
+    format: _builtins.int
+    """The format in which this store writes corpora. A store of format 1 leaves it unset."""
+    embedding_model: _builtins.str
+    """The embedding model with which all its documents were added, if there is one."""
     def __init__(
         self,
         *,
         created: _builtins.float | None = ...,
+        format: _builtins.int = ...,
+        embedding_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_created", b"_created", "created", b"created"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_created", b"_created", "created", b"created"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_created", b"_created", "created", b"created", "embedding_model", b"embedding_model", "format", b"format"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__created: _TypeAlias = _typing.Literal["created"]  # noqa: Y015
     _WhichOneofArgType__created: _TypeAlias = _typing.Literal["_created", b"_created"]  # noqa: Y015
@@ -216,7 +224,7 @@ Global___ShelfCompareResponse: _TypeAlias = ShelfCompareResponse  # noqa: Y015
 
 @_typing.final
 class StoredDocument(_message.Message):
-    """A document, split and encoded."""
+    """A document, split. Routers and stores of format 1 also encode it before it is stored."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -227,7 +235,7 @@ class StoredDocument(_message.Message):
     id: _builtins.str
     """Its id."""
     digest: _builtins.bytes
-    """Covers its text, and how it was split and encoded."""
+    """Covers its text, and how it was split and encoded. Without one, the passages are compared."""
     key_space: _builtins.str
     """Names how the keys were made. Only keys of one space can be compared. Empty without keys."""
     @_builtins.property
@@ -320,6 +328,9 @@ class ShelfPutRequest(_message.Message):
 
     CORPUS_FIELD_NUMBER: _builtins.int
     DOCUMENTS_FIELD_NUMBER: _builtins.int
+    EMBEDDING_MODEL_FIELD_NUMBER: _builtins.int
+    embedding_model: _builtins.str
+    """The embedding model that they are added with, if any."""
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
         """The corpus, which is created if need be."""
@@ -333,10 +344,11 @@ class ShelfPutRequest(_message.Message):
         *,
         corpus: Global___CorpusKey | None = ...,
         documents: _abc.Iterable[Global___StoredDocument] | None = ...,
+        embedding_model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "documents", b"documents"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "documents", b"documents", "embedding_model", b"embedding_model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -349,18 +361,24 @@ class ShelfPutResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     REPLACED_FIELD_NUMBER: _builtins.int
+    UNCHANGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def replaced(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the documents that replaced earlier ones."""
+
+    @_builtins.property
+    def unchanged(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of those that were there already."""
 
     def __init__(
         self,
         *,
         replaced: _abc.Iterable[_builtins.str] | None = ...,
+        unchanged: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["replaced", b"replaced"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["replaced", b"replaced", "unchanged", b"unchanged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -490,10 +508,14 @@ class ShelfSelectRequest(_message.Message):
     KEYS_FIELD_NUMBER: _builtins.int
     KEY_SPACE_FIELD_NUMBER: _builtins.int
     MOST_TOKENS_FIELD_NUMBER: _builtins.int
+    SPACE_FIELD_NUMBER: _builtins.int
+    VECTOR_FIELD_NUMBER: _builtins.int
     key_space: _builtins.str
     """As in StoredDocument."""
     most_tokens: _builtins.int
     """Named documents that have more tokens than this are refused."""
+    vector: _builtins.bytes
+    """The query's vector, if the selector needs one. It is like one of PreparedPassage.data."""
     @_builtins.property
     def corpus(self) -> Global___CorpusKey:
         """The corpus."""
@@ -506,6 +528,10 @@ class ShelfSelectRequest(_message.Message):
     def keys(self) -> Global___PooledKeys:
         """The query's pooled keys, if the selector needs them."""
 
+    @_builtins.property
+    def space(self) -> Global___Space:
+        """The keys or vectors that the selector compares. A router of format 1 leaves it unset."""
+
     def __init__(
         self,
         *,
@@ -514,10 +540,12 @@ class ShelfSelectRequest(_message.Message):
         keys: Global___PooledKeys | None = ...,
         key_space: _builtins.str = ...,
         most_tokens: _builtins.int = ...,
+        space: Global___Space | None = ...,
+        vector: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "keys", b"keys", "options", b"options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "keys", b"keys", "options", b"options", "space", b"space"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "key_space", b"key_space", "keys", b"keys", "most_tokens", b"most_tokens", "options", b"options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "key_space", b"key_space", "keys", b"keys", "most_tokens", b"most_tokens", "options", b"options", "space", b"space", "vector", b"vector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -530,18 +558,34 @@ class ShelfSelectResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SOURCES_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    WINDOWS_FIELD_NUMBER: _builtins.int
+    IS_PENDING_FIELD_NUMBER: _builtins.int
+    is_pending: _builtins.bool
+    """Some passages lack what the selector compares, so none was chosen. Keep that, and ask again."""
     @_builtins.property
     def sources(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Source]:
         """The best first, or in the order in which they were named."""
+
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each source, its passage's number."""
+
+    @_builtins.property
+    def windows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each source, which of its windows is nearest to the query's vector, if there was one."""
 
     def __init__(
         self,
         *,
         sources: _abc.Iterable[_inference_pb2.Source] | None = ...,
+        numbers: _abc.Iterable[_builtins.int] | None = ...,
+        windows: _abc.Iterable[_builtins.int] | None = ...,
+        is_pending: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_pending", b"is_pending", "numbers", b"numbers", "sources", b"sources", "windows", b"windows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -677,3 +721,282 @@ class ShelfRecordOwnersResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShelfRecordOwnersResponse: _TypeAlias = ShelfRecordOwnersResponse  # noqa: Y015
+
+@_typing.final
+class Space(_message.Message):
+    """Something that is computed from each passage, with all that decides its bits."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    KEY_SPACE_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"vectors", "keys" or "kv"."""
+    name: _builtins.str
+    """Equal only if the same text gives the same bits."""
+    key_space: _builtins.str
+    """A passage that was stored with keys of this StoredDocument.key_space needs nothing more."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        key_space: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_space", b"key_space", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Space: _TypeAlias = Space  # noqa: Y015
+
+@_typing.final
+class ShelfListPendingRequest(_message.Message):
+    """Asks for pending passages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CORPUS_FIELD_NUMBER: _builtins.int
+    SPACE_FIELD_NUMBER: _builtins.int
+    NUMBERS_FIELD_NUMBER: _builtins.int
+    DOCUMENTS_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    after: _builtins.int
+    """Only passages with a higher number than this."""
+    @_builtins.property
+    def corpus(self) -> Global___CorpusKey:
+        """The corpus."""
+
+    @_builtins.property
+    def space(self) -> Global___Space:
+        """What they lack."""
+
+    @_builtins.property
+    def numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, only the passages with these numbers."""
+
+    @_builtins.property
+    def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If there are any, only the passages of the documents with these ids."""
+
+    def __init__(
+        self,
+        *,
+        corpus: Global___CorpusKey | None = ...,
+        space: Global___Space | None = ...,
+        numbers: _abc.Iterable[_builtins.int] | None = ...,
+        documents: _abc.Iterable[_builtins.str] | None = ...,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "space", b"space"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "corpus", b"corpus", "documents", b"documents", "numbers", b"numbers", "space", b"space"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfListPendingRequest: _TypeAlias = ShelfListPendingRequest  # noqa: Y015
+
+@_typing.final
+class ShelfListPendingResponse(_message.Message):
+    """A page of pending passages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PendingPassage]:
+        """In order of number. Empty after the last page."""
+
+    def __init__(
+        self,
+        *,
+        passages: _abc.Iterable[Global___PendingPassage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfListPendingResponse: _TypeAlias = ShelfListPendingResponse  # noqa: Y015
+
+@_typing.final
+class PendingPassage(_message.Message):
+    """A passage for which something is to be computed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    DOCUMENT_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """Names it within its corpus. Once it is removed, another may get its number."""
+    document: _builtins.str
+    """Its document's id."""
+    text: _builtins.str
+    """Its text."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        document: _builtins.str = ...,
+        text: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["document", b"document", "number", b"number", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PendingPassage: _TypeAlias = PendingPassage  # noqa: Y015
+
+@_typing.final
+class ShelfCountPendingRequest(_message.Message):
+    """Asks how much is pending."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CORPUS_FIELD_NUMBER: _builtins.int
+    SPACES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def corpus(self) -> Global___CorpusKey:
+        """The corpus."""
+
+    @_builtins.property
+    def spaces(self) -> _containers.RepeatedCompositeFieldContainer[Global___Space]:
+        """What to count."""
+
+    def __init__(
+        self,
+        *,
+        corpus: Global___CorpusKey | None = ...,
+        spaces: _abc.Iterable[Global___Space] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "spaces", b"spaces"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfCountPendingRequest: _TypeAlias = ShelfCountPendingRequest  # noqa: Y015
+
+@_typing.final
+class ShelfCountPendingResponse(_message.Message):
+    """How much is pending."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    PENDING_FIELD_NUMBER: _builtins.int
+    passages: _builtins.int
+    """All the corpus's passages."""
+    @_builtins.property
+    def pending(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each space, the passages that lack it."""
+
+    def __init__(
+        self,
+        *,
+        passages: _builtins.int = ...,
+        pending: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passages", b"passages", "pending", b"pending"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfCountPendingResponse: _TypeAlias = ShelfCountPendingResponse  # noqa: Y015
+
+@_typing.final
+class ShelfKeepRequest(_message.Message):
+    """What was computed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CORPUS_FIELD_NUMBER: _builtins.int
+    SPACE_FIELD_NUMBER: _builtins.int
+    PASSAGES_FIELD_NUMBER: _builtins.int
+    EMBEDDING_MODEL_FIELD_NUMBER: _builtins.int
+    CENTRE_FIELD_NUMBER: _builtins.int
+    embedding_model: _builtins.str
+    """If set, every document counts from now on as added with this embedding model."""
+    centre: _builtins.bytes
+    """For vectors: the mean of the model's vectors at unit length, as little-endian float32."""
+    @_builtins.property
+    def corpus(self) -> Global___CorpusKey:
+        """The corpus."""
+
+    @_builtins.property
+    def space(self) -> Global___Space:
+        """What it is."""
+
+    @_builtins.property
+    def passages(self) -> _containers.RepeatedCompositeFieldContainer[Global___PreparedPassage]:
+        """One that was removed or replaced meanwhile is passed over."""
+
+    def __init__(
+        self,
+        *,
+        corpus: Global___CorpusKey | None = ...,
+        space: Global___Space | None = ...,
+        passages: _abc.Iterable[Global___PreparedPassage] | None = ...,
+        embedding_model: _builtins.str = ...,
+        centre: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["corpus", b"corpus", "space", b"space"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["centre", b"centre", "corpus", b"corpus", "embedding_model", b"embedding_model", "passages", b"passages", "space", b"space"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfKeepRequest: _TypeAlias = ShelfKeepRequest  # noqa: Y015
+
+@_typing.final
+class PreparedPassage(_message.Message):
+    """What was computed for one passage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TEXT_DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """As in PendingPassage."""
+    text_digest: _builtins.bytes
+    """The SHA-256 of the text that it was computed from."""
+    data: _builtins.bytes
+    """For vectors, [window][dimension] of int8. For keys, PooledKeys.data. KV is kept as blocks."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        text_digest: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "number", b"number", "text_digest", b"text_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreparedPassage: _TypeAlias = PreparedPassage  # noqa: Y015
+
+@_typing.final
+class ShelfKeepResponse(_message.Message):
+    """It is durable."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShelfKeepResponse: _TypeAlias = ShelfKeepResponse  # noqa: Y015

@@ -60,6 +60,21 @@ class ShelfStub:
                 request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.FromString,
                 _registered_method=True)
+        self.ListPending = channel.unary_unary(
+                '/kvrelay.v1.Shelf/ListPending',
+                request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingResponse.FromString,
+                _registered_method=True)
+        self.CountPending = channel.unary_unary(
+                '/kvrelay.v1.Shelf/CountPending',
+                request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingResponse.FromString,
+                _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/kvrelay.v1.Shelf/Keep',
+                request_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepResponse.FromString,
+                _registered_method=True)
 
 
 class ShelfServicer:
@@ -81,7 +96,7 @@ class ShelfServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Compare(self, request, context):
-        """Which documents this store already has, unchanged.
+        """Which documents this store already has, unchanged. Only adding in format 1's way needs it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,6 +139,27 @@ class ShelfServicer:
 
     def RecordOwners(self, request, context):
         """Records which stores own corpora, and returns once that is durable.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPending(self, request, context):
+        """A page of the passages for which something has not been computed yet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CountPending(self, request, context):
+        """How many such passages there are.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Keep(self, request, context):
+        """Keeps what was computed for passages, and returns once that is durable.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -176,6 +212,21 @@ def add_ShelfServicer_to_server(servicer, server):
                     servicer.RecordOwners,
                     request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.SerializeToString,
+            ),
+            'ListPending': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPending,
+                    request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingResponse.SerializeToString,
+            ),
+            'CountPending': grpc.unary_unary_rpc_method_handler(
+                    servicer.CountPending,
+                    request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingResponse.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
+                    request_deserializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -422,6 +473,87 @@ class Shelf:
             '/kvrelay.v1.Shelf/RecordOwners',
             kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersRequest.SerializeToString,
             kvrelay_dot_v1_dot_shelf__pb2.ShelfRecordOwnersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPending(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Shelf/ListPending',
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingRequest.SerializeToString,
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfListPendingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CountPending(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Shelf/CountPending',
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingRequest.SerializeToString,
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfCountPendingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Shelf/Keep',
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepRequest.SerializeToString,
+            kvrelay_dot_v1_dot_shelf__pb2.ShelfKeepResponse.FromString,
             options,
             channel_credentials,
             insecure,

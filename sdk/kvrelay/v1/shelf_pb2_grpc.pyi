@@ -36,7 +36,7 @@ class ShelfStub:
     List: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListRequest, _shelf_pb2.ShelfListResponse]
     """A tenant's corpora."""
     Compare: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCompareRequest, _shelf_pb2.ShelfCompareResponse]
-    """Which documents this store already has, unchanged."""
+    """Which documents this store already has, unchanged. Only adding in format 1's way needs it."""
     Put: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfPutRequest, _shelf_pb2.ShelfPutResponse]
     """Adds or replaces documents, all or none, and returns once they are durable."""
     Read: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfReadRequest, _shelf_pb2.ShelfReadResponse]
@@ -49,6 +49,12 @@ class ShelfStub:
     """Which corpora this store has, and its record of which stores own the others."""
     RecordOwners: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]
     """Records which stores own corpora, and returns once that is durable."""
+    ListPending: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListPendingRequest, _shelf_pb2.ShelfListPendingResponse]
+    """A page of the passages for which something has not been computed yet."""
+    CountPending: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCountPendingRequest, _shelf_pb2.ShelfCountPendingResponse]
+    """How many such passages there are."""
+    Keep: _grpc.UnaryUnaryMultiCallable[_shelf_pb2.ShelfKeepRequest, _shelf_pb2.ShelfKeepResponse]
+    """Keeps what was computed for passages, and returns once that is durable."""
 
 @_typing.type_check_only
 class ShelfAsyncStub(ShelfStub):
@@ -60,7 +66,7 @@ class ShelfAsyncStub(ShelfStub):
     List: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListRequest, _shelf_pb2.ShelfListResponse]  # type: ignore[assignment]
     """A tenant's corpora."""
     Compare: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCompareRequest, _shelf_pb2.ShelfCompareResponse]  # type: ignore[assignment]
-    """Which documents this store already has, unchanged."""
+    """Which documents this store already has, unchanged. Only adding in format 1's way needs it."""
     Put: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfPutRequest, _shelf_pb2.ShelfPutResponse]  # type: ignore[assignment]
     """Adds or replaces documents, all or none, and returns once they are durable."""
     Read: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfReadRequest, _shelf_pb2.ShelfReadResponse]  # type: ignore[assignment]
@@ -73,6 +79,12 @@ class ShelfAsyncStub(ShelfStub):
     """Which corpora this store has, and its record of which stores own the others."""
     RecordOwners: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfRecordOwnersRequest, _shelf_pb2.ShelfRecordOwnersResponse]  # type: ignore[assignment]
     """Records which stores own corpora, and returns once that is durable."""
+    ListPending: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfListPendingRequest, _shelf_pb2.ShelfListPendingResponse]  # type: ignore[assignment]
+    """A page of the passages for which something has not been computed yet."""
+    CountPending: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfCountPendingRequest, _shelf_pb2.ShelfCountPendingResponse]  # type: ignore[assignment]
+    """How many such passages there are."""
+    Keep: _aio.UnaryUnaryMultiCallable[_shelf_pb2.ShelfKeepRequest, _shelf_pb2.ShelfKeepResponse]  # type: ignore[assignment]
+    """Keeps what was computed for passages, and returns once that is durable."""
 
 class ShelfServicer(metaclass=_abc_1.ABCMeta):
     """The corpora that one store node owns: their text, and the indexes that choose from it."""
@@ -99,7 +111,7 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         request: _shelf_pb2.ShelfCompareRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfCompareResponse, _abc.Awaitable[_shelf_pb2.ShelfCompareResponse]]:
-        """Which documents this store already has, unchanged."""
+        """Which documents this store already has, unchanged. Only adding in format 1's way needs it."""
 
     @_abc_1.abstractmethod
     def Put(
@@ -148,5 +160,29 @@ class ShelfServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_shelf_pb2.ShelfRecordOwnersResponse, _abc.Awaitable[_shelf_pb2.ShelfRecordOwnersResponse]]:
         """Records which stores own corpora, and returns once that is durable."""
+
+    @_abc_1.abstractmethod
+    def ListPending(
+        self,
+        request: _shelf_pb2.ShelfListPendingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shelf_pb2.ShelfListPendingResponse, _abc.Awaitable[_shelf_pb2.ShelfListPendingResponse]]:
+        """A page of the passages for which something has not been computed yet."""
+
+    @_abc_1.abstractmethod
+    def CountPending(
+        self,
+        request: _shelf_pb2.ShelfCountPendingRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shelf_pb2.ShelfCountPendingResponse, _abc.Awaitable[_shelf_pb2.ShelfCountPendingResponse]]:
+        """How many such passages there are."""
+
+    @_abc_1.abstractmethod
+    def Keep(
+        self,
+        request: _shelf_pb2.ShelfKeepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_shelf_pb2.ShelfKeepResponse, _abc.Awaitable[_shelf_pb2.ShelfKeepResponse]]:
+        """Keeps what was computed for passages, and returns once that is durable."""
 
 def add_ShelfServicer_to_server(servicer: ShelfServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
