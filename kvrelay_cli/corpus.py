@@ -1,10 +1,13 @@
 """`kvrelay corpus`."""
 
 import json
+import re
 import sys
+import textwrap
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -24,6 +27,9 @@ _SAME_IDS = (
     "add both from a folder above them."
 )
 _NAME = Flag("The corpus.", positional=True)
+_EXCERPT_CHARACTERS = 200
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PENDING = {"vectors": "embedding and hybrid", "keys": "keys and fusion", "kv": "--mode reuse"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,22 @@ class AddSettings:
         list[str], Flag('Text files, folders, or JSON Lines of "id" and "text".', positional=True)
     ]
     encoding: Annotated[str | None, Flag("Such as cp1251. Default: UTF-8, or a guess.")] = None
+    include: Annotated[
+        list[str] | None, Flag("Read only files that match, such as '*.md'. It may be repeated.")
+    ] = None
+    exclude: Annotated[
+        list[str] | None, Flag("Leave out files and folders that match. It may be repeated.")
+    ] = None
+    prepare: Annotated[bool, Flag("Compute keys and KV now, rather than on first use.")] = False
+    text_only: Annotated[bool, Flag("Embed nothing, even with an embedding model.")] = False
+
+
+@dataclass(frozen=True)
+class PrepareSettings:
+    name: Annotated[str, _NAME]
+    only: Annotated[
+        list[str] | None, Flag("vectors, keys or kv. It may be repeated. Default: all three.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -57,16 +79,38 @@ class RemoveSettings:
 
 
 @dataclass(frozen=True)
+class SelectionSettings:
+    top: Annotated[int | None, Flag("The most passages to draw on. Default: 16.")] = None
+    selector: Annotated[
+        Literal["bm25", "embedding", "hybrid", "keys", "fusion"] | None,
+        Flag("How passages are chosen. Default: hybrid if they were embedded, or else bm25."),
+    ] = None
+    rerank: Annotated[
+        Literal["auto", "on", "off"],
+        Flag(
+            "Whether a rerank model orders them. auto: for embedding and hybrid, if one is served."
+        ),
+    ] = "auto"
+
+    @property
+    def reranks(self) -> bool | None:
+        return None if self.rerank == "auto" else self.rerank == "on"
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    name: Annotated[str, _NAME]
+    query: Annotated[str, Flag("What to find passages for.", positional=True)]
+    json: Annotated[bool, Flag("Write each passage as a line of JSON.")] = False
+
+
+@dataclass(frozen=True)
 class AskSettings:
     name: Annotated[str, _NAME]
     question: Annotated[str, Flag("It is sent as a user's message.", positional=True)]
-    top: Annotated[int | None, Flag("The most passages to draw on. Default: 16.")] = None
     mode: Annotated[
         Literal["recompute", "reuse"] | None,
         Flag("reuse is sooner, and approximate. Default: recompute."),
-    ] = None
-    selector: Annotated[
-        Literal["bm25", "keys", "fusion"] | None, Flag("How passages are chosen. Default: bm25.")
     ] = None
     document: Annotated[
         list[str] | None, Flag("Draw on this document, in place of choosing. It may be repeated.")
@@ -85,31 +129,48 @@ def _report(result: kvrelay.AddResult) -> None:
         print(f"{result.id}: {result.outcome}: {result.detail}", file=sys.stderr)
 
 
-def add(settings: AddSettings, connection: Connection) -> None:
-    """Add documents, replacing those with the same ids. A file's id is its path."""
-    _require_utf8(settings.name)
-    console, reported = Console(stderr=True), time.monotonic()
-    with (
-        connection.client() as client,
-        Progress(console=console, disable=not sys.stderr.isatty()) as bar,
-    ):
-        task = bar.add_task("encoding", total=1)
+@contextmanager
+def _progress(doing: str) -> Iterator[Callable[[float], None]]:
+    """Shows a bar on a terminal, and elsewhere a line now and then."""
+    reported = time.monotonic()
+    with Progress(console=Console(stderr=True), disable=not sys.stderr.isatty()) as bar:
+        task = bar.add_task(doing, total=1)
 
-        def show(done: float, results: list[kvrelay.AddResult]) -> None:
+        def show(done: float) -> None:
             nonlocal reported
             bar.update(task, completed=done)
-            for result in results:
-                _report(result)
             if bar.disable and time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 print(f"{done:.0%} done", file=sys.stderr)
 
+        yield show
+
+
+def add(settings: AddSettings, connection: Connection) -> None:
+    """Add documents, replacing those with the same ids. A file's id is its path."""
+    _require_utf8(settings.name)
+    with connection.client() as client, _progress("adding") as show_progress:
+
+        def show(done: float, results: list[kvrelay.AddResult]) -> None:
+            for result in results:
+                _report(result)
+            show_progress(done)
+
         results = client.corpus.add(
-            settings.name, settings.paths, encoding=settings.encoding, on_progress=show
+            settings.name,
+            settings.paths,
+            encoding=settings.encoding,
+            include=settings.include or (),
+            exclude=settings.exclude or (),
+            prepare=settings.prepare,
+            text_only=settings.text_only,
+            on_progress=show,
         )
     outcomes = Counter(result.outcome for result in results)
     if not outcomes.keys() - {"skipped"}:
-        raise kvrelay.InvalidRequestError(f"there is no document in {', '.join(settings.paths)}")
+        left = " that --include and --exclude leave" * bool(settings.include or settings.exclude)
+        paths = ", ".join(settings.paths)
+        raise kvrelay.InvalidRequestError(f"there is no document in {paths}{left}")
     if outcomes["replaced"]:
         print(_SAME_IDS, file=sys.stderr)
     _print_outcomes(settings.name, outcomes)
@@ -120,6 +181,28 @@ def _print_outcomes(name: str, outcomes: Counter[str]) -> None:
     print(f"{name}: {', '.join(counts)}")
     if outcomes["failed"]:
         raise typer.Exit(1)
+
+
+def prepare(settings: PrepareSettings, connection: Connection) -> None:
+    """Compute now what would be computed on first use: vectors, pooled keys and KV."""
+    _require_utf8(settings.name, *settings.only or ())
+    with connection.client() as client, _progress("preparing") as show:
+        client.corpus.prepare(settings.name, only=settings.only or (), on_progress=show)
+    status(CorpusName(settings.name), connection)
+
+
+def status(named: CorpusName, connection: Connection) -> None:
+    """Show a corpus's default selector, and what is still to be computed on first use."""
+    _require_utf8(named.name)
+    with connection.client() as client:
+        found = client.corpus.status(named.name)
+    print(f"{named.name}: {found.passages:,} passages; the default selector is {found.selector}")
+    for kind, use in _PENDING.items():
+        pending = getattr(found, f"pending_{kind}")
+        state = (
+            f"{pending:,} pending" if pending else "not available" if pending is None else "ready"
+        )
+        print(f"{kind} (for {use}): {state}")
 
 
 def merge(named: CorpusName, connection: Connection) -> None:
@@ -164,21 +247,57 @@ def remove(settings: RemoveSettings, connection: Connection) -> None:
     print(f"{settings.name}: {f'{len(set(settings.ids)):,} ' if settings.ids else ''}removed")
 
 
+def _print_json(record: kvrelay.Document | kvrelay.Source) -> None:
+    sys.stdout.buffer.write(f"{json.dumps(vars(record), ensure_ascii=False)}\n".encode())
+
+
 def export(named: CorpusName, connection: Connection) -> None:
     """Write the documents to standard output, as JSON Lines that `add` reads."""
     _require_utf8(named.name)
     with connection.client() as client:
         for document in client.corpus.export(named.name):
-            sys.stdout.buffer.write(f"{json.dumps(vars(document), ensure_ascii=False)}\n".encode())
+            _print_json(document)
 
 
-def ask(question: AskSettings, reply_flags: ReplyFlags, connection: Connection) -> None:
+def _print_source(source: kvrelay.Source, text: str) -> None:
+    print(f"{source.score:8.3g}  {source.id} [{source.start}:{source.end}]")
+    # A document's control characters must not reach the terminal.
+    print(textwrap.indent(_CONTROL.sub("\ufffd", text.replace("\r\n", "\n")), " " * 10))
+
+
+def search(settings: SearchSettings, selection: SelectionSettings, connection: Connection) -> None:
+    """Show the passages that a question would be given, the best first."""
+    _require_utf8(settings.name, settings.query)
+    with connection.client() as client:
+        sources = client.corpus.search(
+            settings.name,
+            settings.query,
+            top=selection.top,
+            selector=selection.selector,
+            rerank=selection.reranks,
+        )
+    for source in sources:
+        if settings.json:
+            _print_json(source)
+        else:
+            _print_source(source, source.text.strip())
+    if not sources:
+        print("Nothing in the corpus matches the query.", file=sys.stderr)
+
+
+def ask(
+    question: AskSettings,
+    selection: SelectionSettings,
+    reply_flags: ReplyFlags,
+    connection: Connection,
+) -> None:
     """Stream the answer to a question, and then list its sources."""
     corpus = {
         "name": question.name,
-        "top": question.top,
+        "top": selection.top,
         "mode": question.mode,
-        "selector": question.selector,
+        "selector": selection.selector,
+        "rerank": selection.reranks,
         "documents": question.document or None,
     }
     with connection.client() as client:
@@ -189,7 +308,10 @@ def ask(question: AskSettings, reply_flags: ReplyFlags, connection: Connection) 
         return
     print(f"\nSources{' (their KV was reused, which is approximate)' * reply.approximate}:")
     for source in reply.sources:
-        print(f"{source.score:8.3g}  {source.id}")
+        text = " ".join(source.text.split())
+        _print_source(
+            source, text[:_EXCERPT_CHARACTERS] + "..." * (len(text) > _EXCERPT_CHARACTERS)
+        )
 
 
 corpus = typer.Typer(help="Keep documents, and ask questions of them.", no_args_is_help=True)
@@ -199,3 +321,6 @@ corpus.command()(from_settings(remove))
 corpus.command()(from_settings(merge))
 corpus.command()(from_settings(export))
 corpus.command()(from_settings(ask))
+corpus.command()(from_settings(search))
+corpus.command()(from_settings(prepare))
+corpus.command()(from_settings(status))

@@ -19,8 +19,10 @@ from router_svc.api.http.server import serving_http
 from router_svc.api.tenants import Tenants
 from router_svc.cluster.membership import Membership
 from router_svc.corpora.api import CorpusApi
+from router_svc.corpora.calls import CorpusCalls
 from router_svc.corpora.corpora import Corpora
 from router_svc.corpora.expansion import expand_prompt
+from router_svc.corpora.routes import corpus_routes
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.encoding import PassageEncoder
 from router_svc.observe import latencies
@@ -49,15 +51,18 @@ async def run(
 
         # Corpora reach the stages through two hooks: one encodes passages, one expands a prompt.
         encoder = PassageEncoder(dispatcher, settings, model.layers)
-        corpora = Corpora(model, members, encoder, settings.queue_timeout, service.counters)
+        corpora = Corpora(
+            model, members, encoder, None, None, settings.queue_timeout, service.counters
+        )
         preprocessor = Preprocessor(model, partial(expand_prompt, corpora))
 
         router = Router(model, preprocessor, dispatcher, Recorder(service.counters))
         gate = RequestGate(service, tenants, dispatcher.admission)
         InferenceApi(router, gate, settings.client_timeout).register(service)
         ClusterApi(members).register(service)
-        CorpusApi(corpora, gate, settings.client_timeout).register(service)
-        app = make_app(service, router, gate, members, [])
+        corpus_calls = CorpusCalls(corpora)
+        CorpusApi(corpus_calls, gate, settings.client_timeout).register(service)
+        app = make_app(service, router, gate, members, corpus_routes(corpus_calls, gate))
 
         role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)
         service.is_ready, service.extra_metrics = role.is_ready, role.metrics

@@ -1,8 +1,10 @@
-"""Facts planted in a large corpus: python -m benchmarks.corpora.planted [DOCUMENTS]
+"""Facts planted in a large corpus: python -m benchmarks.corpora.planted [DOCUMENTS] [MODEL]
 
 Each ship has eight facts, in different documents, and shares each word of its name with many other
 ships. A document is four facts among random sentences of Python's language reference. Apart from
 the name, a question avoids its fact's words. 2,048 documents are a million tokens, or 12 GB of KV.
+
+MODEL is the embedding model. With "keys" in its place, keys and KV are measured instead.
 """
 
 import random
@@ -17,11 +19,22 @@ from statistics import median
 import psutil
 
 import kvrelay
-from benchmarks.corpora.selecting import CORPUS, Question, Selecting, add, chat, first_token_ms
+from benchmarks.corpora.selecting import (
+    CORPUS,
+    EMBEDDING_MODEL,
+    RERANK_MODEL,
+    Question,
+    add,
+    chat,
+    first_token_ms,
+    prepare,
+    report,
+    report_by_meaning,
+)
 from benchmarks.serving import serving, status_of
 from common.cluster.settings import DEFAULT_MODEL
 
-_LAYERS, _STORE_MIB = 30, 512
+_STORE_MIB = 512
 _FACTS_EACH, _CHARACTERS = 4, 2400
 _FIRST_NAMES = (
     "Amber Arctic Autumn Bold Brave Bright Copper Crimson Distant Eastern Emerald Fair Gentle "
@@ -80,10 +93,13 @@ def _answer(client: kvrelay.Client, questions: list[Question]) -> None:
     print(f"on disk: {after['disk_bytes_used'] / 1e9:.1f} GB")
 
 
-def main(count: str = "2048") -> None:
+def main(count: str = "2048", model: str = EMBEDDING_MODEL) -> None:
     documents, questions = _plant(int(count))
     sizes = ("--kv-cache-memory=256MiB", f"--store-memory={_STORE_MIB}MiB", "--store-disk=20GiB")
-    with serving(DEFAULT_MODEL, "--kv-cache-dtype=int8", *sizes) as client:
+    encoders = (
+        () if model == "keys" else ("--embedding-model", model, "--rerank-model", RERANK_MODEL)
+    )
+    with serving(DEFAULT_MODEL, "--kv-cache-dtype=int8", *sizes, *encoders) as client:
         store, done = psutil.Process(status_of(client, "store")["pid"]), threading.Event()
         resident = [store.memory_info().rss >> 20]
 
@@ -92,9 +108,13 @@ def main(count: str = "2048") -> None:
                 resident.append(store.memory_info().rss >> 20)
 
         threading.Thread(target=watch, daemon=True).start()
-        add(client, documents)
-        Selecting(client, _LAYERS).report(questions)
-        _answer(client, questions[:20])
+        add(client, documents, prepare=False)
+        if encoders:
+            report_by_meaning(client, questions)
+        else:
+            prepare(client, "kv")
+            report(client, questions, ("bm25", "keys", "fusion"))
+            _answer(client, questions[:20])
         done.set()
         print(f"the store, given {_STORE_MIB} MiB: {resident[0]} at start, {max(resident)} at most")
 

@@ -1,5 +1,5 @@
 """Corpora: adding documents, and putting the right passages into a prompt.
 
 No stage imports this package. It joins them at two hooks: the preprocessor calls `expand_prompt`,
-and passages are encoded through dispatch's `PassageEncoder`.
+and passages are encoded through dispatch's `PassageEncoder`, `Embedder` and `Reranker`.
 """

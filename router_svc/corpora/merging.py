@@ -1,4 +1,4 @@
-"""Joins the copies of a corpus. Documents are added anew, so their KV is on the right store."""
+"""Joins the copies of a corpus. Documents are added anew, so nothing stale comes along."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -25,7 +25,7 @@ async def merge(corpora: Corpora, key: CorpusKey, caller: Caller) -> list[pb.Add
     owners = corpora.owners
     oldest, *newer = await owners.when_reachable(lambda: owners.copies(key))
     results: list[pb.AddResult] = []
-    for store in newer:
+    for store in (copy.store for copy in newer):
         async for documents in _pages(store, key):
             ingestion = Ingestion(
                 corpora, pb.AddRequest(name=key.name, documents=documents), caller
@@ -35,7 +35,7 @@ async def merge(corpora: Corpora, key: CorpusKey, caller: Caller) -> list[pb.Add
                     results += response.results
         if any(result.outcome == "failed" for result in results):
             break
-        await owners.remove_copy(key, store, keeps=oldest)
+        await owners.remove_copy(key, store, keeps=oldest.store)
     return [
         pb.AddResult(id=result.id, outcome=result.outcome, detail=result.detail)
         for result in results

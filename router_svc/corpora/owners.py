@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import TypeVar
 
 import kvrelay
@@ -36,21 +37,38 @@ def corpus_key(tenant: str, name: str, field: str = "name") -> pb.CorpusKey:
     return pb.CorpusKey(tenant=tenant, name=name)
 
 
-async def _find_copies(
+@dataclass(frozen=True)
+class Owner:
+    """A store that has a corpus, or is to have it."""
+
+    store: Member
+    is_current: bool  # or else it is of a release that knows only format 1
+    embedding_model: str  # with which all the corpus's documents were added, if there is one
+
+    def require_current(self, use: str) -> None:
+        if not self.is_current:
+            raise kvrelay.ServerError(
+                f"the corpus's store node at {self.store.address} is of an older release; "
+                f"upgrade it for {use}"
+            )
+
+
+async def _ask_stores(
     stores: list[Member], key: pb.CorpusKey
-) -> tuple[list[Member], list[Member]]:
-    """The stores that have the corpus, the oldest copy's first, and those that did not answer."""
-    request, created, silent = pb.ShelfFindRequest(corpus=key), {}, []
+) -> tuple[list[Owner], dict[Member, Owner]]:
+    """The stores that have the corpus, the oldest copy's first, and all those that answered."""
+    request, created, answered = pb.ShelfFindRequest(corpus=key), {}, {}
     asked = (call_store(store, store.corpus_store.Find, request) for store in stores)
     for store, found in zip(
         stores, await asyncio.gather(*asked, return_exceptions=True), strict=True
     ):
-        if isinstance(found, BaseException):
-            silent.append(store)
-        elif found.HasField("created"):
-            created[store] = found.created
+        if not isinstance(found, BaseException):
+            answered[store] = Owner(store, found.format > 1, found.embedding_model)
+            if found.HasField("created"):
+                created[store] = found.created
     # Every router must take the same copy for the oldest, or two merges would remove both.
-    return sorted(created, key=lambda store: (created[store], store.status.id)), silent
+    by_age = sorted(created, key=lambda store: (created[store], store.status.id))
+    return [answered[store] for store in by_age], answered
 
 
 class Owners:
@@ -91,33 +109,33 @@ class Owners:
 
     async def find(
         self, key: pb.CorpusKey, *, creates: bool = False, any_copy: bool = False
-    ) -> Member:
+    ) -> Owner:
         """The corpus's owner. Two copies are an error, unless `any_copy` will do."""
         oldest, *others = await self.copies(key, creates=creates)
         if others and not any_copy:
             raise kvrelay.ServerError(f"corpus {key.name!r} {_TWICE.format(key.name)}")
         return oldest
 
-    async def copies(self, key: pb.CorpusKey, *, creates: bool = False) -> list[Member]:
+    async def copies(self, key: pb.CorpusKey, *, creates: bool = False) -> list[Owner]:
         """The stores that have it, oldest first. With `creates`, a new corpus is given one."""
         stores, away = self._stores()
-        copies, silent = await _find_copies(stores, key)
+        copies, answered = await _ask_stores(stores, key)
         if copies:
             return copies
-        self._require_all(stores, away + silent)
+        self._require_all(stores, away + [store for store in stores if store not in answered])
         records = await OwnerRecords.read(stores, key)
         if records.missing_names():
             raise kvrelay.UnavailableError(f"corpus {key.name!r} {_AWAY.format(key.name)}")
         if not creates:
             raise kvrelay.NotFoundError(f"there is no corpus {key.name!r}")
         # By the hash, routers that make a corpus at the same time choose the same store. By the
-        # record, so does one that comes while the first document is still being encoded.
+        # record, so does one that comes while the first document is still on its way.
         name, choices = key.SerializeToString(), records.recorded_owners() or stores
         owner = max(
             choices, key=lambda store: hashlib.sha256(store.status.id.encode() + name).digest()
         )
         await records.record(key, owner)
-        return [owner]
+        return [answered[owner]]
 
     async def remove(self, key: pb.CorpusKey, *, force: bool) -> None:
         """Removes the oldest copy. With `force` and no copy in reach, removes only the records."""
@@ -125,8 +143,9 @@ class Owners:
             copies = await self.when_reachable(lambda: self.copies(key))
         else:
             self._require_all(stores := self._stores()[0], [])
-            copies, _ = await _find_copies(stores, key)
-        await self.remove_copy(key, next(iter(copies), None), keeps=next(iter(copies[1:]), None))
+            copies, _ = await _ask_stores(stores, key)
+        oldest_first = (copy.store for copy in copies)
+        await self.remove_copy(key, next(oldest_first, None), keeps=next(oldest_first, None))
 
     async def remove_copy(
         self, key: pb.CorpusKey, store: Member | None, *, keeps: Member | None

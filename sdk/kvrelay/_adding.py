@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from kvrelay._document_files import MAX_TEXT_BYTES, Entry, check_encoding, read_fields, read_path
+from kvrelay._file_filter import FileFilter
 from kvrelay._types import AddResult, Document
 from kvrelay.v1 import corpus_pb2 as pb
 
@@ -15,11 +16,13 @@ _CALL_DOCUMENTS, _CALL_CHARACTERS = 1000, 1 << 20
 _MAX_ID_CHARACTERS = 1 << 16  # only to bound a request; the router's limit is lower
 
 
-def _entries(documents: Addable | Iterable[Addable], encoding: str | None) -> Iterator[Entry]:
+def _entries(
+    documents: Addable | Iterable[Addable], encoding: str | None, wanted: FileFilter
+) -> Iterator[Entry]:
     is_one = isinstance(documents, str | os.PathLike | Document | Mapping)
     for number, document in enumerate([documents] if is_one else documents, 1):  # type: ignore[arg-type]
         if isinstance(document, str | os.PathLike):
-            yield from read_path(document, encoding)
+            yield from read_path(document, encoding, wanted)
         else:
             fields = vars(document) if isinstance(document, Document) else document
             yield read_fields(fields, f"document {number}")
@@ -32,10 +35,15 @@ class Upload:
     """
 
     def __init__(
-        self, name: str, documents: Addable | Iterable[Addable], encoding: str | None
+        self,
+        options: pb.AddRequest,
+        documents: Addable | Iterable[Addable],
+        encoding: str | None,
+        wanted: FileFilter,
     ) -> None:
+        """`options` has all that each request has besides its documents."""
         check_encoding(encoding)
-        self._name, self._entries = name, list(_entries(documents, encoding))
+        self._options, self._entries = options, list(_entries(documents, encoding, wanted))
         self._results: dict[int, AddResult] = {}
         self._waiting: dict[int, None] = {}  # an ordered set of indices
         self._sent: list[int] = []
@@ -74,7 +82,9 @@ class Upload:
         self._size_done = self._size_total - self._size(self._waiting)
         entries = (self._entries[index] for index in self._sent)
         documents = [pb.Document(id=entry.id, text=entry.text) for entry in entries]
-        return pb.AddRequest(name=self._name, documents=documents) if documents else None
+        request = pb.AddRequest(documents=documents)
+        request.MergeFrom(self._options)
+        return request if documents else None
 
     def receive(self, response: pb.AddResponse) -> tuple[float, list[AddResult]]:
         """The fraction of all documents that is done, and this response's results."""

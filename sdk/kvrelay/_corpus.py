@@ -3,13 +3,16 @@
 import asyncio
 import builtins
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 
 import grpc
 
 from kvrelay._adding import Addable, OnProgress, Upload
+from kvrelay._errors import InvalidRequestError
+from kvrelay._file_filter import FileFilter, Patterns
 from kvrelay._messages import read_record
-from kvrelay._types import AddResult, CorpusInfo, Document, DocumentInfo
+from kvrelay._types import AddResult, CorpusInfo, CorpusStatus, Document, DocumentInfo, Source
+from kvrelay.protocol.json_forms import read_source
 from kvrelay.protocol.routers import AsyncRouterPool, RouterPool
 from kvrelay.v1 import corpus_pb2 as pb
 from kvrelay.v1.corpus_pb2_grpc import CorpusStub
@@ -25,6 +28,27 @@ def _merged(response: pb.MergeResponse) -> builtins.list[AddResult]:
         AddResult(id=result.id, outcome=result.outcome, detail=result.detail or None)
         for result in response.results
     ]
+
+
+def _prepare_request(name: str, only: str | Sequence[str]) -> pb.PrepareRequest:
+    return pb.PrepareRequest(name=name, only=[only] if isinstance(only, str) else only)
+
+
+def _search_request(
+    name: str, query: str, top: int | None, selector: str | None, rerank: bool | None
+) -> pb.SearchRequest:
+    try:
+        return pb.SearchRequest(
+            name=name, query=query, top=top, selector=selector or "", rerank=rerank
+        )
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(
+            f"a search's argument has the wrong type or size: {error}"
+        ) from None
+
+
+def _sources(response: pb.SearchResponse) -> builtins.list[Source]:
+    return [Source(**read_source(source)) for source in response.sources]
 
 
 def _ignore(*_: object) -> None:
@@ -43,15 +67,23 @@ class Corpora:
         documents: Addable | Iterable[Addable],
         *,
         encoding: str | None = None,
+        include: Patterns = (),
+        exclude: Patterns = (),
+        prepare: bool = False,
+        text_only: bool = False,
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> builtins.list[AddResult]:
         """Adds or replaces documents, and returns what became of each, in order.
 
         Each is a `Document`, a mapping with "id" and "text", or the path of a file or a folder.
+        Files are read if they match a pattern in `include`, if it has any, and none in `exclude`.
+        `prepare` computes keys and KV now rather than on first use. `text_only` embeds nothing.
         `on_progress` is called with the fraction that is done, and the results since its last call.
         """
-        upload, report = Upload(name, documents, encoding), on_progress or _ignore
+        options = pb.AddRequest(name=name, prepare=prepare, text_only=text_only)
+        upload = Upload(options, documents, encoding, FileFilter(include, exclude))
+        report = on_progress or _ignore
         report(0.0, upload.results)
         attempts = self._routers.attempts(timeout)
         while request := upload.next_request():
@@ -60,7 +92,7 @@ class Corpora:
             )
             try:
                 for response in call:
-                    if response.results:
+                    if response.results or response.progress:
                         attempts.progressed()
                     report(*upload.receive(response))
                 attempts = self._routers.attempts(timeout)
@@ -70,6 +102,53 @@ class Corpora:
             finally:
                 call.cancel()
         return upload.results
+
+    def search(
+        self,
+        name: str,
+        query: str,
+        *,
+        top: int | None = None,
+        selector: str | None = None,
+        rerank: bool | None = None,
+        timeout: float | None = None,
+    ) -> builtins.list[Source]:
+        """The passages that a question would be given, the best first."""
+        request = _search_request(name, query, top, selector, rerank)
+        return _sources(self._routers.call(lambda on: CorpusStub(on).Search, request, timeout))
+
+    def prepare(
+        self,
+        name: str,
+        *,
+        only: str | Sequence[str] = (),
+        on_progress: Callable[[float], object] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Computes what would otherwise be computed on first use.
+
+        `only` names some of "vectors", "keys" and "kv". `on_progress` is called with the fraction
+        that is done. If a router is lost, the next goes on, and counts from what was then left.
+        """
+        request, attempts = _prepare_request(name, only), self._routers.attempts(timeout)
+        while True:
+            stub = CorpusStub(self._routers.channel(attempts))
+            call = stub.Prepare(request, timeout=attempts.timeout)
+            try:
+                for response in call:
+                    attempts.progressed()
+                    (on_progress or _ignore)(response.progress)
+                return
+            except grpc.RpcError as error:
+                time.sleep(attempts.failed(error, request))
+            finally:
+                call.cancel()
+
+    def status(self, name: str, *, timeout: float | None = None) -> CorpusStatus:
+        """The corpus's default selector, and what is still pending."""
+        request = pb.InspectRequest(name=name)
+        response = self._routers.call(lambda on: CorpusStub(on).Inspect, request, timeout)
+        return read_record(CorpusStatus, response)
 
     def list(self, *, timeout: float | None = None) -> builtins.list[CorpusInfo]:
         response = self._routers.call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)
@@ -128,10 +207,16 @@ class AsyncCorpora:
         documents: Addable | Iterable[Addable],
         *,
         encoding: str | None = None,
+        include: Patterns = (),
+        exclude: Patterns = (),
+        prepare: bool = False,
+        text_only: bool = False,
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> builtins.list[AddResult]:
-        upload = await asyncio.to_thread(Upload, name, documents, encoding)
+        options = pb.AddRequest(name=name, prepare=prepare, text_only=text_only)
+        wanted = FileFilter(include, exclude)
+        upload = await asyncio.to_thread(Upload, options, documents, encoding, wanted)
         report = on_progress or _ignore
         report(0.0, upload.results)
         attempts = self._routers.attempts(timeout)
@@ -141,7 +226,7 @@ class AsyncCorpora:
             )
             try:
                 async for response in call:
-                    if response.results:
+                    if response.results or response.progress:
                         attempts.progressed()
                     report(*upload.receive(response))
                 attempts = self._routers.attempts(timeout)
@@ -151,6 +236,48 @@ class AsyncCorpora:
             finally:
                 call.cancel()
         return upload.results
+
+    async def search(
+        self,
+        name: str,
+        query: str,
+        *,
+        top: int | None = None,
+        selector: str | None = None,
+        rerank: bool | None = None,
+        timeout: float | None = None,
+    ) -> builtins.list[Source]:
+        request = _search_request(name, query, top, selector, rerank)
+        return _sources(
+            await self._routers.call(lambda on: CorpusStub(on).Search, request, timeout)
+        )
+
+    async def prepare(
+        self,
+        name: str,
+        *,
+        only: str | Sequence[str] = (),
+        on_progress: Callable[[float], object] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        request, attempts = _prepare_request(name, only), self._routers.attempts(timeout)
+        while True:
+            stub = CorpusStub(self._routers.channel(attempts))
+            call = stub.Prepare(request, timeout=attempts.timeout)
+            try:
+                async for response in call:
+                    attempts.progressed()
+                    (on_progress or _ignore)(response.progress)
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(attempts.failed(error, request))
+            finally:
+                call.cancel()
+
+    async def status(self, name: str, *, timeout: float | None = None) -> CorpusStatus:
+        request = pb.InspectRequest(name=name)
+        response = await self._routers.call(lambda on: CorpusStub(on).Inspect, request, timeout)
+        return read_record(CorpusStatus, response)
 
     async def list(self, *, timeout: float | None = None) -> builtins.list[CorpusInfo]:
         found = await self._routers.call(lambda on: CorpusStub(on).List, pb.ListRequest(), timeout)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvrelay._errors import InvalidRequestError
+from kvrelay._file_filter import FileFilter
 
 MAX_TEXT_BYTES = 16 << 20
 
@@ -64,15 +65,22 @@ def read_fields(fields: object, place: str, detail: str = "") -> Entry:
     return Entry(str(name), text, "", detail)
 
 
-def read_path(source: str | os.PathLike[str], encoding: str | None) -> Iterator[Entry]:
+def read_path(
+    source: str | os.PathLike[str], encoding: str | None, wanted: FileFilter
+) -> Iterator[Entry]:
     path = Path(source)
     if not os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        yield from _read_file(path, encoding, if_not_text="failed")
+        if wanted.takes(_names(path, path)) or not os.path.lexists(path):
+            yield from _read_file(path, encoding, if_not_text="failed")
         return
     errors: list[OSError] = []
     for folder, folders, names in os.walk(path, onerror=errors.append):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+        inner, files = (
+            [Path(folder, name) for name in sorted(listed) if not name.startswith(".")]
+            for listed in (folders, names)
+        )
+        folders[:] = [own.name for own in inner if not wanted.excludes(_names(own, path))]
+        for file in (file for file in files if wanted.takes(_names(file, path))):
             if os.path.isfile(file):  # noqa: PTH113
                 yield from _read_file(file, encoding, if_not_text="skipped")
             else:
@@ -82,6 +90,17 @@ def read_path(source: str | os.PathLike[str], encoding: str | None) -> Iterator[
                 yield Entry(_id_of(link), "", "skipped", "it is a link to a folder")
     for error in errors:
         yield Entry(_id_of(Path(error.filename)), "", "failed", str(error.strerror))
+
+
+def _names(path: Path, given: Path) -> list[str]:
+    """What a pattern may match, for the path and each folder above it up to the one that was given.
+
+    That is its name, its path from the given folder, its path as given, and its id.
+    """
+    names = []
+    for own in (path, *path.parents[: len(path.parts) - len(given.parts)]):
+        names += [own.name, own.relative_to(given).as_posix(), own.as_posix(), _id_of(own)]
+    return [name for name in names if name not in ("", ".")]
 
 
 def _id_of(path: Path) -> str:
@@ -119,7 +138,8 @@ def _read_file(path: Path, encoding: str | None, if_not_text: str) -> Iterator[E
     elif _SURROGATE.search(text):
         yield Entry(name, "", "failed", _UNKNOWN)
     else:
-        yield Entry(name, text.rstrip("\x1a"), "", detail)
+        notes = detail, _broken_json_note(text) if suffix == ".json" else ""
+        yield Entry(name, text.rstrip("\x1a"), "", "; ".join(filter(None, notes)))
 
 
 def _is_binary(start: bytes) -> bool:
@@ -179,9 +199,20 @@ def _has_documents(text: str) -> bool:
     for candidate in (text, text.lstrip(_PADDING).partition("\n")[0]):
         with suppress(ValueError, RecursionError):
             value = json.loads(candidate)
-            first = value[0] if isinstance(value, list) and value else value
-            return isinstance(first, dict) and {"id", "text"} <= first.keys()
+            entries = value if isinstance(value, list) else [value]
+            return any(isinstance(own, dict) and {"id", "text"} <= own.keys() for own in entries)
     return False
+
+
+def _broken_json_note(text: str) -> str:
+    """For a .json file that was probably meant as a list of documents, but cannot be parsed."""
+    if '"id"' in text and '"text"' in text:
+        try:
+            json.loads(text)
+        except (ValueError, RecursionError) as error:
+            reason = error if isinstance(error, ValueError) else "it is too deep"
+            return f"it is not JSON ({reason}), so it was taken as one text, and not as documents"
+    return ""
 
 
 def _read_json(text: str, name: str, detail: str) -> Iterator[Entry]:

@@ -12,7 +12,8 @@ from store_svc.corpora import sketches
 from store_svc.corpora.database import CorpusFile
 from store_svc.corpora.words import query_phrases
 
-Numbers, Scores = NDArray[np.int64], NDArray[np.float64]
+Numbers = NDArray[np.int64]
+Scores = NDArray[np.float64]
 
 # A stock model's keys predict relevance much worse than BM25. More weight than this lowered recall.
 _KEYS_WEIGHT = 0.25

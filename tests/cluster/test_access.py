@@ -118,13 +118,13 @@ def test_every_grpc_method_of_a_router_needs_a_key(guarded):
 
 def test_tenants_share_neither_a_corpus_nor_its_kv(guarded):
     with guarded.client_for("sk-acme") as acme, guarded.client_for("sk-bolt") as bolt:
-        acme.corpus.add("own", DOCUMENTS)
+        acme.corpus.add("own", DOCUMENTS, prepare=True)
         assert bolt.corpus.list() == []
         for use in (bolt.corpus.remove, bolt.corpus.export, lambda name: ask(bolt, name)):
             with pytest.raises(kvrelay.NotFoundError):
                 list(use("own"))
         pushed = guarded.counters("store")["pushed_bytes"]
-        assert bolt.corpus.add("own", DOCUMENTS[0])[0].outcome == "added"
+        assert bolt.corpus.add("own", DOCUMENTS[0], prepare=True)[0].outcome == "added"
         assert guarded.counters("store")["pushed_bytes"] > pushed
         assert [len(ask(own, "own", mode="reuse").sources) for own in (acme, bolt)] == [4, 1]
 

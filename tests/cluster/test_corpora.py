@@ -3,12 +3,9 @@
 import asyncio
 import json
 
-import grpc
 import pytest
 
 import kvrelay
-from kvrelay.v1.shelf_pb2 import ShelfPutRequest
-from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from tests.cluster.corpus_checks import (
     DOCUMENTS,
     QUESTION,
@@ -17,7 +14,7 @@ from tests.cluster.corpus_checks import (
     assert_reuse_is_right,
     prose,
 )
-from tests.cluster.harness import SAMPLED, bits, new_salt, run
+from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, run
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +30,7 @@ def test_documents_are_added_skipped_replaced_listed_exported_and_removed(cluste
     results = corpus.add(
         "life",
         [DOCUMENTS[0], *bad, {"id": "long", "text": long}],
+        prepare=True,
         on_progress=lambda done, _: shares.append(done),
     )
     assert [result.outcome for result in results] == ["added", "failed", "failed", "added"]
@@ -45,9 +43,10 @@ def test_documents_are_added_skipped_replaced_listed_exported_and_removed(cluste
     assert [own.text for own in corpus.export("life")] == [long, TEXTS["pump"]]
     parts = ask(cluster.client, "life", documents=["long"]).sources
     assert all(part.text.endswith("é\n\n") for part in parts[:-1])
+    assert [long[part.start : part.end] for part in parts] == [part.text for part in parts]
 
     computed = cluster.counters("prefill")["computed_tokens"]
-    assert corpus.add("life", {"id": "long", "text": long})[0].outcome == "unchanged"
+    assert corpus.add("life", {"id": "long", "text": long}, prepare=True)[0].outcome == "unchanged"
     assert cluster.counters("prefill")["computed_tokens"] == computed
     assert corpus.add("life", kvrelay.Document(id="long", text="Short."))[0].outcome == "replaced"
     assert kvrelay.CorpusInfo(name="life", documents=2, tokens=199, problem=None) in corpus.list()
@@ -121,6 +120,52 @@ def test_a_documents_own_text_selects_it(cluster, plant, selector):
         assert (best.id, best.score > other.score) == (name, True)
 
 
+def test_keys_and_kv_are_computed_on_first_use_to_the_bits_that_preparing_gives(cluster):
+    def work():
+        counts = (
+            cluster.counters("prefill") + cluster.counters("decode") + cluster.counters("store")
+        )
+        return counts["computed_tokens"], counts["pushed_bytes"]
+
+    def pending():
+        return (status := corpus.status("lazy")).pending_keys, status.pending_kv
+
+    corpus, salt = cluster.client.corpus, new_salt()
+    documents = [{"id": own["id"], "text": f"{salt} {own['text']}"} for own in DOCUMENTS]
+    cluster.wait_until_idle()
+    before = work()
+    corpus.add("lazy", documents)
+    assert (work(), pending(), corpus.status("lazy").pending_vectors) == (before, (4, 4), None)
+    first = ask(cluster.client, "lazy", mode="reuse", top=2)
+    assert (first.approximate, first.trace.fallbacks, pending()) == (True, 0, (2, 2))
+    by_keys = corpus.search("lazy", "The pump", selector="fusion")
+    assert pending() == (0, 2)
+    at_the_same_time = at_once(lambda _: ask(cluster.client, "lazy", mode="reuse"), range(3))
+
+    corpus.add("eager", documents[::-1], prepare=True)
+    assert corpus.status("eager").pending_kv == corpus.status("eager").pending_keys == 0
+    assert corpus.search("eager", "The pump", selector="fusion") == by_keys
+    assert bits(ask(cluster.client, "eager", mode="reuse", top=2)) == bits(first)
+    expected = bits(ask(cluster.client, "eager", mode="reuse"))
+    assert all(bits(reply) == expected for reply in at_the_same_time)
+    with pytest.raises(kvrelay.InvalidRequestError, match="no --embedding-model"):
+        corpus.prepare("lazy", only="vectors")
+
+
+def test_a_first_use_of_keys_stores_no_kv_until_the_corpus_is_prepared(cluster):
+    def pushed():
+        return cluster.counters("store")["pushed_bytes"]
+
+    corpus = cluster.client.corpus
+    corpus.add("light", [{"id": n, "text": f"{new_salt()} {prose(n, 3)}"} for n in range(300)])
+    cluster.wait_until_idle()
+    before = pushed()
+    assert len(corpus.search("light", "pump", selector="keys", top=256)) == 256
+    assert pushed() == before
+    corpus.prepare("light")
+    assert (pushed() > before, corpus.status("light").pending_kv) == (True, 0)
+
+
 def test_only_as_many_passages_as_fit_are_taken(cluster, plant):
     def sources(room, **corpus):
         options = {"corpus": {"name": plant, **corpus}, "stop_token_ids": list(range(256))}
@@ -142,6 +187,8 @@ def test_only_as_many_passages_as_fit_are_taken(cluster, plant):
         ({"corpus": {"name": "plant", "top": 0}}, 400, "corpus.top must"),
         ({"corpus": {"name": "plant", "top": "4"}}, 400, "corpus has the wrong type"),
         ({"corpus": {"name": "plant", "mode": "fast"}}, 400, "corpus.mode must"),
+        ({"corpus": {"name": "plant", "selector": "hybrid"}}, 400, "no --embedding-model"),
+        ({"corpus": {"name": "plant", "rerank": True}}, 400, "no --rerank-model"),
         ({"corpus": {"name": "plant", "k": 1}}, 400, "k is not supported"),
         ({"corpus": {"name": "plant", "top": 1, "documents": ["fan"]}}, 400, "cannot be used"),
         ({"corpus": "plant", "prompt": [1, 2]}, 400, "not token ids"),
@@ -170,15 +217,10 @@ def test_http_lists_the_sources(cluster, plant, stream):
 
 def test_async_client_adds_and_pages_through_many_documents(cluster):
     documents = [kvrelay.Document(id=f"{number:04}", text="t") for number in range(1002)]
-    with grpc.insecure_channel(
-        cluster.worker("store")["address"]
-    ) as channel:  # spares the encoding
-        stored = [{"id": own.id, "passages": [{"text": own.text}]} for own in documents[2:]]
-        ShelfStub(channel).Put(ShelfPutRequest(corpus={"name": "many"}, documents=stored))
 
     async def main():
         async with kvrelay.AsyncClient(cluster.target) as client:
-            assert len(await client.corpus.add("many", documents[:2])) == 2
+            assert len(await client.corpus.add("many", documents)) == 1002
             assert [document async for document in client.corpus.export("many")] == documents
             assert len([own async for own in client.corpus.documents("many")]) == 1002
             assert list(cluster.client.corpus.export("many")) == documents
@@ -200,7 +242,7 @@ def test_command_line_adds_lists_asks_exports_and_removes(cluster, tmp_path):
     assert "more.jsonl, line 2: failed" in added.stderr
     assert corpus("list", "cli").stdout.split()[3:6] == ["docs/[b]pump.md", "1", "24"]
     asked = corpus("ask", "cli", "What does the pump cost?", "--top", 1, "--max-tokens", 2)
-    assert asked.stdout.endswith("  docs/[b]pump.md\n"), asked.stderr
+    assert asked.stdout.endswith("  docs/[b]pump.md [0:20]\n          # Pump It costs 5 €.\n")
     exported = json.loads(corpus("export", "cli").stdout.splitlines()[0])
     assert exported == {"id": "docs/[b]pump.md", "text": "# Pump\nIt costs 5 €."}
     assert corpus("remove", "cli", "v").returncode == 0

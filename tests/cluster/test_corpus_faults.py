@@ -80,8 +80,8 @@ def stored_kv(address, hashes, layout):
 
 def test_a_passages_kv_is_what_it_would_be_alone_however_it_was_packed(fleet, tiny_model):
     documents, client = many("packed", 40), fleet.client
-    client.corpus.add("packed", documents[0])
-    client.corpus.add("packed", documents[1:])
+    client.corpus.add("packed", documents[0], prepare=True)
+    client.corpus.add("packed", documents[1:], prepare=True)
     assert all(worker["counters"]["computed_tokens"] > 1000 for worker in fleet.workers("prefill"))
     decoder, head = load_decoder(tiny_model, native_ops(int8=True)), client.tokenize("user: ")
     root = chain_root(fleet.worker("decode")["system_fingerprint"], passage_salt(b""))
@@ -136,9 +136,10 @@ def test_what_was_acknowledged_outlasts_a_crash_in_mid_add(fleet, data):
             for block in list(data.glob("store-*/blocks/**/*.kv")):
                 block.unlink(missing_ok=True)
 
-    client.corpus.add("crash", documents, on_progress=crash)
+    client.corpus.add("crash", documents, prepare=True, on_progress=crash)
     assert {result.outcome for result in results} <= {"added", "unchanged"}
     assert [vars(document) for document in client.corpus.export("crash")] == documents
+    assert client.corpus.status("crash").pending_kv == 0
 
     fleet.wait_until_ready(PROCESSES)
     before = fleet.fallbacks()
@@ -207,10 +208,11 @@ def test_a_corpus_outlasts_a_change_of_numerics(launch, tmp_path):
         DOCUMENTS, key=lambda document: document["id"]
     )
     by_keys = ask(new.client, "kept", selector="keys").sources
+    assert by_keys != chosen
     assert {source.id for source in by_keys} == {source.id for source in chosen}
     reused, exact = (ask(new.client, "kept", top=1, mode=mode) for mode in ("reuse", "recompute"))
     assert bits(reused) == bits(exact)
-    assert new.fallbacks() == {"fallbacks.passage_missing": 1}
+    assert not new.fallbacks()  # under these numerics it was a first use
 
 
 def test_on_a_full_disk_cache_gives_way_and_then_an_add_fails_clearly(launch, tmp_path):

@@ -7,6 +7,7 @@ import signal
 import psutil
 import pytest
 
+import kvrelay
 from tests.cluster.corpus_checks import DOCUMENTS, QUESTION, ask
 from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, tokens
 from tests.pictures import chat, noise
@@ -91,7 +92,11 @@ def corpus_answers(cluster):
     reused, recomputed = (ask(cluster.client, "manual", mode=m) for m in ("reuse", "recompute"))
     assert reused.usage.cached_tokens > 200 > recomputed.usage.cached_tokens
     by_keys = ask(cluster.client, "manual", selector="keys", top=2)
-    return [(outcome(reply), reply.sources) for reply in (reused, recomputed, by_keys)]
+    # The release gives no offsets.
+    return [
+        (outcome(reply), [(source.id, source.score, source.text) for source in reply.sources])
+        for reply in (reused, recomputed, by_keys)
+    ]
 
 
 def picture_reply(cluster):
@@ -147,7 +152,7 @@ def test_corpus_added_through_one_version_is_reused_through_the_other(
     launch, commands, released, writer, reader
 ):
     first = start_cluster(launch, commands, dict.fromkeys(ROLES, writer))
-    first.client.corpus.add("manual", DOCUMENTS)
+    first.client.corpus.add("manual", DOCUMENTS, prepare=True)
     workers = [launch.service(role, command=commands[reader]) for role in ("prefill", "decode")]
     peers = ",".join([first.worker("store")["address"], *workers])
     second = launch.router(command=commands[reader], peers=peers).wait_until_ready(len(ROLES))
@@ -158,6 +163,31 @@ def test_corpus_added_through_one_version_is_reused_through_the_other(
     assert reply.usage.cached_tokens == expected.usage.cached_tokens > 200
     second.assert_untroubled()
     assert_no_traceback(launch)
+
+
+def test_old_store_is_searched_by_words_and_says_what_needs_an_upgrade(launch, commands):
+    corpus = start_cluster(launch, commands, MIXES["old-store"]).client.corpus
+    outcomes = [corpus.add("manual", DOCUMENTS)[0].outcome for _ in range(2)]
+    assert outcomes == ["added", "unchanged"]
+    assert corpus.search("manual", "valve")[0].id == "valve"
+    for use in (corpus.status, corpus.prepare):
+        with pytest.raises(kvrelay.ServerError, match="older release; upgrade it"):
+            use("manual")
+
+
+def test_old_router_answers_from_a_corpus_that_has_only_its_text(launch, commands, released):
+    new = start_cluster(launch, commands, dict.fromkeys(ROLES, "new"))
+    new.client.corpus.add("manual", DOCUMENTS)
+    peers = ",".join(new.worker(role)["address"] for role in ROLES[1:])
+    old = launch.router(command=commands["old"], peers=peers).wait_until_ready(len(ROLES))
+    released.client.corpus.add("manual", DOCUMENTS)
+    for mode in ("recompute", "reuse"):
+        ours, theirs = (ask(own.client, "manual", mode=mode) for own in (old, released))
+        assert outcome(ours) == outcome(theirs)
+    with pytest.raises(kvrelay.InvalidRequestError, match="add their documents again"):
+        ask(old.client, "manual", selector="keys")
+    assert corpus_answers(old) == corpus_answers(released)
+    assert new.client.corpus.status("manual").pending_keys == 0
 
 
 @pytest.mark.parametrize("router", ["old", "new"])

@@ -128,7 +128,7 @@ def record_stored(release, launch):
     client = cluster.client
     for salt in (None, stored.SALT):
         reply = client.generate(stored.PROMPT, cache_salt=salt, **stored.OPTIONS)
-    client.corpus.add(stored.CORPUS, stored.CACHED_DOCUMENTS)
+    client.corpus.add(stored.CORPUS, stored.CACHED_DOCUMENTS, prepare=True)
     stop(cluster)
     keep(data / "store-0" / "blocks", release / "data" / "store-0" / "blocks")
     keep(cache / "weights", release / "cache" / "weights")
@@ -136,7 +136,7 @@ def record_stored(release, launch):
 
     # The other documents come after the blocks were kept, since theirs are many.
     cluster = launch.serve(data_dir=data, cache_dir=cache)
-    cluster.client.corpus.add(stored.CORPUS, stored.DOCUMENTS)
+    cluster.client.corpus.add(stored.CORPUS, stored.DOCUMENTS, prepare=True)
     stop(cluster)
     keep(data / "store-0" / "corpora", release / "data" / "store-0" / "corpora")
 

@@ -8,6 +8,8 @@ import pytest
 from kvrelay import Document, InvalidRequestError
 from kvrelay._adding import Upload
 from kvrelay._document_files import Entry, read_path
+from kvrelay._file_filter import FileFilter
+from kvrelay.v1.corpus_pb2 import AddRequest
 
 TEXT = "# Café\n\nThe “naïve” pump costs 5 €.\n"
 LINES = [{"id": "a", "text": TEXT}, {"id": 7, "text": "x\u2028y", "year": 1}]
@@ -19,7 +21,7 @@ def read(tmp_path, monkeypatch):
 
     def read(name, data, encoding=None):
         (tmp_path / name).write_bytes(data)
-        return list(read_path(name, encoding))
+        return list(read_path(name, encoding, FileFilter()))
 
     return read
 
@@ -85,6 +87,14 @@ def test_a_bad_line_is_named_and_loses_no_other(read):
     assert [entry.outcome for entry in entries] == ["", *["failed"] * 6, ""]
 
 
+def test_a_damaged_list_of_documents_is_not_silently_taken_for_one_text(read):
+    entries = read("a.json", json.dumps([{"id": "x"}, *LINES], indent=2).encode())
+    assert [entry.outcome for entry in entries] == ["failed", "", ""]
+    (entry,) = read("a.json", json.dumps(LINES, indent=2).replace("\n]", ",\n]").encode())
+    assert ("taken as one text" in entry.detail, "line 1" in entry.detail) == (True, True)
+    assert read("a.json", b'{"x": 1,}')[0].detail == ""
+
+
 def test_a_folder_gives_its_text_files_and_says_what_it_skipped(read, tmp_path):
     for folder in ("docs/sub", "docs/.git"):
         (tmp_path / folder).mkdir(parents=True)
@@ -98,17 +108,50 @@ def test_a_folder_gives_its_text_files_and_says_what_it_skipped(read, tmp_path):
     }
     for name, data in (files | {"e.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\1"}).items():
         read(f"docs/{name}", data)
-    outcomes = {entry.id: entry.outcome for entry in read_path(tmp_path / "docs", None)}
+    outcomes = {
+        entry.id: entry.outcome for entry in read_path(tmp_path / "docs", None, FileFilter())
+    }
     skipped = dict.fromkeys(("docs/d.pdf", "docs/e.png", "docs/empty", "docs/loop"), "skipped")
     assert outcomes == {"docs/b.py": "", "docs/sub/a.json": ""} | skipped
     for named in ("./docs/d.pdf", "nowhere"):
-        assert next(read_path(named, None)).outcome == "failed"
+        assert next(read_path(named, None, FileFilter())).outcome == "failed"
+
+
+@pytest.mark.parametrize(
+    ("include", "exclude", "wanted"),
+    [
+        ("*.md", (), "a.md api/c.md build/api/d.md"),
+        (["**/*.md", "b.*"], "build/", "a.md b.txt api/c.md"),
+        ("api", (), "api/c.md build/api/d.md"),
+        ("./api/*.md", (), "api/c.md"),
+        ("docs/**/a.md", (), "a.md"),
+        ((), ["api", "docs/b.txt"], "a.md"),
+        ((), "docs", ""),
+        ((), "tmp", "a.md b.txt api/c.md build/api/d.md"),  # only a folder above the given one
+    ],
+)
+def test_patterns_choose_files_by_name_path_or_folder(read, tmp_path, include, exclude, wanted):
+    for name in ("a.md", "b.txt", "api/c.md", "build/api/d.md"):
+        (tmp_path / "docs" / name).parent.mkdir(parents=True, exist_ok=True)
+        read(f"docs/{name}", b"text")
+    for given in ("docs", tmp_path / "docs"):
+        entries = read_path(given, None, FileFilter(include, exclude))
+        assert [entry.id.removeprefix("docs/") for entry in entries] == wanted.split()
+
+
+def test_patterns_apply_to_a_named_file_but_do_not_hide_that_it_is_missing(read):
+    read("a.log", b"text")
+    assert not list(read_path("a.log", None, FileFilter(exclude="*.log")))
+    assert next(read_path("dcos", None, FileFilter("*.md"))).outcome == "failed"
 
 
 def test_an_addition_goes_in_calls_and_refuses_a_second_text_for_an_id():
     documents = [Document(id=str(number), text="t") for number in range(1500)]
-    upload = Upload("c", [*documents, documents[0], {"id": "1", "text": "u"}, 3], None)
+    options = AddRequest(name="c")
+    upload = Upload(
+        options, [*documents, documents[0], {"id": "1", "text": "u"}, 3], None, FileFilter()
+    )
     assert [result.outcome for result in upload.results] == ["skipped", "failed", "failed"]
     assert len(upload.next_request().documents) == 1000
     with pytest.raises(InvalidRequestError, match="no encoding"):
-        Upload("c", documents, "klingon")
+        Upload(options, documents, "klingon", FileFilter())
