@@ -53,6 +53,10 @@ def _document(routes: list[Route]) -> Json:
     for reference in bodies.values():
         # A body may also have fields that cannot change a reply, such as `user`.
         schemas[reference["$ref"].rpartition("/")[2]].pop("additionalProperties", None)
+    for schema in schemas.values():
+        for field in schema.get("properties", {}).values():
+            if field.get("default") is None:  # it stands for "left out", and may not fit the type
+                field.pop("default", None)
     paths: dict[str, Json] = {}
     for route in routes:
         for method in sorted((route.methods or {"GET"}) - {"HEAD"}):
