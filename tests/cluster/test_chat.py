@@ -6,9 +6,12 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import openai
 import pytest
 
+from kvrelay._requests import generate_request
+from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from tests.chat_models import (
     CLOCK,
     END_THINK,
@@ -158,6 +161,31 @@ def test_reasoning_is_kept_apart_from_the_answer(api, chatty, thinking):
     own = chatty.client.generate(CHAT, seed=3, logit_bias=bias, **extra)
     assert (from_stream.reasoning, from_stream.content) == (message.reasoning, message.content)
     assert (own.reasoning, own.text) == (message.reasoning, message.content)
+    usage = api.chat.completions.create(**ASK, logit_bias=bias, extra_body=extra).usage
+    counts = usage.completion_tokens_details.reasoning_tokens, own.usage.reasoning_tokens
+    assert set(counts) == {own.token_ids.index(END_THINK) + 1}
+
+
+def test_resumed_reply_counts_the_reasoning_of_choices_that_had_ended(chatty):
+    options = {"n": 2, "seed": 3, "chat_template_kwargs": {"thinking": "open"}, "max_tokens": 9}
+    whole = chatty.client.generate(CHAT, **options)
+    request = generate_request(CHAT, options)
+    request.resume.choices.add(token_ids=whole.token_ids, finished=True)
+    request.resume.choices.add(token_ids=whole.choices[1].token_ids[:1])
+    with grpc.insecure_channel(chatty.target, [("grpc.enable_http_proxy", 0)]) as channel:
+        *_, last = InferenceStub(channel).Generate(request)
+    assert last.usage.reasoning_tokens == whole.usage.reasoning_tokens > 9
+
+
+def test_only_an_allowed_tool_is_called_and_the_prompt_stays_cached(api):
+    request = ASK | {"tools": TOOLS, "n": 8, "logit_bias": {TOOL_CALL: 100}, "max_tokens": 90}
+    free = api.chat.completions.create(**request, tool_choice="required")
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [CLOCK]}}
+    narrowed = api.chat.completions.create(**request, tool_choice=choice)
+    for reply, names in ((free, {"get_time", "get_weather"}), (narrowed, {"get_time"})):
+        assert {call[1] for each in reply.choices for call in calls_of(each.message)} == names
+    cached = narrowed.usage.prompt_tokens_details.cached_tokens
+    assert cached == (free.usage.prompt_tokens - 1) // 16 * 16
 
 
 def test_reply_that_has_begun_is_not_ended_for_want_of_a_grammars_place(chatty):
@@ -190,6 +218,13 @@ FEATURES = {
     },
     "choices": {"n": 5, "temperature": 9, "structured_outputs": {"regex": f"a|b[a-z]{{{LONG}}}"}},
     "tool call": {"tools": [ESSAY], "tool_choice": "required", "parallel_tool_calls": False},
+    "restricted": {
+        "allowed_token_ids": [64, 65, 66, EOS],
+        "bad_words": ["abc", "cc"],
+        "structured_outputs": {"grammar": f'root ::= [a-z]{{{LONG}}} | "(" root ")"'},
+        "prompt_logprobs": 0,
+        "priority": 1,
+    },
     "reasoning": {
         "chat_template_kwargs": {"thinking": "open"},
         "suppress_tokens": [END_THINK, EOS],

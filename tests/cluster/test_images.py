@@ -39,6 +39,12 @@ def tiles_encoded(cluster):
     return [cluster.counters(role)["encoded_tiles"] for role in ("prefill", "decode")]
 
 
+def test_prompt_logprobs_see_the_pictures_as_a_score_does(seeing):
+    parts = "Is ", noise(seed=9), " red?"
+    scores = seeing.client.score(chat(*parts), logprobs=1).logprobs
+    assert ask(seeing, *parts, prompt_logprobs=1).prompt_logprobs == [None, *scores]
+
+
 @pytest.mark.parametrize("detail", ["auto", "low"])
 def test_logprobs_match_transformers(seeing, family_model, detail):
     oracle, first, second = Oracle(family_model("idefics3")), noise(seed=1), noise(30, 90, seed=2)

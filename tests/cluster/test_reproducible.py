@@ -132,6 +132,13 @@ def test_preempted_reply_is_the_same(launch, colocated):
     crowded, roomy = (alone(each, prompts[:1], **shaped)[0] for each in (tight, colocated))
     assert crowded.choices == roomy.choices
     assert tight.counters("decode")["preemptions"] > before
+    before, restricted = tight.counters("decode"), {"bad_words": ["ab"], "max_tokens": 300}
+    restricted |= {"allowed_token_ids": [64, 65, 66]}
+    ranked = at_once(
+        lambda at: alone(tight, [prompts[at]], priority=-at, **restricted)[0], range(3)
+    )
+    assert_same(ranked, alone(colocated, prompts[:3], **restricted))
+    assert (tight.counters("decode") - before)["preemptions"]
     with pytest.raises(kvrelay.ContextLengthError, match=r"1,100 .*kv-cache-memory.* 512"):
         tight.client.score(tokens(1100))
     tight.assert_untroubled()

@@ -68,9 +68,10 @@ def test_reply_is_the_same_with_guesses(guessing, tiny_model, options):
         {"stop_token_ids": [2], "min_tokens": 40},
         {"stop": ["!!!", '""#'], "min_tokens": 30},
         {"n": 3},
+        {"allowed_token_ids": [0, 1, 2], "bad_words": ['!!"', "##"], "suppress_tokens": []},
         {"structured_outputs": {"regex": '(!"){30}'}, "suppress_tokens": [], "ignore_eos": False},
     ],
-    ids=["stop-token", "stop-string", "choices", "grammar"],
+    ids=["stop-token", "stop-string", "choices", "restricted", "grammar"],
 )
 def test_reply_ends_where_it_would_without_guesses(guessing, unguessed, options):
     def choices(generate):

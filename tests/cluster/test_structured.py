@@ -97,7 +97,7 @@ def test_grammar_that_max_tokens_cuts_short_ends_with_length(cluster):
     [
         ("structured_outputs", "exactly one", {"structured_outputs": {}}),
         ("structured_outputs", "exactly one", {"structured_outputs": {"regex": "", "json": {}}}),
-        ("structured_outputs", "grammar is not", {"structured_outputs": {"grammar": "a"}}),
+        ("structured_outputs", "other is not", {"structured_outputs": {"other": "a"}}),
         ("structured_outputs", "not valid JSON", {"structured_outputs": {"json": "{"}}),
         ("structured_outputs", "regex", {"structured_outputs": {"regex": "(a"}}),
         ("structured_outputs", "integre", {"structured_outputs": {"json": {"type": "integre"}}}),

@@ -9,14 +9,18 @@ from statistics import median
 import pytest
 
 from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
-from common.engine.client import EngineClient
+from common.engine.client import EngineClient, Job
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import SamplingParams
 from common.engine.core.scheduler import Limits
+from common.engine.goals import Generation
 from common.engine.speculation.costs import Costs
 from common.engine.speculation.speculator import Speculator
 from common.machine.errors import StartupError
 from common.worker.loading import load_model, new_runner
+from decode_svc.restrictions import Restrictions
+from decode_svc.sampling import SamplingPolicy
+from kvrelay.v1.inference_pb2 import Sampling
 from tests.drafters import TorchMtp, save_likeness, save_with_mtp
 from tests.engine.decoders import load_decoder, random_tokens
 from tests.engine.test_engine import generate, generate_together, new_job, on_a_loop
@@ -134,6 +138,17 @@ async def test_padding_may_differ(llama, tmp_path, padded):
     async with speculating(model, drafter) as engine:
         assert await replies(engine, **sampling) == await plain_replies(model, **sampling)
         assert engine.counters["speculation_drafted_tokens"]
+
+
+@on_a_loop
+async def test_mask_of_allowed_tokens_serves_a_drafter_with_more_padding(llama, tmp_path):
+    wide, allowed = save_tiny_llama(tmp_path / "wide", vocab_size=512), [5, 6, 257]
+    sampling, restrictions = Sampling(max_tokens=30), Restrictions(allowed, [], 258)
+    job = Job([1], b"root", Generation(SamplingPolicy(sampling, 1, restrictions=restrictions)))
+    async with speculating(llama, wide) as engine:
+        await generate(engine, job)
+        assert engine.counters["speculation_drafted_tokens"]
+    assert len(job.tokens) == 31 and set(job.tokens[1:]) <= set(allowed)
 
 
 @on_a_loop

@@ -19,11 +19,9 @@ class Queue:
         self.counters = Counter()
         self.admission = Admission(lambda: self.capacity, max_queued, seconds, self.counters)
 
-    async def send(self, tenant="", tokens=100, fingerprint="", size=0, is_sibling=False):
+    async def send(self, tenant="", tokens=100, fingerprint="", size=0, **options):
         request = SimpleNamespace(claims=ExitStack())
-        ticket = self.admission.ticket(
-            tenant, size, resumes=bool(fingerprint), is_sibling=is_sibling
-        )
+        ticket = self.admission.ticket(tenant, size, resumes=bool(fingerprint), **options)
         try:
             request.ticket = request.claims.enter_context(ticket)
         except kvrelay.OverloadedError as refusal:

@@ -205,10 +205,13 @@ class SchedulerMachine(RuleBasedStateMachine):
         blocks=st.lists(st.integers(0, 1), max_size=2),
         tail=st.sampled_from([1, 14, 15, 16]),
         new=st.sampled_from([0, 1, 5, 20, 32]),
+        tenant=st.sampled_from(["", "other"]),
+        priority=st.integers(-1, 1),
     )
-    def arrive(self, blocks, tail, new):
+    def arrive(self, blocks, tail, new, tenant="", priority=0):
         tokens = [token for token in blocks for _ in range(BLOCK_TOKENS)] + [0] * tail
         sequence = Sequence(tokens, b"root", Generation(None) if new else Fill())
+        sequence.tenant, sequence.priority = tenant, priority
         self.ends[sequence] = len(tokens) + new
         self.scheduler.add(sequence)
         self.scheduler.reserve()

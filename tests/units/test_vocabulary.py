@@ -106,6 +106,19 @@ def test_short_and_long_texts_are_encoded_as_transformers_does(pair, repeats):
 
 
 @pytest.mark.parametrize("text", TEXTS)
+def test_decode_gives_the_text_that_transformers_does(pair, text):
+    vocabulary, tokenizer = pair
+    ids = tokenizer.encode(text)
+    assert vocabulary.decode(ids) == tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+
+def test_bad_word_is_spelled_with_a_space_and_without(pair):
+    vocabulary, _ = pair
+    texts = {b"".join(map(vocabulary.token_bytes, run)) for run in vocabulary.spellings("the cat")}
+    assert {b"the cat", b" the cat"} <= texts
+
+
+@pytest.mark.parametrize("text", TEXTS)
 def test_continuation_gains_no_space(pair, text):
     vocabulary, tokenizer = pair
     alone = tokenizer.encode(text, add_special_tokens=False)
