@@ -16,9 +16,6 @@ from router_svc.api.http.posts import JsonRoute
 from router_svc.preprocess.threads import offload_if_large
 from router_svc.router import Router
 
-# About what an entry of a list takes in a body, which decides whether a thread reads the list.
-_ENTRY_BYTES = 100
-
 
 class TokenizeBody(JsonBody):
     """Gives the tokens that a completion's prompt, or a chat, would be made into."""
@@ -68,10 +65,7 @@ class DetokenizeBody(JsonBody):
 
 def tokenizing_routes(router: Router) -> list[Route]:
     async def tokenize(body: TokenizeBody, scope: Scope) -> object:
-        entries = len(body.messages or ()) + len(body.documents or ())
-        wire = await offload_if_large(
-            len(body.prompt or "") + entries * _ENTRY_BYTES, body.to_request
-        )
+        wire = await offload_if_large(scope["body_bytes"], body.to_request)
         response = await router.tokenize(wire, scope["caller"])
         tokens, token_strs = list(response.token_ids), None
         if body.return_token_strs:
@@ -85,7 +79,7 @@ def tokenizing_routes(router: Router) -> list[Route]:
         }
 
     async def detokenize(body: DetokenizeBody, scope: Scope) -> object:
-        wire = await offload_if_large(len(body.tokens), body.to_request)
+        wire = await offload_if_large(scope["body_bytes"], body.to_request)
         try:
             return {"prompt": (await router.detokenize(wire, scope["caller"])).text}
         except InvalidRequestError as error:
