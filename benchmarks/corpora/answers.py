@@ -1,9 +1,11 @@
 """Recall, F1 and first-token time: python -m benchmarks.corpora.answers DOCUMENTS QUESTIONS [COUNT]
 
 Both files are JSON Lines: "id" and "text"; and "question", "answers" and the id of its "document".
-COUNT of the questions are also answered, the same ones each time.
+COUNT of the questions are also answered, the same ones each time. With --first-token, only the time
+to the first token of each is measured.
 """
 
+import argparse
 import json
 import random
 import re
@@ -14,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import mean, median, stdev
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,14 +33,40 @@ from benchmarks.corpora.selecting import (
 )
 from benchmarks.serving import serving
 
-_MODEL, _LAYERS = "HuggingFaceTB/SmolLM2-360M-Instruct", 32
-_TOP = 11  # about 2,000 tokens of XQuAD's paragraphs
-_ASKING = "Question: {}\nAnswer with a few words only."
+MODEL, _LAYERS = "HuggingFaceTB/SmolLM2-360M-Instruct", 32
+QUESTIONS, REPLY_TOKENS = 150, 20
+SELECTION: dict[str, Any] = {"selector": "bm25", "top": 11}  # about 2,000 tokens of XQuAD
+RATIO = 0.1
+_MODES: dict[str, dict[str, Any]] = {
+    "no corpus": {},
+    "recompute": {"mode": "recompute"},
+    "reuse": {"mode": "reuse"},
+    f"reuse, recompute_ratio {RATIO}": {"mode": "reuse", "recompute_ratio": RATIO},
+}
 
 
-def _records(path: str) -> list[dict[str, Any]]:
-    lines = Path(path).read_text("utf-8-sig").split("\n")
-    return [json.loads(line) for line in lines if line.strip()]
+class _Answer(NamedTuple):
+    f1: float
+    first_token_ms: float
+    prompt_tokens: int
+    computed_tokens: int
+
+
+def read(documents_path: str, questions_path: str) -> tuple[list[kvrelay.Document], list[Question]]:
+    def records(path: str) -> list[dict[str, Any]]:
+        lines = Path(path).read_text("utf-8-sig").split("\n")
+        return [json.loads(line) for line in lines if line.strip()]
+
+    documents = [kvrelay.Document(**record) for record in records(documents_path)]
+    return documents, [Question(**record) for record in records(questions_path)]
+
+
+def sample_of(questions: Sequence[Question], count: int) -> list[Question]:
+    return random.Random(0).sample(questions, count)
+
+
+def asking(question: Question) -> list[dict[str, str]]:
+    return chat(f"Question: {question.question}\nAnswer with a few words only.")
 
 
 def _f1(reply: str, answer: str) -> float:
@@ -76,48 +104,68 @@ def _compare_layers(
         print(f"recall at 4 by layer, the question {name}:", np.mean(found, 0).round(2), flush=True)
 
 
-def _compare_modes(client: kvrelay.Client, questions: Sequence[Question]) -> None:
+def _answer(
+    client: kvrelay.Client, question: Question, options: dict[str, Any], max_tokens: int
+) -> _Answer:
+    corpus = {"name": CORPUS, "query": question.question, **SELECTION, **options}
+    reply = client.generate(
+        asking(question),
+        corpus=corpus if options else None,
+        max_tokens=max_tokens,
+        temperature=0,
+        stop=["\n"],
+        cache_salt=secrets.token_hex(8),
+    )
+    answer = _Answer(
+        max(_f1(reply.text, wanted) for wanted in question.answers),
+        first_token_ms(reply.trace),
+        reply.usage.prompt_tokens,
+        reply.trace.prefilled_tokens + reply.trace.decode_prompt_tokens,
+    )
+    print(options, *answer, repr(reply.text), question.answers, file=sys.stderr)
+    return answer
+
+
+def _compare_modes(client: kvrelay.Client, questions: Sequence[Question], max_tokens: int) -> None:
+    """The modes take turns, so that a change in the machine's speed falls on all alike."""
     runs = defaultdict(list)
     for question in questions:
-        for mode in ("no corpus", "recompute", "reuse"):
-            corpus = {"name": CORPUS, "mode": mode, "top": _TOP, "query": question.question}
-            reply = client.generate(
-                chat(_ASKING.format(question.question)),
-                corpus=None if mode == "no corpus" else corpus,
-                max_tokens=20,
-                temperature=0,
-                stop=["\n"],
-                cache_salt=secrets.token_hex(8),
-            )
-            wait = first_token_ms(reply.trace)
-            computed = reply.trace.prefilled_tokens + reply.trace.decode_prompt_tokens
-            f1 = max(_f1(reply.text, answer) for answer in question.answers)
-            runs[mode].append((f1, wait, reply.usage.prompt_tokens, computed))
-            print(mode, *runs[mode][-1], repr(reply.text), question.answers, file=sys.stderr)
-    print("| mode | F1 | first token | prompt tokens | computed |")
-    for mode, rows in runs.items():
-        f1s, waits, tokens, computeds = zip(*rows, strict=True)
-        sizes = f"{mean(tokens):,.0f} | {mean(computeds):,.0f}"
-        print(f"| {mode} | {mean(f1s):.3f} | {median(waits):,.0f} ms | {sizes} |")
-    changes = [a[0] - b[0] for a, b in zip(runs["reuse"], runs["recompute"], strict=True)]
-    print(
-        f"reuse less recompute: {mean(changes):+.3f} ± {stdev(changes) / len(changes) ** 0.5:.3f}"
-    )
+        for mode, options in _MODES.items():
+            runs[mode].append(_answer(client, question, options, max_tokens))
+    waits = {mode: median(own.first_token_ms for own in run) for mode, run in runs.items()}
+    print("| mode | first token | times sooner | prompt tokens | computed |")
+    for mode, run in runs.items():
+        speed = f"{waits[mode] / 1000:.2f} s | {waits['recompute'] / waits[mode]:.1f}"
+        tokens = mean(own.prompt_tokens for own in run), mean(own.computed_tokens for own in run)
+        print(f"| {mode} | {speed} |", *(f"{count:,.0f} |" for count in tokens))
+    if max_tokens == 1:
+        return
+    print("| mode | F1 | less that of recompute |")
+    for mode, run in runs.items():
+        changes = [own.f1 - exact.f1 for own, exact in zip(run, runs["recompute"], strict=True)]
+        change = f"{mean(changes):+.3f} ± {stdev(changes) / len(changes) ** 0.5:.3f}"
+        print(f"| {mode} | {mean(own.f1 for own in run):.3f} | {change} |")
 
 
-def main(documents_path: str, questions_path: str, count: str = "150") -> None:
-    documents = [kvrelay.Document(**record) for record in _records(documents_path)]
-    questions = [Question(**record) for record in _records(questions_path)]
-    sample = random.Random(0).sample(questions, int(count))
-    # Each question leaves 160 MB of its own in the store, which must not evict the passages.
-    sizes = ("--kv-cache-memory=2GiB", "--store-memory=4GiB", "--store-disk=30GiB")
-    with serving(_MODEL, *sizes) as client:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("documents")
+    parser.add_argument("questions")
+    parser.add_argument("count", nargs="?", type=int, default=QUESTIONS)
+    parser.add_argument("--first-token", action="store_true")
+    arguments = parser.parse_args()
+    documents, questions = read(arguments.documents, arguments.questions)
+    sample = sample_of(questions, arguments.count)
+    # Each question leaves 240 MB of its own in the store, which must not evict the passages.
+    sizes = ("--kv-cache-memory=2GiB", "--store-memory=4GiB", "--store-disk=45GiB")
+    with serving(MODEL, *sizes) as client:
         add(client, documents)
-        selecting = Selecting(client, _LAYERS)
-        _compare_layers(selecting, documents, sample)
-        selecting.report(questions)
-        _compare_modes(client, sample)
+        if not arguments.first_token:
+            selecting = Selecting(client, _LAYERS)
+            _compare_layers(selecting, documents, sample)
+            selecting.report(questions)
+        _compare_modes(client, sample, 1 if arguments.first_token else REPLY_TOKENS)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
