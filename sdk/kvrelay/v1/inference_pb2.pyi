@@ -207,8 +207,8 @@ class CorpusOptions(_message.Message):
     "hybrid" selectors, if such a model is served.
     """
     recompute_ratio: _builtins.float
-    """In "reuse" mode, this share of the passages' tokens is computed too: those whose stored KV
-    deviates most. From 0 to 1. Unset: 0.
+    """In "reuse" mode, this share of the passages' tokens is computed too, the best passage's first.
+    From 0 to 1. Unset: 0.
     """
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
