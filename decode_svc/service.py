@@ -13,6 +13,7 @@ from common.engine.core.events import NothingAllowedError, Reservation, Sampled
 from common.engine.goals import Generation
 from common.grammar.matchers import Matcher, Matchers, Siblings
 from common.worker.scorer import Scorer
+from common.worker.text_encoders import TextEncoders
 from common.worker.worker import Worker
 from decode_svc.feed import Feed
 from decode_svc.publishing import Publisher
@@ -153,5 +154,6 @@ async def run(service: ServiceSettings, settings: WorkerSettings) -> None:
     worker = Worker(Service("decode", service), settings)
     serve_streams(worker)
     Scorer(worker).register()
+    TextEncoders(worker, settings).register()
     serve_corpora(worker)
     await worker.run()

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from common.cluster.addresses import bind, join_address
 from common.cluster.settings import (
@@ -31,6 +31,7 @@ from common.machine.errors import StartupError
 from common.machine.folders import cache_folder
 from common.machine.limits import available_memory, memory_budget
 from common.machine.sizes import format_size
+from common.model.encoders.lookup import find_encoder
 from common.model.files import ModelFiles
 from common.model.lookup import find_model
 from common.model.plans import choose_grid
@@ -77,7 +78,7 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
     topology = settings.topology
     if topology.prefill_workers and not topology.store_nodes:
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, files, stored = _fetch_model(settings.model, settings.engine)
+    model, files, stored = _fetch_model(_fetch_encoders(settings.model), settings.engine)
     roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
     ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, stored.spec)]
     backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
@@ -173,6 +174,18 @@ def _fetch_model(
         files, cache_folder(engine.cache_dir), engine.cache_bytes, model.quantization
     )
     return local, files, stored
+
+
+def _fetch_encoders(model: ModelSettings) -> ModelSettings:
+    """Downloads the encoders, and returns the settings that name their local copies."""
+    for choice in model.encoders:
+        files = find_encoder(choice.task, choice.model, weights=True).files
+        local: dict[str, Any] = {
+            f"{choice.task}_model": str(files.fixed_location),
+            f"served_{choice.task}_name": ",".join(choice.names),
+        }
+        model = replace(model, **local)
+    return model
 
 
 def _fetch_drafter(

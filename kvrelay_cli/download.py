@@ -1,14 +1,17 @@
 """`kvrelay download`."""
 
 from common.cluster.settings import ModelSettings
+from common.model.encoders.lookup import find_encoder
 from common.model.lookup import find_model
 
 
 def download(model: ModelSettings) -> None:
-    """Fetch a model into the hub's cache, and print its folder or its GGUF file."""
+    """Fetch a model and any encoders into the hub's cache, and print its folder or GGUF file."""
     from common.model.opening import check_model  # which brings in numpy
 
     check_model(model.model, model.revision, model.tokenizer, model.quantization)
     files = find_model(model.model, model.revision, weights=True)
     files.weight_files()
+    for choice in model.encoders:
+        find_encoder(choice.task, choice.model, weights=True).weight_files("")
     print(files.location)

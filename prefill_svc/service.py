@@ -9,6 +9,7 @@ from common.corpora.worker_side import serve_corpora
 from common.engine.goals import Fill
 from common.kv.client import StoreError
 from common.worker.scorer import Scorer
+from common.worker.text_encoders import TextEncoders
 from common.worker.worker import Worker
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import prefill_pb2 as pb
@@ -50,5 +51,6 @@ async def run(
     worker.service.add(add_PrefillServicer_to_server, Prefill(worker), pb.DESCRIPTOR, "Prefill")
     serve_streams(worker)
     Scorer(worker).register()
+    TextEncoders(worker, settings).register()
     serve_corpora(worker)
     await worker.run()

@@ -12,9 +12,11 @@ from common.cluster.service import PublicPort, Service
 from common.cluster.settings import ModelSettings, RouterSettings, ServiceSettings
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 from router_svc.api.gate import RequestGate
+from router_svc.api.grpc.embedding import EmbeddingApi
 from router_svc.api.grpc.inference import ClusterApi, InferenceApi
 from router_svc.api.grpc.public_service import check_call
 from router_svc.api.http.app import make_app
+from router_svc.api.http.embeddings import embedding_routes
 from router_svc.api.http.server import serving_http
 from router_svc.api.tenants import Tenants
 from router_svc.cluster.membership import Membership
@@ -25,6 +27,7 @@ from router_svc.corpora.expansion import expand_prompt
 from router_svc.corpora.routes import corpus_routes
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.encoding import PassageEncoder
+from router_svc.encoders import Encoders
 from router_svc.observe import latencies
 from router_svc.observe.records import Recorder
 from router_svc.preprocess.preprocessor import Preprocessor
@@ -49,20 +52,25 @@ async def run(
         members = Membership(service, model.status, peers)
         dispatcher = Dispatcher(members, settings, service.counters)
 
+        recorder = Recorder(service.counters)
+        encoders = Encoders(model_settings, settings, dispatcher, recorder)
+        model.status.encoders.extend(own.status for own in encoders.served)
+
         # Corpora reach the stages through two hooks: one encodes passages, one expands a prompt.
         encoder = PassageEncoder(dispatcher, settings, model.layers)
-        corpora = Corpora(
-            model, members, encoder, None, None, settings.queue_timeout, service.counters
-        )
+        hooks = encoder, encoders.embedder, encoders.reranker
+        corpora = Corpora(model, members, *hooks, settings.queue_timeout, service.counters)
         preprocessor = Preprocessor(model, partial(expand_prompt, corpora))
 
-        router = Router(model, preprocessor, dispatcher, Recorder(service.counters))
+        router = Router(model, preprocessor, dispatcher, recorder)
         gate = RequestGate(service, tenants, dispatcher.admission)
         InferenceApi(router, gate, settings.client_timeout).register(service)
+        EmbeddingApi(encoders, gate, settings.client_timeout).register(service)
         ClusterApi(members).register(service)
         corpus_calls = CorpusCalls(corpora)
         CorpusApi(corpus_calls, gate, settings.client_timeout).register(service)
-        app = make_app(service, router, gate, members, corpus_routes(corpus_calls, gate))
+        routes = [*embedding_routes(encoders), *corpus_routes(corpus_calls, gate)]
+        app = make_app(service, router, gate, members, routes)
 
         role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)
         service.is_ready, service.extra_metrics = role.is_ready, role.metrics

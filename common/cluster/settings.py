@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from common.cluster.addresses import is_loopback
 from common.machine.errors import StartupError
 from common.machine.sizes import size_or_auto
+from common.model.encoders import EncoderTask
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REDIS_PREFIX = "kvrelay"
@@ -35,6 +36,18 @@ def _refuse_blank(settings: object, *names: str) -> None:
             raise StartupError(f"--{name.replace('_', '-')} is empty; give it, or leave it out")
 
 
+def _names(listed: str | None, default: str) -> tuple[str, ...]:
+    names = (name.strip() for name in (listed or "").split(","))
+    return tuple(dict.fromkeys(filter(None, names))) or (default,)
+
+
+@dataclass(frozen=True)
+class EncoderChoice:
+    task: EncoderTask
+    model: str
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     model: Annotated[
@@ -59,11 +72,24 @@ class ModelSettings:
     rerank_model: Annotated[
         str | None, Flag("A cross-encoder for /v1/rerank and corpora: a hub id or a folder.")
     ] = None
+    served_embedding_name: Annotated[
+        str | None, Flag("The embedding model's name, then any aliases, with commas.")
+    ] = None
+    served_rerank_name: Annotated[
+        str | None, Flag("The rerank model's name, then any aliases, with commas.")
+    ] = None
 
     @property
     def names(self) -> tuple[str, ...]:
-        listed = (name.strip() for name in (self.served_model_name or "").split(","))
-        return tuple(dict.fromkeys(filter(None, listed))) or (self.model,)
+        return _names(self.served_model_name, self.model)
+
+    @property
+    def encoders(self) -> list[EncoderChoice]:
+        given: list[tuple[EncoderTask, str | None, str | None]] = [
+            ("embedding", self.embedding_model, self.served_embedding_name),
+            ("rerank", self.rerank_model, self.served_rerank_name),
+        ]
+        return [EncoderChoice(task, own, _names(names, own)) for task, own, names in given if own]
 
     @property
     def name(self) -> str:

@@ -14,7 +14,7 @@ from common.engine.core.events import EngineError, Event, Progress, Reservation,
 from common.engine.core.loop import StepLoop
 from common.engine.core.mailbox import Call, Mailbox
 from common.engine.core.pacing import Pacing
-from common.engine.core.seams import StepPlugin
+from common.engine.core.seams import Owner, StepPlugin
 from common.engine.core.sequence import Sequence, State
 from common.engine.core.tail_pages import TailGroup
 from common.engine.runner.model_runner import ModelRunner
@@ -133,10 +133,10 @@ class EngineClient:
         """The job sits out steps until then, and ends with the future's error if it has one."""
         self._core.pauses.pause_until(job, future)
 
-    async def run_between_steps(self, job: Job, work: Iterator[None]) -> None:
+    async def run_between_steps(self, owner: Owner, work: Iterator[None]) -> None:
         """Runs `work` on the engine's thread, with a step after each of its yields."""
         with self._answer() as (answer, settle):
-            self._mailbox.send(partial(self._core.add_side_work, job, work, settle))
+            self._mailbox.send(partial(self._core.add_side_work, owner, work, settle))
             if problem := await answer:
                 raise problem
 

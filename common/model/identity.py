@@ -34,18 +34,18 @@ def spec_identity(spec: ModelSpec) -> object:
     """Plain data whose repr differs between any two specs that compute differently."""
     kinds = {type(part) for layer in spec.layers for part in (layer.mixer, layer.feed_forward)}
     if kinds <= _VERSION_1_KINDS and _unflatten(flat := _flatten(spec), spec) == spec:
-        return _set_fields(flat)
-    return _set_fields(spec, typed=True)
+        return set_fields(flat)
+    return set_fields(spec, typed=True)
 
 
-def _set_fields(value: Any, *, typed: bool = False) -> Any:
+def set_fields(value: Any, *, typed: bool = False) -> Any:
     """Leaves out fields that are at their defaults, so that adding a field changes no identity."""
     if typed and isinstance(value, tuple):
-        return tuple(_set_fields(item, typed=True) for item in value)
+        return tuple(set_fields(item, typed=True) for item in value)
     if not is_dataclass(value):
         return value
     found = [
-        (field.name, _set_fields(getattr(value, field.name), typed=typed))
+        (field.name, set_fields(getattr(value, field.name), typed=typed))
         for field in fields(value)
         if field.default is MISSING or getattr(value, field.name) != field.default
     ]
@@ -121,9 +121,9 @@ def _flatten(spec: ModelSpec) -> _Version1:
         flat = replace(flat, windows=tuple(getattr(own.mixer, "window", 0) for own in spec.layers))
     if declared.experts:
         dense = [("dense_layers", declared.dense_layers)] if declared.dense_layers else []
-        flat = replace(flat, experts=_set_fields(declared.experts) + dense)
+        flat = replace(flat, experts=set_fields(declared.experts) + dense)
     if vision := spec.vision:
-        _, *sizes = _set_fields(vision)
+        _, *sizes = set_fields(vision)
         flat = replace(flat, vision=[("tower", spec_identity(vision.encoder)), *sizes])
     return flat
 

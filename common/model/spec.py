@@ -234,6 +234,7 @@ class LayerSpec:
     norm_before: bool = True  # each of the two reads a norm of the residual
     norm_after: bool = False  # what each of the two adds goes through a norm first
     scaled: bool = False  # a learned number multiplies the layer's output
+    post_norm: bool = False  # as in BERT, `norm_after` is of the residual, once it is added to
 
 
 MergerKind = Literal["projection", "pooling", "mlp"]

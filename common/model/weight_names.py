@@ -49,6 +49,7 @@ class WeightNames:
     interleaved_experts: bool = False
     recurrent: str = ""  # a recurrent mixer's module
     by_key_head: bool = False  # its projections are in two tensors, sorted by key head
+    qkv: tuple[str, str, str] = ("q_proj", "k_proj", "v_proj")  # within `attention`
 
     @property
     def layer(self) -> str:

@@ -27,7 +27,7 @@ from common.model.weight_files import (
 
 _COMPARED_ROWS = 4096
 # A text model inside a multimodal one has `language_model` before `model`, or after it.
-_BASE_MODEL = re.compile(r"^((transformer|backbone|language_model|model)\.)+")
+_BASE_MODEL = re.compile(r"^((transformer|backbone|language_model|model|(distil)?bert|roberta)\.)+")
 
 FileOpener = Callable[[Path], WeightFile]
 _Read = TypeVar("_Read")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 ROUTER, PREFILL, DECODE, STORE = ("router",), ("prefill",), ("decode",), ("store",)
 WORKERS = PREFILL + DECODE
+_TASKS = ("embedding", "rerank")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ def _by_cause(role: str, meaning: str, causes: str) -> CounterSpec:
 COUNTERS = {
     "replies": _plain(ROUTER, "Replies that were finished."),
     "scores": _plain(ROUTER, "Texts that were scored."),
+    "encoder_requests": CounterSpec(
+        "Requests to embed or to rerank that were finished.", {"router": _TASKS}, "task"
+    ),
     "failures": _by_cause(
         "router",
         "Requests that entered the queue and were not finished.",
@@ -58,6 +62,11 @@ COUNTERS = {
     "cached_tokens": _plain(ROUTER, "Prompt tokens of finished requests that nobody computed."),
     "generated_tokens": _plain(ROUTER, "Tokens generated."),
     "computed_tokens": _plain(WORKERS, "Tokens that went through the model."),
+    "encoder_tokens": CounterSpec(
+        "Tokens that went through the embedding or the rerank model.",
+        dict.fromkeys(WORKERS, _TASKS),
+        "task",
+    ),
     "pulled_blocks": _plain(WORKERS, "Blocks pulled from stores."),
     "checksum_failures": _plain(WORKERS, "Pulls that had a corrupt block."),
     "preemptions": _plain(WORKERS, "Times that a request lost its pages to another."),

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from operator import attrgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import kvrelay
 from common.cluster.pace import Pace
@@ -48,12 +48,20 @@ if TYPE_CHECKING:
     from common.worker.group.leader import Leader
 
 
+class SideModel(Protocol):
+    """A small model that a worker serves beside its own, between its steps."""
+
+    def load(self) -> None: ...
+    def describe(self, status: WorkerStatus) -> None: ...
+
+
 class Worker:
     def __init__(self, service: Service, settings: WorkerSettings) -> None:
         self.service, self._settings = service, settings
         self._model: LoadedModel | None = None
         self.stores = links_to_stores(service)
         self.loaders: list[InputLoader] = []
+        self.side_models: list[SideModel] = []
         self._leader: Leader | None = None
         self._cores = CoreShare(share) if (share := settings.engine.core_share) else None
         self.takes_streams = False  # whether it serves Decode
@@ -66,6 +74,8 @@ class Worker:
         """Loads the model and serves it until the service stops or the engine fails."""
         keep_freed_memory()
         async with self.service:
+            for side_model in self.side_models:  # first, so that KV gets the memory that is left
+                await asyncio.to_thread(side_model.load)
             loaded = await asyncio.to_thread(load_model, self._settings, self.service.settings)
             if loaded.decoder.shard == Shard.whole(loaded.decoder.spec):  # a plan of one shard
                 self._leader = None
@@ -249,6 +259,8 @@ class Worker:
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
         if (encoder := self._model.vision_encoder) and encoder.encoded:
             status.counters["encoded_tiles"] = encoder.encoded
+        for side_model in self.side_models:
+            side_model.describe(status)
 
     def _bytes_of(self, count: Callable[[Pool], int]) -> int:
         """The size of this many of each cache group's pages."""

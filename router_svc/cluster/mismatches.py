@@ -37,6 +37,12 @@ def why_outdated(router: WorkerStatus, workers: Iterable[WorkerStatus]) -> str:
     return ""
 
 
+def _why_no_encoder(worker: WorkerStatus, router: WorkerStatus) -> str:
+    theirs = {own.settings for own in worker.encoders}
+    lacking = [f"--{own.task}-model" for own in router.encoders if own.settings not in theirs]
+    return f"it does not have this router's {' or '.join(lacking)}" if lacking else ""
+
+
 def name_mismatches(workers: list[WorkerStatus], router: WorkerStatus) -> None:
     """Sets the `problem` of each worker that is unused, or shares no blocks with the majority."""
     engines = [status for status in workers if status.role in ENGINE_ROLES and status.model]
@@ -55,3 +61,4 @@ def name_mismatches(workers: list[WorkerStatus], router: WorkerStatus) -> None:
         if status.system_fingerprint != majority.system_fingerprint:
             cause = ", ".join(differing) or "--mixed-numerics, or only one has a --speculate head"
             status.problem = f"shares no blocks with {majority.id}: different {cause}"
+        status.problem = status.problem or _why_no_encoder(status, router)

@@ -117,10 +117,10 @@ class Admission:
             return
         is_last = queue.ahead == len(queue.tickets)  # or else it would evict the one that is
         if self.queued >= self._max_queued and is_last and queue is self._longest_queue():
-            raise self._refusal("queue_full", f"{self.queued:,} requests are queued")
+            raise self.refusal("queue_full", f"{self.queued:,} requests are queued")
         wait = queue.expected_wait(time.monotonic(), self._timeout)
         if wait > self._timeout and self._capacity().decode_workers:
-            raise self._refusal("too_slow", f"the queue is about {wait:.0f} s long")
+            raise self.refusal("too_slow", f"the queue is about {wait:.0f} s long")
 
     @contextmanager
     def ticket(
@@ -262,7 +262,7 @@ class Admission:
     def _evict_last(self, queue: _TenantQueue, reason: str) -> None:
         ticket = next(ticket for ticket in reversed(queue.tickets) if not ticket.is_sibling)
         self._dequeue(ticket)
-        ticket.verdict.set_result(self._refusal("queue_full", reason))
+        ticket.verdict.set_result(self.refusal("queue_full", reason))
 
     def _longest_queue(self) -> _TenantQueue:
         return max(self._queues.values(), key=lambda queue: queue.requests)
@@ -279,7 +279,7 @@ class Admission:
 
     def no_room(self) -> kvrelay.Error:
         """Counts and returns the refusal of a request that found every worker busy."""
-        return self._refusal("queue_timeout", f"no decode worker had room in {self._timeout:g} s")
+        return self.refusal("queue_timeout", f"no decode worker had room in {self._timeout:g} s")
 
     def no_worker(self, fingerprint: str) -> kvrelay.Error:
         """Counts and returns the refusal of a request that found no worker at all."""
@@ -288,7 +288,8 @@ class Admission:
         problem = f"no decode worker{which} was ready within {self._timeout:g} s"
         return kvrelay.UnavailableError(problem)
 
-    def _refusal(self, cause: str, reason: str) -> kvrelay.Error:
+    def refusal(self, cause: str, reason: str) -> kvrelay.Error:
+        """Counts and returns a refusal for overload."""
         self._counters[f"refusals.{cause}"] += 1
         return kvrelay.OverloadedError(f"the server is overloaded: {reason}; try again later")
 

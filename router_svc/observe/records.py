@@ -21,7 +21,14 @@ log = logging.getLogger(__name__)
 
 _KEPT_RECORDS = 512
 _STAGES = (*latencies.FIRST_TOKEN_STAGES, "decode")
-_SUCCESS_COUNTERS = {"generate": "replies", "score": "scores"}
+_SUCCESS_COUNTERS = {
+    "generate": "replies",
+    "score": "scores",
+    "embedding": "encoder_requests.embedding",
+    "rerank": "encoder_requests.rerank",
+}
+# The kinds that generate nothing, and what the log says was done.
+_DONE = {"score": "scored", "embedding": "embedded", "rerank": "reranked"}
 # An error's outcome is that of the first entry that it matches.
 _FAILURES: dict[type[BaseException] | tuple[type[BaseException], ...], str] = {
     (asyncio.CancelledError, GeneratorExit, kvrelay.DeadlineExceededError): "cancelled",
@@ -131,10 +138,10 @@ class Record:
 
 def _log(fields: dict[str, Any]) -> None:
     line = "request {request_id}: {prompt_tokens} prompt tokens ({cached_tokens} cached), "
-    line += "scored" if fields["kind"] == "score" else "{completion_tokens} generated"
+    line += _DONE.get(fields["kind"], "{completion_tokens} generated")
     if fields["outcome"] != "ok":
         line += "; {outcome} after {total_ms:.0f} ms"
-    elif fields["kind"] == "score":
+    elif fields["kind"] in _DONE:
         line += " in {total_ms:.0f} ms"
     else:
         line += "; first token in {first_token_ms:.0f} ms"
@@ -184,13 +191,13 @@ class Recorder:
                 self._report(record)
 
     def _report(self, record: Record) -> None:
-        if record.outcome == "ok":
+        if record.outcome != "ok":
+            self._counters[f"failures.{record.outcome}"] += 1
+        elif record.kind in ("generate", "score"):  # an encoder's tokens are never cached
             self._counters["prompt_tokens"] += record.usage.prompt_tokens
             self._counters["cached_tokens"] += record.usage.cached_tokens
             if record.kind == "generate":
                 latencies.durations.observe(record.seconds)
-        else:
-            self._counters[f"failures.{record.outcome}"] += 1
         fields = record.fields()
         _log(fields | {"reason": record.reason} if record.reason else fields)
         if record.trace_id:

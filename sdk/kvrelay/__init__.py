@@ -6,6 +6,7 @@ with kvrelay.Client("localhost:50051") as client:
 
 from kvrelay._async_client import AsyncClient
 from kvrelay._client import Client
+from kvrelay._embedding import Embeddings, EmbedOptions, RankedDocument, Ranking, RerankOptions
 from kvrelay._errors import (
     AuthenticationError,
     ContextLengthError,
@@ -52,6 +53,8 @@ __all__ = [
     "DeadlineExceededError",
     "Document",
     "DocumentInfo",
+    "EmbedOptions",
+    "Embeddings",
     "Error",
     "GenerateOptions",
     "InvalidRequestError",
@@ -60,7 +63,10 @@ __all__ = [
     "OverloadedError",
     "PermissionDeniedError",
     "Prompt",
+    "RankedDocument",
+    "Ranking",
     "Reply",
+    "RerankOptions",
     "Score",
     "ScoreOptions",
     "ServerError",

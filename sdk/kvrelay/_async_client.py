@@ -8,6 +8,16 @@ from typing import Any, Literal, Self, Unpack, overload
 import grpc
 
 from kvrelay._corpus import AsyncCorpora
+from kvrelay._embedding import (
+    Embeddings,
+    EmbedOptions,
+    Ranking,
+    RerankOptions,
+    embed_request,
+    read_embeddings,
+    read_ranking,
+    rerank_request,
+)
 from kvrelay._errors import Error, ServerError
 from kvrelay._generation import Generation
 from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
@@ -18,6 +28,7 @@ from kvrelay.protocol.json_forms import read_status
 from kvrelay.protocol.routers import DEFAULT_TARGET, AsyncRouterPool
 from kvrelay.v1.cluster_pb2 import DrainRequest, StatusRequest
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
+from kvrelay.v1.embedding_pb2_grpc import EmbeddingStub
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 
 
@@ -175,6 +186,31 @@ class AsyncClient:
             lambda on: InferenceStub(on).Detokenize, request, timeout
         )
         return list(response.token_strs)
+
+    async def embed(
+        self,
+        texts: str | Sequence[str] | Sequence[Sequence[int]],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[EmbedOptions],
+    ) -> Embeddings:
+        """A vector for each of up to 2,048 texts, from the cluster's --embedding-model."""
+        request = embed_request(texts, options)
+        response = await self._routers.call(lambda on: EmbeddingStub(on).Embed, request, timeout)
+        return read_embeddings(response)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> Ranking:
+        """Orders up to 2,048 documents by the cluster's --rerank-model."""
+        request = rerank_request(query, documents, options)
+        response = await self._routers.call(lambda on: EmbeddingStub(on).Rerank, request, timeout)
+        return read_ranking(request, response)
 
     async def status(self, *, timeout: float | None = None) -> dict[str, Any]:
         """The cluster as a router sees it, in the form of `kvrelay status --json`."""

@@ -17,7 +17,7 @@ from common.engine.core.pauses import Pauses
 from common.engine.core.pressure import MemoryPressure
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.core.scheduler import Plan, Scheduler
-from common.engine.core.seams import Runner, StepPlugin
+from common.engine.core.seams import Owner, Runner, StepPlugin
 from common.engine.core.sequence import ScheduledSequence, Sequence, Step
 from common.kv.blocks import BLOCK_TOKENS
 
@@ -161,15 +161,15 @@ class StepLoop:
             self.fail(step[0].sequence, EngineError(_NO_MEMORY))
 
     def add_side_work(
-        self, sequence: Sequence, work: Iterator[None], done: Callable[[Exception | None], None]
+        self, owner: Owner, work: Iterator[None], done: Callable[[Exception | None], None]
     ) -> None:
-        """Advances `work` once between one step and the next, until it or the sequence ends."""
+        """Advances `work` once between one step and the next, until it ends or is abandoned."""
 
         def guarded() -> Iterator[None]:
             problem = None
             try:
-                if not sequence.abandoned:
-                    yield from takewhile(lambda _: not sequence.abandoned, work)
+                if not owner.abandoned:
+                    yield from takewhile(lambda _: not owner.abandoned, work)
             except self._runner.out_of_memory:
                 problem = EngineError(_NO_MEMORY)
             self._mailbox.post(partial(done, problem))

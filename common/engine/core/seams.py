@@ -31,6 +31,13 @@ class Runner(Protocol):
         """There is no work for now, so other workers may have this one's cores."""
 
 
+class Owner(Protocol):
+    """Whom work between steps is for, such as a sequence."""
+
+    @property
+    def abandoned(self) -> bool: ...
+
+
 class StepPlugin:
     """Both hooks are called on the engine's thread."""
 

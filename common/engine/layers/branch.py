@@ -25,6 +25,9 @@ class Branch:
             Norm(site.layer.norm, parameters, own) if own in parameters.vectors else None
             for own in (f"{key} before", f"{key} after")
         )
+        self._post: Norm | None = None
+        if site.layer.post_norm:
+            self._post, self._after = self._after, None
         if self._after:
             self._result = Columns(space.rows(key, width), 0, width)
 
@@ -47,3 +50,5 @@ class Branch:
         if self._after:
             self._after.apply_to_heads(self._result.rows, 0, 1, rows)
             self._ops.combine("add", self._result._replace(rows=into), self._result, rows)
+        if self._post:
+            self._post.apply(into, rows)

@@ -19,6 +19,10 @@ class Norm:
     def write(self, x: Rows, out: Operand, rows: int) -> None:
         self._norm(x, self._gain, self._eps, out, rows)
 
+    def apply(self, x: Rows, rows: int) -> None:
+        """A layer norm in place, which is not rounded."""
+        self._ops.layer_norm_in_place(x, self._gain, self._eps, rows)
+
     def apply_to_heads(self, x: Rows, first_column: int, heads: int, rows: int) -> None:
         """An RMS norm in place, over each of `heads` runs of columns as wide as the gain."""
         self._ops.norm_heads(x, self._gain, self._eps, first_column, heads, rows)

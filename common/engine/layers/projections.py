@@ -34,11 +34,11 @@ def _widths(spec: AttentionSpec) -> list[int]:
 
 def _separate(spec: AttentionSpec, site: Site) -> list[Part]:
     prefix, hidden = site.names.attention, site.model.hidden_size
+    query, key, value = site.names.qkv
+    names = query, key, key if spec.keys_as_values else value
     queries, *others = (
-        site.part(f"{prefix}.{letter}_proj", width, hidden, bias=spec.qkv_bias)
-        for letter, width in zip(
-            "qkk" if spec.keys_as_values else "qkv", _widths(spec), strict=True
-        )
+        site.part(f"{prefix}.{name}", width, hidden, bias=spec.qkv_bias)
+        for name, width in zip(names, _widths(spec), strict=True)
     )
     return [_half_of_each_head(spec, site, 0) if spec.gated else queries, *others]
 

@@ -139,6 +139,8 @@ class Ops(Protocol):
     def layer_norm(self, x: Rows, gain: Rows, eps: float, out: Operand, rows: int) -> None:
         """The second row of `gain` is the bias."""
 
+    def layer_norm_in_place(self, x: Rows, gain: Rows, eps: float, rows: int) -> None: ...
+
     def norm_heads(
         self, x: Rows, gain: Rows, eps: float, first_column: int, heads: int, rows: int
     ) -> None:

@@ -144,6 +144,9 @@ class TorchOps(ElementwiseOps, RecurrentOps):
         normed = functional.layer_norm(x[:rows], x.shape[1:], gain[0], gain[1], eps)
         out[:rows] = self._rounded(normed)
 
+    def layer_norm_in_place(self, x: Tensor, gain: Tensor, eps: float, rows: int) -> None:
+        x[:rows] = functional.layer_norm(x[:rows], x.shape[1:], gain[0], gain[1], eps)
+
     def norm_heads(
         self, x: Tensor, gain: Tensor, eps: float, first_column: int, heads: int, rows: int
     ) -> None:

@@ -24,7 +24,7 @@ from router_svc.preprocess.size_limits import check_message
 M = TypeVar("M", bound=Message)
 
 # Every other service needs an admin key.
-_FOR_TENANTS = ("/kvrelay.v1.Inference/", "/kvrelay.v1.Corpus/")
+_FOR_TENANTS = ("/kvrelay.v1.Inference/", "/kvrelay.v1.Embedding/", "/kvrelay.v1.Corpus/")
 
 
 def check_call(tenants: Tenants, method: str, authorization: str) -> None:

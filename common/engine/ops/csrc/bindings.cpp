@@ -326,6 +326,7 @@ NB_MODULE(_native, module) {
                           int rows) { self.norm(x, gain, false, eps, out, rows); })
       .def("layer_norm", [](Stream& self, const Rows& x, const Rows& gain, float eps, Operand& out,
                             int rows) { self.norm(x, gain, true, eps, out, rows); })
+      .def("layer_norm_in_place", &Stream::layer_norm_in_place)
       .def("norm_heads", &Stream::norm_heads)
       .def("to_operand", &Stream::to_operand)
       .def("to_rows", &Stream::to_rows)

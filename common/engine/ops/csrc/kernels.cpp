@@ -14,11 +14,11 @@ namespace kvrelay {
 
 extern const Kernels TABLE(KVRELAY_ISA);
 const Kernels TABLE(KVRELAY_ISA) = {
-    NAME(KVRELAY_ISA), kTileRows, kTileRows, kCompressedRows, sizeof(Element), embed, norm, norm_head,
-    copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>, embed_quantized,
-    input_bytes, prepare_inputs, linear_quantized<multiply_panels>, linear_quantized_row,
-    rope_and_store, attend, attend_segment, merge_segments, max_logit, exp_logits, combine,
-    rotate_heads, convolve, recurrence_gates, recur,
+    NAME(KVRELAY_ISA), kTileRows, kTileRows, kCompressedRows, sizeof(Element), embed, norm,
+    norm_in_place, norm_head, copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>,
+    embed_quantized, input_bytes, prepare_inputs, linear_quantized<multiply_panels>,
+    linear_quantized_row, rope_and_store, attend, attend_segment, merge_segments, max_logit,
+    exp_logits, combine, rotate_heads, convolve, recurrence_gates, recur,
 };
 
 }  // namespace kvrelay

@@ -216,6 +216,7 @@ struct Kernels {
   // Computes a layer norm if there is a `bias`, and otherwise an RMS norm.
   void (*norm)(RowsView x, const float* gain, const float* bias, float eps, OperandView out,
                int row, int end);
+  void (*norm_in_place)(float* row, const float* gain, const float* bias, int width, float eps);
   void (*norm_head)(float* head, const float* gain, int width, float eps);
   void (*copy_row)(OperandView from, int row, OperandView to, int to_row);
   void (*to_operand)(RowsView x, OperandView out, int row);

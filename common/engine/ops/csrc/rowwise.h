@@ -35,13 +35,17 @@ INLINE Vec inverse_rms(const float* in, int width, Vec mean, float eps) {
   return broadcast(1.0f / __builtin_sqrtf(sum_lanes(squares) / static_cast<float>(width) + eps));
 }
 
+INLINE Vec mean_of(const float* in, int width) {
+  Vec sum = broadcast(0);
+  for (int s = 0; s * kLanes < width; ++s) sum = sum + centred(in, width, s, broadcast(0));
+  return broadcast(sum_lanes(sum) / static_cast<float>(width));
+}
+
 void norm(RowsView x, const float* gain, const float* bias, float eps, OperandView out, int row,
           int end) {
   for (; row < end; ++row) {
     const float* in = x.row(row);
-    Vec sum = broadcast(0);
-    for (int s = 0; bias && s < out.steps; ++s) sum = sum + centred(in, x.width, s, broadcast(0));
-    const Vec mean = broadcast(bias ? sum_lanes(sum) / static_cast<float>(x.width) : 0);
+    const Vec mean = bias ? mean_of(in, x.width) : broadcast(0);
     const Vec scale = inverse_rms(in, x.width, mean, eps);
     for (int s = 0; s < out.steps; ++s) {
       Vec normed = (load(in + s * kLanes) - mean) * scale * load(gain + s * kLanes);
@@ -50,6 +54,14 @@ void norm(RowsView x, const float* gain, const float* bias, float eps, OperandVi
       const Vec kept = first_lanes(x.width - s * kLanes, round_for(out, normed), broadcast(0));
       store_elements(operand_at(out, row, s), kept);
     }
+  }
+}
+
+void norm_in_place(float* row, const float* gain, const float* bias, int width, float eps) {
+  const Vec mean = mean_of(row, width), scale = inverse_rms(row, width, mean, eps);
+  for (int i = 0; i < width; i += kLanes) {
+    const Vec normed = (load(row + i) - mean) * scale * load(gain + i) + load(bias + i);
+    store(row + i, first_lanes(width - i, normed, broadcast(0)));
   }
 }
 

@@ -51,6 +51,16 @@ void Stream::norm(const Rows& x, const Rows& gain, bool centred, float eps, Oper
   });
 }
 
+void Stream::layer_norm_in_place(Rows& x, const Rows& gain, float eps, int rows) {
+  require(rows <= x.capacity && gain.view.width == x.view.width && gain.capacity > 1,
+          "rows have the wrong shape");
+  queue_.push_back([this, x = x.view, gain = gain.view, eps, rows] {
+    pool_.run(rows, threads_, [&](int row, int) {
+      kernels.norm_in_place(x.row(row), gain.row(0), gain.row(1), x.width, eps);
+    });
+  });
+}
+
 void Stream::norm_heads(Rows& x, const Rows& gain, float eps, int first_column, int heads, int rows) {
   require(rows <= x.capacity && first_column >= 0 &&
               first_column + heads * gain.view.width <= x.view.width,

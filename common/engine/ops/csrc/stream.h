@@ -24,6 +24,7 @@ class Stream {
   void embed(WeightView table, std::vector<int> tokens, float scale, bool add, Rows& out);
   // For a layer norm, `gain` has the bias as a second row.
   void norm(const Rows& x, const Rows& gain, bool centred, float eps, Operand& out, int rows);
+  void layer_norm_in_place(Rows& x, const Rows& gain, float eps, int rows);
   void norm_heads(Rows& x, const Rows& gain, float eps, int first_column, int heads, int rows);
   void to_operand(const Rows& x, Operand& out, int rows);
   void to_rows(const Operand& x, Rows& out, int rows);

@@ -225,6 +225,9 @@ class CudaOps(ElementwiseOps):
 
     recur = convolve
 
+    def layer_norm_in_place(self, *arguments: Any, **options: Any) -> None:
+        raise NotImplementedError("only text encoders use this, and they run on the host")
+
     def keep_rows(self, x: Tensor, rows: list[int]) -> None:
         if rows and rows[-1] >= len(rows):
             x[: len(rows)] = self._take(x, rows)
