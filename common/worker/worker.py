@@ -275,7 +275,7 @@ class Worker:
         status.pace.CopyFrom(Pace(pacing.speed, step_tokens, pacing.gap_target, machine).to_proto())
         status.pace.last_gap_ms = pacing.last_gap * 1000
         status.prompt_tokens_per_second = pacing.prompt_tokens_per_second
-        status.takes_streams = self.takes_streams
+        status.takes_streams = status.restricts_tokens = self.takes_streams
 
     def cached_blocks(self) -> Collection[bytes]:
         return self.engine.cached_blocks
