@@ -15,6 +15,7 @@ _LONGEST_FIRST = (
     "tests/cluster/test_failover.py",
     "tests/cluster/test_reproducible.py",
     "tests/cluster/test_cli.py",
+    "tests/dialects/",
     "tests/cluster/",
     "tests/released/",
     "tests/gpu/",
@@ -23,6 +24,8 @@ _LONGEST_FIRST = (
 
 def _group(item):
     """Tests that share an expensive fixture, which only the worker that runs them then builds."""
+    if "shared_dialect_site" in item.fixturenames:
+        return "tests/dialects/"
     return "default-model" if "real_cluster" in item.fixturenames else item.nodeid.split("::")[0]
 
 

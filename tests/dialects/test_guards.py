@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 
+import kvrelay
 from tests.cluster.harness import new_salt, wait_for
 from tests.dialects.site import (
     BODIES,
@@ -36,10 +37,12 @@ def assert_error(path, response, status, openai_code, anthropic_type):
         assert (list(body), body["error"]["code"]) == (["error"], openai_code)
 
 
-def begun(router, path, body):
+def begun(router, path, body, request_id=""):
     """A request whose client leaves when the connection is closed."""
     connection = router.connect()
-    connection.request("POST", path, json.dumps(body), key("sk-acme"))
+    connection.request(
+        "POST", path, json.dumps(body), key("sk-acme") | {"X-Request-Id": request_id}
+    )
     return closing(connection)
 
 
@@ -78,10 +81,77 @@ def test_tenants_share_no_cache_but_dialects_do(router):
     assert (cached("sk-bolt", MESSAGES), cached("sk-acme", MESSAGES)) == (0, 64)
 
 
-@pytest.mark.parametrize("path", ENDLESS)
-def test_corpus_is_looked_up_as_for_a_chat(router, path):
-    response = router.http(path, BODIES[path] | {"corpus": "absent"})
-    assert_error(path, response, 404, "corpus_not_found", "not_found_error")
+def test_corpus_is_used_as_in_a_chat_and_only_by_its_tenant(router):
+    with kvrelay.Client(router.target, api_key="sk-root", timeout=120) as client:
+        client.corpus.add("notes", [{"id": "greeting", "text": "Hi is a greeting."}])
+    asked = {"corpus": "notes", "return_token_ids": True}
+    chat = post(router, "/v1/chat/completions", messages=CHAT, max_tokens=1, **asked)
+    assert [source["id"] for source in chat["kvrelay"]["sources"]] == ["greeting"]
+    for path in ENDLESS:
+        own = post(router, path, **asked)["kvrelay"]
+        assert own["sources"] == chat["kvrelay"]["sources"]
+        assert own["prompt_token_ids"] == chat["prompt_token_ids"]
+        response = router.http(path, BODIES[path] | asked, headers=key("sk-bolt"))
+        assert_error(path, response, 404, "corpus_not_found", "not_found_error")
+
+
+def with_each_value_replaced(value):
+    """By a mark, which stands for some JSON text."""
+    yield "MARK"
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from (value | {name: other} for other in with_each_value_replaced(item))
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            others = with_each_value_replaced(item)
+            yield from ([*value[:at], other, *value[at + 1 :]] for other in others)
+
+
+FORMAT = {"type": "json_schema", "schema": {}}
+FULL = {
+    RESPONSES: {
+        "input": [
+            {"role": "user", "content": [{"type": "input_text", "text": "a"}]},
+            {"type": "reasoning", "summary": [{"type": "summary_text", "text": "a"}]},
+            {"type": "function_call", "call_id": "a", "name": "a", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "a"},
+        ],
+        "tools": [{"type": "function", "name": "a", "parameters": {}}],
+        "tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "a"}]},
+        "text": {"format": FORMAT},
+        "previous_response_id": None,
+        "metadata": {"a": "a"},
+    },
+    MESSAGES: {
+        "system": [{"type": "text", "text": "a"}],
+        "messages": [
+            {
+                "role": "assistant",
+                "content": [{"type": "tool_use", "id": "a", "name": "a", "input": {}}],
+            },
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "tool_use_id": "a", "is_error": True}],
+            },
+        ],
+        "tools": [{"name": "a", "input_schema": {}, "input_examples": [{}]}],
+        "tool_choice": {"type": "tool", "name": "a"},
+        "output_config": {"format": FORMAT},
+        "max_tokens": 1,
+    },
+}
+
+
+@pytest.mark.parametrize("path", FULL)
+def test_no_wrong_value_is_an_internal_error(router, path):
+    """The model is not served, so each request is translated whole, and none is run."""
+    deep = ['{"a":' * depth + "1" + "}" * depth for depth in (300, 1000)]
+    statuses = set()
+    for body in with_each_value_replaced(FULL[path]):
+        text = json.dumps(body if body == "MARK" else body | {"model": "other"})
+        for value in ("null", "-1", '"b"', "[[]]", '{"type": []}', *deep):
+            statuses.add(router.http(path, text.replace('"MARK"', value).encode()).status)
+    assert statuses == {400, 404}
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -89,13 +159,12 @@ def test_corpus_is_looked_up_as_for_a_chat(router, path):
 def test_work_ends_when_the_client_leaves(router, path, stream):
     def cancelled():
         records = json.loads(router.http("/kvrelay/v1/requests").text)["requests"]
-        return sum(record["outcome"] == "cancelled" for record in records)
+        return (request_id, "cancelled") in [(r["request_id"], r["outcome"]) for r in records]
 
-    before = cancelled()
-    with begun(router, path, ENDLESS[path] | {"stream": stream}):
+    with begun(router, path, ENDLESS[path] | {"stream": stream}, request_id := new_salt()):
         wait_for(lambda: router.worker("decode")["active_requests"], "the reply")
+    wait_for(cancelled, "the record")
     router.wait_until_idle()
-    assert cancelled() == before + 1
 
 
 def test_full_queue_refuses_each_route(site):

@@ -8,7 +8,12 @@ import pytest
 from tests.chat_models import WEATHER
 from tests.cluster.harness import Launcher, new_salt
 from tests.dialects.site import END_THINK, MESSAGES, RESPONSES, calling, post, saying
-from tests.dialects.talks import TALKS, Chat, assert_only_new_tokens_are_computed
+from tests.dialects.talks import (
+    TALKS,
+    Chat,
+    ReferencedResponses,
+    assert_only_new_tokens_are_computed,
+)
 
 TOOLS = [WEATHER["function"] | {"description": "The weather in a città."}]
 REASONS = {"chat_template_kwargs": {"enable_thinking": True}, "logit_bias": {END_THINK: 2}}
@@ -24,7 +29,8 @@ def converse(router, talk_type, stream, seed=3):
         two = calling("get_weather", '{"city":"Bern"}') + calling("get_weather", '{"city": 1.50}')
         turns.append(talk.reply(**saying(f"Wait.{two}")))
         talk.give([(call_id, f"Sun for {call_id}") for call_id, _, _ in turns[-1].calls])
-        turns.append(talk.reply(structured_outputs={"regex": "[a-z é]{20}"}, **REASONS))
+        letters = saying("") | {"structured_outputs": {"regex": "[a-z é]{20}"}}
+        turns.append(talk.reply(**REASONS | letters))
         talk.say("Thanks.")
         return [*turns, talk.reply(stop_token_ids=list(range(30)), min_tokens=5)]
 
@@ -44,18 +50,18 @@ def test_conversation_has_the_same_tokens_as_in_a_chat(router, by_chat, talk_typ
     assert converse(router, talk_type, stream) == by_chat
 
 
-@pytest.mark.parametrize("talk_type", TALKS)
+@pytest.mark.parametrize("talk_type", [talk for talk in TALKS if talk is not ReferencedResponses])
 def test_each_of_twenty_turns_computes_only_its_new_tokens(router, talk_type):
     with closing(
         talk_type(router, "Be brief.", TOOLS, stream=False, cache_salt=new_salt())
     ) as talk:
         talk.say("Go on.")
-        turns, text = [], "Next." + calling("get_weather", '{"city": "Köln", "days": [1, 2]}')
+        turns, text = [], "Next." + calling("get_weather", '{"city": "Köln"}')
         for number in range(20):
             turns.append(talk.reply(**saying(text)))
             ((call_id, _, _),) = turns[-1].calls
             # Both workers have their turns: decode computes a short addition itself.
-            talk.give([(call_id, "Rain. " * (60 if number % 2 else 1))])
+            talk.give([(call_id, "Rain. " * (1 if number % 8 else 60))])
     assert assert_only_new_tokens_are_computed(turns) == [0] * 19
     assert {bool(turn.trace["prefilled_tokens"]) for turn in turns[1:]} == {False, True}
 

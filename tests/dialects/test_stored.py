@@ -225,6 +225,15 @@ def test_full_router_takes_from_the_tenants_that_have_most():
     assert memory.get("modest", small.id)
 
 
+def test_conversation_cannot_have_more_items_than_a_body_may():
+    first = stored(data=pack([Message(role="user")] * 6000))
+    second = stored(first, first.input)
+    recall = Recall(Found({each.id: each for each in (first, second)}))
+    assert len(recall.conversation(first.id)) == 6000
+    with pytest.raises(TooLargeError, match="10,000 items"):
+        recall.conversation(second.id)
+
+
 def test_short_references_cannot_make_a_request_larger_than_a_body_may_be():
     response = replace(stored(), output=pack([Message(content="a" * (12 << 20))]))
     recall, reference = Recall(Found({response.id: response})), item_id(response.id, "text", 0)

@@ -11,6 +11,13 @@ from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 
 
+def json_text(value: object, field: str) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidRequestError(f"{field} is nested too deeply", field) from None
+
+
 class _Said(Shape):
     """A block that is one part of a chat's message."""
 
@@ -106,11 +113,7 @@ class ToolUseBlock(_Piece):
     input: dict[str, Any]
 
     def to_piece(self) -> pb.Message:
-        try:
-            return call_piece(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
-        except RecursionError:
-            problem = "messages has a tool_use whose input is nested too deeply"
-            raise InvalidRequestError(problem, "messages") from None
+        return call_piece(self.id, self.name, json_text(self.input, "messages"))
 
 
 _InResult = Annotated[

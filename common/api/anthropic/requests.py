@@ -1,12 +1,11 @@
 """The body of `POST /v1/messages`, validated and turned into a `GenerateRequest`."""
 
-import json
 import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from common.api.anthropic.content import InputMessage, TextBlock
+from common.api.anthropic.content import InputMessage, TextBlock, json_text
 from common.api.dialect.body import DialectBody
 from common.api.dialect.shapes import FAIL_FAST, Shape, only
 from kvrelay import InvalidRequestError
@@ -33,8 +32,7 @@ class CustomTool(Shape):
     def for_chat(self) -> dict[str, Any]:
         description = self.description
         if self.input_examples:
-            examples = json.dumps(self.input_examples, ensure_ascii=False)
-            description += f"\nExamples of its input: {examples}"
+            description += f"\nExamples of its input: {json_text(self.input_examples, 'tools')}"
         function = {"name": self.name, "description": description, "strict": self.strict}
         return {"function": function | {"parameters": self.input_schema}}
 

@@ -38,6 +38,17 @@ class Shape(Strict):
             and (key in known or not (key in ignored or item is False or item in ("", [], {})))
         }
 
+    def as_sent(self) -> dict[str, Any]:
+        """As `model_dump` without nulls, but it does not copy a schema, which may be deep."""
+        fields = type(self).model_fields
+        return {fields[key].alias or key: _as_sent(item) for key, item in self if item is not None}
+
+
+def _as_sent(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_as_sent, value))
+    return value.as_sent() if isinstance(value, Shape) else value
+
 
 @cache
 def _keys(shape: type[Shape]) -> frozenset[str]:
@@ -52,7 +63,8 @@ def only(*shapes: type[Shape], default: str = "") -> BeforeValidator:
         if not isinstance(value, dict):
             return value
         if (kind := value.get("type") or default) not in kinds:
-            found = f"type {str(kind)[:100]} is not supported" if kind else "it needs a type"
+            is_named = kind and isinstance(kind, str)
+            found = f"type {kind[:100]} is not supported" if is_named else "it needs a type"
             context = {"problem": f"{found}; kvrelay takes only {', '.join(kinds)} here"}
             raise PydanticCustomError("unsupported_type", "{problem}", context)
         return value | {"type": kind}

@@ -12,6 +12,7 @@ from common.api.dialect.blocks import Block, BlockWriter, Json, Kind, named_even
 from common.api.dialect.messages import call_piece, reasoning_piece
 from common.api.responses.ids import item_id, new_response_id
 from common.api.responses.requests import ResponsesBody
+from kvrelay import InvalidRequestError
 from kvrelay.protocol.json_forms import token_text
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -28,9 +29,7 @@ class ResponseWriter(BlockWriter):
         super().__init__(body)
         self.id, self._created = new_response_id(), int(time.time())
         # Tools and instructions may be long, and a stream has them three times.
-        self._echoed = {
-            name: orjson.Fragment(orjson.dumps(value)) for name, value in body.echoed().items()
-        }
+        self._echoed = {name: _as_json(name, value) for name, value in body.echoed().items()}
         self._numbers = count()
         self._delta_head = b""  # the bytes that all the open block's deltas begin with
         self._wants_logprobs, self._on_growth = body.wants_logprobs, on_growth
@@ -182,6 +181,13 @@ class ResponseWriter(BlockWriter):
             },
         }
         return orjson.dumps(self._response(self._status()) | ending | self._extras())
+
+
+def _as_json(field: str, value: object) -> orjson.Fragment:
+    try:
+        return orjson.Fragment(orjson.dumps(value))
+    except orjson.JSONEncodeError:
+        raise InvalidRequestError(f"{field} is nested too deeply", field) from None
 
 
 def _logprob(logprob: pb.Logprob) -> Json:

@@ -151,13 +151,15 @@ class ResponsesBody(DialectBody, _Storing):
 
     def echoed(self) -> dict[str, Any]:
         """The fields that a response repeats."""
-        names = {
-            *("instructions", "previous_response_id", "max_output_tokens", "tools", "tool_choice"),
-            *("parallel_tool_calls", "top_logprobs", "truncation", "background"),
-            *("store", "metadata"),
-        }
-        return self.model_dump(include=names) | {
-            "text": self.text.model_dump(by_alias=True, exclude_none=True),
+        names = (
+            *("instructions", "previous_response_id", "max_output_tokens", "parallel_tool_calls"),
+            *("top_logprobs", "truncation", "background", "store", "metadata"),
+        )
+        choice = self.tool_choice
+        return {name: getattr(self, name) for name in names} | {
+            "tools": [dict(tool) for tool in self.tools],
+            "tool_choice": choice if isinstance(choice, str) else choice.as_sent(),
+            "text": self.text.as_sent(),
             "reasoning": {"effort": self.reasoning.effort, "summary": None},
         }
 

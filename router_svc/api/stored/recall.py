@@ -1,6 +1,9 @@
 """Puts a request's conversation together from the stored responses that it names."""
 
+from collections.abc import Sequence
+
 from common.api.errors import PreviousResponseNotFoundError, TooLargeError
+from common.api.limits import MAX_MESSAGES
 from common.api.responses.ids import locate_item
 from common.cluster.rpc import MAX_MESSAGE_BYTES
 from kvrelay import InvalidRequestError
@@ -20,9 +23,9 @@ class Recall:
 
     def __init__(self, found: Found) -> None:
         self._found, self._bytes = found, 0
-        self._outputs: dict[str, list[pb.Message]] = {}
+        self._outputs: dict[str, Sequence[pb.Message]] = {}
 
-    def conversation(self, last_id: str | None) -> list[pb.Message]:
+    def conversation(self, last_id: str | None) -> Sequence[pb.Message]:
         """The input and output of that response, after those of the responses before it."""
         if not last_id:
             return []
@@ -35,7 +38,10 @@ class Recall:
                 "previous_response_id",
             )
         self._count(sum(len(turn.input) + len(turn.output) for turn in turns))
-        return unpack(b"".join(data for turn in turns for data in (turn.input, turn.output)))
+        pieces = unpack(b"".join(data for turn in turns for data in (turn.input, turn.output)))
+        if len(pieces) > MAX_MESSAGES:
+            raise _too_large(f"{MAX_MESSAGES:,} items")
+        return pieces
 
     def item(self, item_id: str) -> pb.Message:
         response_id, index = locate_item(item_id)
@@ -51,5 +57,8 @@ class Recall:
     def _count(self, more: int) -> None:
         self._bytes += more
         if self._bytes > MAX_MESSAGE_BYTES:
-            limit = f"{MAX_MESSAGE_BYTES >> 20} MiB"
-            raise TooLargeError(f"the stored conversation exceeds {limit}; begin another", "input")
+            raise _too_large(f"{MAX_MESSAGE_BYTES >> 20} MiB")
+
+
+def _too_large(limit: str) -> TooLargeError:
+    return TooLargeError(f"the stored conversation exceeds {limit}; begin another", "input")

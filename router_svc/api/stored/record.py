@@ -1,7 +1,7 @@
 """What is kept of one response, and for how long."""
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from kvrelay.v1 import inference_pb2 as pb
@@ -52,8 +52,8 @@ def pack(pieces: Iterable[pb.Message]) -> bytes:
     return pb.GenerateRequest(messages=pieces).SerializeToString()
 
 
-def unpack(data: bytes) -> list[pb.Message]:
-    return list(pb.GenerateRequest.FromString(data).messages)
+def unpack(data: bytes) -> Sequence[pb.Message]:
+    return pb.GenerateRequest.FromString(data).messages
 
 
 def with_earlier(
