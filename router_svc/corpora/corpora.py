@@ -4,10 +4,10 @@ import time
 from collections import Counter
 
 from router_svc.cluster.membership import Membership
-from router_svc.corpora.encoders import Embedder, Reranker
 from router_svc.corpora.owners import Owners
 from router_svc.corpora.passages import Passages
 from router_svc.corpora.preparation import Preparation
+from router_svc.dispatch.embedding import Embedder, Reranker
 from router_svc.dispatch.encoding import PassageEncoder
 from router_svc.observe.request_trace import RequestTrace
 from router_svc.preprocess.served_model import ServedModel

@@ -8,7 +8,7 @@ from itertools import chain
 
 from kvrelay.v1.shelf_pb2 import ShelfSelectResponse
 from router_svc.corpora import windows
-from router_svc.corpora.encoders import Embedder, Reranker
+from router_svc.dispatch.embedding import Embedder, Reranker
 from router_svc.preprocess.caller import Caller
 
 # The model chooses from this many more passages than are wanted.

@@ -1,7 +1,9 @@
 """The embedding model's part in a corpus: a vector for each window of a passage, and a query's."""
 
 import asyncio
+from collections.abc import Sequence
 from itertools import chain
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +12,8 @@ import kvrelay
 from kvrelay.v1 import shelf_pb2 as pb
 from router_svc.cluster.member import Member
 from router_svc.corpora import windows
-from router_svc.corpora.encoders import Embedder
 from router_svc.corpora.preparation import Batch, prepared
+from router_svc.dispatch.embedding import Embedder
 from router_svc.preprocess.caller import Caller
 
 _BATCH_PASSAGES = 64
@@ -45,7 +47,7 @@ _ORDINARY_SENTENCES = (
 )
 
 
-def quantize(vectors: NDArray[np.float32]) -> NDArray[np.int8]:
+def _quantize(vectors: NDArray[np.float32]) -> NDArray[np.int8]:
     """Scales each row so that its largest value is 127. Only its direction matters."""
     if not np.isfinite(vectors).all():
         raise kvrelay.ServerError("the embedding model's vectors are not finite")
@@ -58,7 +60,7 @@ class VectorWork:
     batches_at_once = 2  # one is embedded while the other is cut or kept
 
     def __init__(self, embedder: Embedder, model_space: str, caller: Caller) -> None:
-        self._embedder, self._caller = embedder, caller
+        self._embedder, self._model_space, self._caller = embedder, model_space, caller
         name = f"{model_space} {embedder.max_tokens} {windows.VERSION}"
         self.space = pb.Space(kind="vectors", name=name)
         self._centre = b""
@@ -71,7 +73,7 @@ class VectorWork:
         cut = await asyncio.to_thread(self._cut, batch)
         # Documents repeat their boilerplate, and a window's vector depends only on its text.
         rows = {text: row for row, text in enumerate(dict.fromkeys(chain(*cut)))}
-        vectors = quantize(await self._embedder.embed(list(rows), "document", self._caller))
+        vectors = await self._embed(list(rows), "document")
         passages = [
             prepared(passage, vectors[[rows[text] for text in texts]].tobytes())
             for passage, texts in zip(batch, cut, strict=True)
@@ -80,8 +82,7 @@ class VectorWork:
         return [pb.ShelfKeepRequest(space=self.space, passages=passages, centre=self._centre)]
 
     async def _find_centre(self) -> bytes:
-        embedded = await self._embedder.embed(_ORDINARY_SENTENCES, "document", self._caller)
-        vectors = quantize(embedded).astype(np.int64)
+        vectors = (await self._embed(_ORDINARY_SENTENCES, "document")).astype(np.int64)
         units = vectors / np.sqrt(np.maximum((vectors * vectors).sum(1, keepdims=True), 1))
         mean = units.cumsum(0)[-1] / len(units)  # `sum` promises no order
         return bytes(mean.astype("<f4").tobytes())
@@ -92,5 +93,13 @@ class VectorWork:
 
     async def describe_query(self, selection: pb.ShelfSelectRequest) -> None:
         query = windows.ending(selection.options.query, self._embedder.max_tokens)
-        (vector,) = quantize(await self._embedder.embed([query], "query", self._caller))
+        (vector,) = await self._embed([query], "query")
         selection.vector = vector.tobytes()
+
+    async def _embed(
+        self, texts: Sequence[str], kind: Literal["query", "document"]
+    ) -> NDArray[np.int8]:
+        vectors = await self._embedder.embed(texts, kind, self._caller)
+        if await self._embedder.space() != self._model_space:
+            raise kvrelay.UnavailableError("the embedding model's weights changed; try again")
+        return _quantize(vectors)

@@ -26,7 +26,9 @@ SHORTLIST, _SHORTLIST_BY_WORDS = 2048, 256
 _BASE_RANK = 64
 # Below 0 a score counts for little, so that neither kind can veto what the other is sure of.
 _SLOPE_BELOW_BASE = 0.1
-_VECTORS_WEIGHT = 0.6
+# Words count in full only if the best passage leads by this share of what it would score if it
+# alone had each of the query's words. Otherwise a stray "what" would outweigh a rewording.
+_FULL_MATCH_SHARE = 0.5
 
 
 class _PendingError(Exception):
@@ -155,12 +157,14 @@ def _by_vectors(
     if request.options.selector == "embedding" or not len(numbers):
         return numbers, *vector_cosines(corpus, request.space, query, numbers)
     matching, by_words = _bm25(corpus, request.options.query)
-    # SQLite's logarithms may differ in their last bit from one machine to another.
+    words = len(query_phrases(request.options.query, 1))
+    # Logarithms may differ in their last bit from one machine to another, so they are rounded.
     by_words = by_words.astype(np.float32).astype(np.float64)
+    full_match = _FULL_MATCH_SHARE * words * float(np.float32(math.log(1 + len(everyone))))
     numbers = np.union1d(numbers, matching[_best(corpus, matching, by_words, _SHORTLIST_BY_WORDS)])
     cosines, windows = vector_cosines(corpus, request.space, query, numbers)
-    by_words = _scaled(_scores_of(numbers, matching, by_words))
-    return numbers, _VECTORS_WEIGHT * _scaled(cosines) + (1 - _VECTORS_WEIGHT) * by_words, windows
+    by_words = _scores_of(numbers, matching, by_words)
+    return numbers, (_scaled(cosines) + _scaled(by_words, full_match)) / 2, windows
 
 
 def vector_cosines(
@@ -183,8 +187,8 @@ def vector_cosines(
     return np.array(scores, np.float64), windows
 
 
-def _scaled(scores: Scores) -> Scores:
+def _scaled(scores: Scores, least_lead: float = 0) -> Scores:
     """Puts BM25 and any model's cosines on one scale, whatever the size of the corpus."""
     base = _at_rank(scores, _BASE_RANK)
-    scaled = (scores - base) / (float(scores.max()) - base or 1)
+    scaled = (scores - base) / (max(float(scores.max()) - base, least_lead) or 1)
     return np.where(scaled < 0, _SLOPE_BELOW_BASE * scaled, scaled)

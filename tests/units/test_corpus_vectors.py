@@ -109,6 +109,13 @@ def test_hybrid_finds_by_meaning_and_by_a_rare_word_outside_the_shortlist(tmp_pa
     assert "code" not in ids(search(path, query, "embedding", "E4711", top=100))
 
 
+def test_one_shared_word_of_a_long_question_does_not_outweigh_its_meaning(tmp_path):
+    vectors = {"meant": [(9, 1)], "stray": [(5, 5)], **{str(n): [(n, 9)] for n in range(4)}}
+    path = fill(tmp_path / "c", vectors, {"stray": "What a day."})
+    assert ids(search(path, (1, 0), "hybrid", "What time does our boat leave?"))[0] == "meant"
+    assert ids(search(path, (1, 0), "hybrid", "What?"))[0] == "stray"
+
+
 def test_nothing_is_chosen_while_any_passage_is_pending(tmp_path):
     path = fill(tmp_path / "c", {"a": [(1, 0)], "b": [(0, 1)]})
     with transaction(path, writes=True) as corpus:
