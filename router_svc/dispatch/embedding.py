@@ -93,16 +93,15 @@ class EncoderPool:
         rows = np.empty((len(inputs), self.served.spec.dimensions), np.float32)
         shared = _Request(self, version.system_fingerprint, trace, caller, sigmoid)
 
-        async def encode(batch: slice) -> AsyncGenerator[None, None]:
+        async def encode(batch: slice) -> AsyncGenerator[tuple[slice, bytes], None]:
             async for data in run_with_retries(_BatchJob(shared, inputs[batch])):
-                rows[batch] = np.frombuffer(data, "<f4").reshape(rows[batch].shape)
-            yield
+                yield batch, data
 
         at_once = _BATCHES_PER_WORKER * len(self.workers(version.system_fingerprint))
         if parts := [partial(encode, batch) for batch in _batches(inputs)]:
-            async with aclosing(interleave(parts, at_once)) as ended:
-                async for _ in ended:
-                    pass
+            async with aclosing(interleave(parts, at_once)) as results:
+                async for batch, data in results:
+                    rows[batch] = np.frombuffer(data, "<f4").reshape(rows[batch].shape)
         trace.end_stage("prefill_ms")
         return rows, version
 
