@@ -54,6 +54,7 @@ def wait_for_processes(
 def serving(
     *arguments: object,
     processes: int = 4,
+    port: int | None = None,
     log: IO[str] | None = None,
     command: Sequence[str] = KVRELAY,
 ) -> Iterator[kvrelay.Client]:
@@ -61,13 +62,13 @@ def serving(
 
     The store has no disk tier unless `arguments` ask for one.
     """
-    ports = ("--port", free_port(), "--grpc-port", port := free_port())
+    ports = ("--port", port or free_port(), "--grpc-port", grpc_port := free_port())
     with (
         tempfile.TemporaryDirectory() as folder,
         running(
             *command, "serve", "--store-disk=0", *arguments, *ports, "--data-dir", folder, log=log
         ) as serve,
-        kvrelay.Client(f"127.0.0.1:{port}") as client,
+        kvrelay.Client(f"127.0.0.1:{grpc_port}") as client,
     ):
         wait_for_processes(client, processes, serve)
         yield client

@@ -179,7 +179,7 @@ def _fetch_model(
 def _fetch_encoders(model: ModelSettings) -> ModelSettings:
     """Downloads the encoders, and returns the settings that name their local copies."""
     for choice in model.encoders:
-        files = find_encoder(choice.task, choice.model, weights=True).files
+        files = find_encoder(choice, weights=True).files
         local: dict[str, Any] = {
             f"{choice.task}_model": str(files.fixed_location),
             f"served_{choice.task}_name": ",".join(choice.names),

@@ -13,5 +13,5 @@ def download(model: ModelSettings) -> None:
     files = find_model(model.model, model.revision, weights=True)
     files.weight_files()
     for choice in model.encoders:
-        find_encoder(choice.task, choice.model, weights=True).weight_files("")
+        find_encoder(choice, weights=True).weight_files("")
     print(files.location)

@@ -66,9 +66,8 @@ class Encoders:
         dimensions = wire.dimensions if wire.HasField("dimensions") else whole
 
         async def read() -> EncoderInputs:
-            require(
-                not (wire.input and wire.input_token_ids), "input", "is text or tokens, not both"
-            )
+            is_mixed = wire.input and wire.input_token_ids
+            require(not is_mixed, "input", "must be texts or token ids, not both")
             _check_count(len(wire.input) or len(wire.input_token_ids), "input")
             require(1 <= dimensions <= whole, "dimensions", f"must be from 1 to {whole:,}")
             if wire.input:

@@ -17,6 +17,7 @@ from router_svc.api.grpc.inference import ClusterApi, InferenceApi
 from router_svc.api.grpc.public_service import check_call
 from router_svc.api.http.app import make_app
 from router_svc.api.http.embeddings import embedding_routes
+from router_svc.api.http.models import model_routes
 from router_svc.api.http.server import serving_http
 from router_svc.api.tenants import Tenants
 from router_svc.cluster.membership import Membership
@@ -69,7 +70,8 @@ async def run(
         ClusterApi(members).register(service)
         corpus_calls = CorpusCalls(corpora)
         CorpusApi(corpus_calls, gate, settings.client_timeout).register(service)
-        routes = [*embedding_routes(encoders), *corpus_routes(corpus_calls, gate)]
+        routes = model_routes(model, encoders.served) + embedding_routes(encoders)
+        routes += corpus_routes(corpus_calls, gate)
         app = make_app(service, router, gate, members, routes)
 
         role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)

@@ -94,6 +94,5 @@ def tiny_embedder(folder, family="bert", *, seed=0, pooling=None, dense=0, norma
 
 
 def tiny_reranker(folder, family="bert", *, seed=0, **overrides):
-    return _save(
-        AutoModelForSequenceClassification, folder, family, seed, num_labels=1, **overrides
-    )
+    options = {"num_labels": 1} | overrides
+    return _save(AutoModelForSequenceClassification, folder, family, seed, **options)

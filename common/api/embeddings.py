@@ -49,9 +49,8 @@ class EmbeddingsBody(JsonBody):
             truncate=self.truncate,
         )
         given: Any = self.input
-        for own in (
-            [given] if isinstance(given, str) or (given and type(given[0]) is int) else given
-        ):
+        is_one = isinstance(given, str) or (given and isinstance(given[0], int))
+        for own in [given] if is_one else given:
             if isinstance(own, str):
                 request.input.append(own)
             else:

@@ -3,12 +3,12 @@
 import math
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from common.cluster.addresses import is_loopback
 from common.machine.errors import StartupError
 from common.machine.sizes import size_or_auto
-from common.model.encoders import EncoderTask
+from common.model.encoders import EncoderChoice, EncoderTask
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_REDIS_PREFIX = "kvrelay"
@@ -42,13 +42,6 @@ def _names(listed: str | None, default: str) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class EncoderChoice:
-    task: EncoderTask
-    model: str
-    names: tuple[str, ...]
-
-
-@dataclass(frozen=True)
 class ModelSettings:
     model: Annotated[
         str, Flag("A hub id, a folder, FILE.gguf, or REPO:Q4_K_M.", positional=True)
@@ -72,6 +65,8 @@ class ModelSettings:
     rerank_model: Annotated[
         str | None, Flag("A cross-encoder for /v1/rerank and corpora: a hub id or a folder.")
     ] = None
+    embedding_revision: Annotated[str | None, Flag("The embedding model's --revision.")] = None
+    rerank_revision: Annotated[str | None, Flag("The rerank model's --revision.")] = None
     served_embedding_name: Annotated[
         str | None, Flag("The embedding model's name, then any aliases, with commas.")
     ] = None
@@ -85,11 +80,12 @@ class ModelSettings:
 
     @property
     def encoders(self) -> list[EncoderChoice]:
-        given: list[tuple[EncoderTask, str | None, str | None]] = [
-            ("embedding", self.embedding_model, self.served_embedding_name),
-            ("rerank", self.rerank_model, self.served_rerank_name),
-        ]
-        return [EncoderChoice(task, own, _names(names, own)) for task, own, names in given if own]
+        choices = []
+        for task in get_args(EncoderTask):
+            if model := getattr(self, f"{task}_model"):
+                names = _names(getattr(self, f"served_{task}_name"), model)
+                choices.append(EncoderChoice(task, model, getattr(self, f"{task}_revision"), names))
+        return choices
 
     @property
     def name(self) -> str:

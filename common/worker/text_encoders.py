@@ -7,7 +7,7 @@ import numpy as np
 
 import kvrelay
 from common.cluster.rpc import Context, handler
-from common.cluster.settings import EncoderChoice, EngineSettings, WorkerSettings
+from common.cluster.settings import EngineSettings, WorkerSettings
 from common.engine.backends import choose_ops
 from common.engine.core.events import EngineError
 from common.engine.ops.interface import Ops
@@ -16,6 +16,7 @@ from common.engine.runner.text_encoder import Text, TextEncoder
 from common.engine.selftest.encoders import encoder_numerics
 from common.machine.folders import cache_folder
 from common.machine.limits import usable_cores
+from common.model.encoders import EncoderChoice
 from common.model.encoders.lookup import find_encoder, naming_flag
 from common.model.encoders.spec import EncoderSpec
 from common.model.weights import Checkpoint
@@ -38,14 +39,14 @@ def host_ops(engine: EngineSettings) -> Ops:
 def load_encoder(
     choice: EncoderChoice, engine: EngineSettings, ops: Ops
 ) -> tuple[TextEncoder, EncoderStatus]:
-    found = find_encoder(choice.task, choice.model, weights=True)
+    found = find_encoder(choice, weights=True)
 
     @cache
     def weights_in(folder: str) -> Checkpoint:
         paths = found.weight_files(folder)
         return Checkpoint(paths, cache_folder(engine.cache_dir), engine.cache_bytes)
 
-    with naming_flag(choice.task, choice.model):
+    with naming_flag(choice):
         encoder = TextEncoder(found.spec, weights_in, ops)
     folders = ["", *(dense.folder for dense in found.spec.head)]
     weights = short_digest(found.digest, *(weights_in(own).identity for own in folders))

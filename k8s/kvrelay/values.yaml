@@ -30,6 +30,11 @@ model:
     persistent: true
     storageClass: ""
 
+# BERT-style models for /v1/embeddings, /v1/rerank and corpora. Each name is a hub id, or the
+# absolute path of a folder in one of extraVolumes. Give a hub model's commit as its revision.
+embeddingModel: {name: "", revision: ""}
+rerankModel: {name: "", revision: ""}
+
 auth:
   # A Secret with `api-key`, `cluster-token` and, for the bundled Redis, a URL-safe
   # `redis-password`. Default: one with random values, kept across upgrades.
@@ -61,6 +66,8 @@ podSecurityContext:
 router:
   replicas: 2
   service: {type: ClusterIP, annotations: {}}
+  # Origins whose pages may call the HTTP API, such as https://app.example.com.
+  allowedOrigins: []
   # How long replies may go on once a pod is told to stop. The grace period follows from it.
   drainSeconds: 120
   resources:

@@ -6,7 +6,7 @@ from functools import partial
 
 from tokenizers import Tokenizer, normalizers
 
-from common.cluster.settings import EncoderChoice
+from common.model.encoders import EncoderChoice
 from common.model.encoders.lookup import find_encoder, naming_flag
 from kvrelay import ContextLengthError, NotFoundError
 from kvrelay.v1.cluster_pb2 import EncoderStatus
@@ -42,10 +42,10 @@ class ServedEncoder:
     """A router has an encoder's tokenizer and settings, and not its weights."""
 
     def __init__(self, choice: EncoderChoice) -> None:
-        found = find_encoder(choice.task, choice.model, weights=False)
+        found = find_encoder(choice, weights=False)
         self.names, self.spec, self.text = choice.names, found.spec, found.text
         self.status = EncoderStatus(task=choice.task, model=self.names[0], settings=found.digest)
-        with naming_flag(choice.task, choice.model):
+        with naming_flag(choice):
             self._tokenizer: Tokenizer = found.files.load_tokenizer().backend_tokenizer
             if self._tokenizer.get_vocab_size() > self.spec.backbone.model.vocab_size:
                 raise ValueError("its tokenizer has more tokens than its vocab_size")

@@ -36,6 +36,11 @@ VARIANTS = {
     "external-redis": {"redis": {"externalSecret": "redis", "prefix": "blue"}},
     "colocated": {"prefill": {"replicas": 0}, "store": {"replicas": 0}},
     "own-secrets": OWN_SECRETS,
+    "encoders": {
+        "embeddingModel": {"name": "org/embedder", "revision": "a" * 40},
+        "rerankModel": {"name": "/models/reranker"},
+        "router": {"allowedOrigins": ["https://a.example", "https://b.example"]},
+    },
     "quantized": {
         "model": {
             "tokenizer": "org/original",

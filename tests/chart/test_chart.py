@@ -87,6 +87,20 @@ def test_only_routers_get_the_chat_template():
             assert variables(pod).get("KVRELAY_CHAT_TEMPLATE") == (expected if is_router else None)
 
 
+def test_every_service_with_a_model_gets_the_encoders_and_routers_get_the_origins():
+    encoders = {
+        "KVRELAY_EMBEDDING_MODEL": "org/embedder",
+        "KVRELAY_EMBEDDING_REVISION": "a" * 40,
+        "KVRELAY_RERANK_MODEL": "/models/reranker",
+    }
+    origins = {"KVRELAY_ALLOWED_ORIGINS": "https://a.example,https://b.example"}
+    usual = services_of(rendered("default"))
+    for name, pod in services_of(rendered("encoders")).items():
+        (role,) = container_of(pod)["args"]
+        added = {"store": {}, "router": encoders | origins}.get(role, encoders)
+        assert variables(pod) == variables(usual[name]) | added
+
+
 def test_every_service_with_a_model_gets_the_tokenizer_and_the_quantization():
     for variant, expected in (("default", (None, None)), ("quantized", ("org/original", "q4_0"))):
         for pod in services_of(rendered(variant)).values():

@@ -245,8 +245,8 @@ def test_stream_that_fails_midway_raises_the_packages_error(api, cluster):
 @pytest.mark.parametrize(
     "call",
     [
-        lambda api: api.embeddings.create(model="tiny", input="Hi"),
-        lambda api: api.responses.create(model="tiny", input="Hi"),
+        lambda api: api.moderations.create(model="tiny", input="Hi"),
+        lambda api: api.images.generate(model="tiny", prompt="Hi"),
         lambda api: api.batches.list(),
     ],
 )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from common.machine.errors import StartupError
 from common.model import hub
-from common.model.encoders import EncoderTask
+from common.model.encoders import EncoderChoice
 from common.model.encoders.modules import listed_modules, read_embedder, read_reranker
 from common.model.encoders.spec import EncoderSpec, TextSettings
 from common.model.files import CHECKPOINTS, ModelFiles
@@ -38,7 +38,7 @@ class EncoderFiles:
 
 
 @contextmanager
-def naming_flag(task: EncoderTask, model: str) -> Iterator[None]:
+def naming_flag(choice: EncoderChoice) -> Iterator[None]:
     """Makes a problem with an encoder's files say which of the models it is about."""
     try:
         yield
@@ -49,20 +49,20 @@ def naming_flag(task: EncoderTask, model: str) -> Iterator[None]:
         problem = f"its configuration lacks {missing}"
     except (AttributeError, TypeError, ValueError) as error:
         problem = f"its configuration has a wrong value: {error}"
-    raise StartupError(f"--{task}-model {model}: {problem}")
+    raise StartupError(f"--{choice.task}-model {choice.model}: {problem}")
 
 
-def find_encoder(task: EncoderTask, model: str, *, weights: bool) -> EncoderFiles:
+def find_encoder(choice: EncoderChoice, *, weights: bool) -> EncoderFiles:
     """Downloads what is missing."""
-    with naming_flag(task, model):
-        files = find_model(model, None, weights=False)
+    with naming_flag(choice):
+        files = find_model(model := choice.model, choice.revision, weights=False)
         if files.location != files.folder:
             raise StartupError("an encoder is read from safetensors or PyTorch files, not GGUF")
         is_on_hub = not Path(model).expanduser().is_dir()
         folders = [folder for _, folder in listed_modules(files) if folder]
         if is_on_hub and folders:
             hub.download(model, files.revision, [f"{own}/config.json" for own in folders])
-        found = EncoderFiles(files, *_READERS[task](files))
+        found = EncoderFiles(files, *_READERS[choice.task](files))
         if files.json("config.json").get("quantization_config"):
             raise StartupError("a quantised encoder is not served; use its float checkpoint")
         if is_on_hub and weights:

@@ -69,6 +69,14 @@ KVRELAY_TOKENIZER: {{ . | quote }}
 {{- with $values.model.quantization }}
 KVRELAY_QUANTIZATION: {{ . | quote }}
 {{- end }}
+{{- range $task, $encoder := dict "EMBEDDING" $values.embeddingModel "RERANK" $values.rerankModel }}
+{{- if ($encoder).name }}
+KVRELAY_{{ $task }}_MODEL: {{ $encoder.name | quote }}
+{{- with $encoder.revision }}
+KVRELAY_{{ $task }}_REVISION: {{ . | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
 HF_HOME: /cache/hub
 HF_HUB_DISABLE_PROGRESS_BARS: 1
 {{- with $values.model.tokenSecret }}

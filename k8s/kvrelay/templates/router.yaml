@@ -8,6 +8,9 @@ env:
   KVRELAY_DRAIN_DELAY: {{ $delay }}
   # A Service picks a pod for each connection, so a new router gets only new connections.
   KVRELAY_MAX_CONNECTION_AGE: 30
+  {{- with .Values.router.allowedOrigins }}
+  KVRELAY_ALLOWED_ORIGINS: {{ join "," . | quote }}
+  {{- end }}
   {{- with .Values.model.chatTemplate }}
   KVRELAY_CHAT_TEMPLATE: {{ . | quote }}
   {{- end }}

@@ -19,7 +19,7 @@ from router_svc.api.http.describing import describing_routes
 from router_svc.api.http.errors import Failure, is_anthropic, json_response
 from router_svc.api.http.generation import unsent_replies_budget
 from router_svc.api.http.messages import message_routes
-from router_svc.api.http.models import model_routes, plain_path
+from router_svc.api.http.models import plain_path
 from router_svc.api.http.monitoring import monitoring_routes
 from router_svc.api.http.responses import response_routes
 from router_svc.api.http.tokenizing import tokenizing_routes
@@ -55,7 +55,6 @@ def _routes(service: Service, router: Router, members: Membership) -> list[Route
         *response_routes(router, store, unsent),
         *message_routes(router, members, unsent),
         *tokenizing_routes(router),
-        *model_routes(router.model),
         Route("/health", health),
         Route("/ready", ready),
         Route("/kvrelay/v1/cluster", cluster),
@@ -105,7 +104,7 @@ class _ResponseWriter:
 def make_app(
     service: Service, router: Router, gate: RequestGate, members: Membership, more: list[Route]
 ) -> ASGIApp:
-    """`more` are the routes of features that plug in from above, such as corpora."""
+    """`more` are the routes that need more than `router`, such as those of corpora."""
     served = [*_routes(service, router, members), *more]
     routes = Routes([*served, *describing_routes(served)], redirect_slashes=False)
     bodies = Bodies()

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from router_svc.api.http.errors import is_anthropic, json_response
+from router_svc.preprocess.encoder_inputs import ServedEncoder
 from router_svc.preprocess.served_model import ServedModel
 
 
@@ -15,21 +16,24 @@ def plain_path(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
 
 
-def model_routes(served: ServedModel) -> list[Route]:
+def model_routes(served: ServedModel, encoders: list[ServedEncoder]) -> list[Route]:
+    """The language model comes first, since some clients take the first that is listed."""
+    contexts = dict.fromkeys(served.names, served.context)
+    contexts |= {name: own.spec.max_tokens for own in encoders for name in own.names}
     created = datetime.now(UTC).replace(microsecond=0)
     # A model may be named after a folder, and a URL's path loses its extra slashes.
-    names = {plain_path(name)[1:]: name for name in served.names}
+    names = {plain_path(name)[1:]: name for name in contexts}
 
     def card(name: str, request: Request) -> dict[str, object]:
         if is_anthropic(request.scope):
-            limits = dict.fromkeys(("max_input_tokens", "max_tokens"), served.context)
+            limits = dict.fromkeys(("max_input_tokens", "max_tokens"), contexts[name])
             about = {"display_name": name, "created_at": created, "lifecycle": "active"}
             return {"id": name, "type": "model", **about, **limits}
         about = {"created": int(created.timestamp()), "owned_by": "kvrelay"}
-        return {"id": name, "object": "model", **about, "max_model_len": served.context}
+        return {"id": name, "object": "model", **about, "max_model_len": contexts[name]}
 
     async def models(request: Request) -> Response:
-        cards = [card(name, request) for name in dict.fromkeys(served.names)]
+        cards = [card(name, request) for name in contexts]
         if is_anthropic(request.scope):
             ends = {"first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
             return json_response({"data": cards, "has_more": False, **ends})
@@ -37,7 +41,8 @@ def model_routes(served: ServedModel) -> list[Route]:
 
     async def model(request: Request) -> Response:
         path_name = request.path_params["name"]
-        served.check_name(name := names.get(path_name, path_name))
+        if (name := names.get(path_name, path_name)) not in contexts:
+            served.check_name(name)
         return json_response(card(name, request))
 
     return [Route("/v1/models", models), Route("/v1/models/{name:path}", model)]
