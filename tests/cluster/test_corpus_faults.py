@@ -149,6 +149,30 @@ def test_what_was_acknowledged_outlasts_a_crash_in_mid_add(fleet, data):
     assert (lost.trace.fallbacks, back.trace.fallbacks) == (1, 0)
 
 
+@pytest.mark.slow
+def test_preparing_goes_on_where_it_was_after_its_router_and_stores_crash(fleet):
+    corpus, doomed, shares = (
+        fleet.client.corpus,
+        [fleet.worker("router"), *fleet.workers("store")],
+        [],
+    )
+
+    def crash(done):
+        shares.append(done)
+        if doomed and done > 0.5:
+            kill(*doomed)
+            doomed.clear()
+
+    for name in ("broken", "whole"):
+        corpus.add(name, many("twice", 200))
+    corpus.prepare("broken", only="keys", on_progress=crash)
+    assert (shares != sorted(shares), corpus.status("broken").pending_keys) == (True, 0)
+    broken, whole = (
+        corpus.search(own, "abc", selector="keys", top=200) for own in ("broken", "whole")
+    )
+    assert broken == whole
+
+
 @pytest.mark.parametrize(
     "roles",
     [["router", "decode"], pytest.param(["decode", "prefill", "store"], marks=pytest.mark.slow)],
