@@ -72,7 +72,7 @@ async def run(
         CorpusApi(corpus_calls, gate, settings.client_timeout).register(service)
         routes = model_routes(model, encoders.served) + embedding_routes(encoders)
         routes += corpus_routes(corpus_calls, gate)
-        app = make_app(service, router, gate, members, routes)
+        app = make_app(service, router, gate, members, settings, routes)
 
         role = _RouterRole(service, model, dispatcher, gate, settings.wait_for_peers)
         service.is_ready, service.extra_metrics = role.is_ready, role.metrics

@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 
 from common.cluster.addresses import is_loopback
 from common.machine.errors import StartupError
-from common.machine.sizes import size_or_auto
+from common.machine.sizes import size_of, size_or_auto
 from common.model.encoders import EncoderChoice, EncoderTask
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -321,10 +321,18 @@ class RouterSettings:
     allowed_origins: Annotated[
         str, Flag("Origins whose pages may call the HTTP API, with commas, or *. Default: none.")
     ] = ""
+    stored_responses_memory: Annotated[
+        str, Flag("Each router's memory for what previous_response_id goes on from; 0 stores none.")
+    ] = "256MiB"
     wait_for_peers: Annotated[bool, Flag("Be ready only once all are.", hidden=True)] = False
 
     def __post_init__(self) -> None:
         _refuse_blank(self, "api_key", "api_keys_file", "ssl_certfile", "chat_template")
+        self.stored_response_bytes  # noqa: B018 (refuses a wrong size before anything starts)
+
+    @property
+    def stored_response_bytes(self) -> int:
+        return size_of(self.stored_responses_memory, "--stored-responses-memory")
 
     @property
     def has_keys(self) -> bool:

@@ -147,7 +147,7 @@ store:
 
 redis:
   # A Secret whose `url` names your own Redis or Valkey. Default: one pod of the bundled one,
-  # which needs no volume, since everything in it can be rebuilt.
+  # which has no volume. Past two thirds of its memory limit, it drops idle stored responses.
   externalSecret: ""
   # What the keys begin with. Releases that share a Redis each need their own. Default: kvrelay.
   prefix: ""

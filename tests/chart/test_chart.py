@@ -87,6 +87,13 @@ def test_only_routers_get_the_chat_template():
             assert variables(pod).get("KVRELAY_CHAT_TEMPLATE") == (expected if is_router else None)
 
 
+def test_redis_drops_stored_responses_before_it_reaches_its_memory_limit():
+    for limit, expected in (("3Gi", "maxmemory 2048mb\n"), (None, "")):
+        pods = pods_of(render({"redis": {"resources": {"limits": {"memory": limit}}}}))
+        (script,) = container_of(pods[f"{NAME}-redis-0"])["args"]
+        assert expected in script and ("maxmemory" in script) == bool(expected)
+
+
 def test_every_service_with_a_model_gets_the_encoders_and_routers_get_the_origins():
     encoders = {
         "KVRELAY_EMBEDDING_MODEL": "org/embedder",

@@ -12,18 +12,16 @@ from redis import Redis
 from common.api.errors import TooLargeError
 from common.api.responses.ids import item_id, new_response_id
 from common.cluster.index import Index
+from common.cluster.settings import RouterSettings
 from kvrelay import UnavailableError
 from kvrelay.v1.inference_pb2 import Message
 from router_svc.api.stored.memory import MemoryCopies
 from router_svc.api.stored.recall import Recall
 from router_svc.api.stored.record import (
     KEPT_SECONDS,
-    ROUTER_BYTES,
-    TENANT_BYTES,
     StoredResponse,
     pack,
 )
-from router_svc.api.stored.redis_copies import RedisCopies
 from router_svc.api.stored.store import Found, ResponseStore
 from tests.cluster.disturbances import frozen
 from tests.cluster.harness import new_salt
@@ -31,6 +29,7 @@ from tests.dialects.site import RESPONSES, post, saying
 from tests.dialects.talks import openai_client
 
 KEY, USES = "kvrelay:v1:responses:{}", "kvrelay:v1:response-uses:{}"
+ROUTER_BYTES, TENANT_BYTES = RouterSettings().stored_response_bytes, 64 << 20
 QUARTER = bytes(TENANT_BYTES // 4)
 
 
@@ -136,13 +135,13 @@ def stored(previous=None, data=b""):
     return StoredResponse(new_response_id(), previous.id if previous else "", data, b"", b"{}")
 
 
-def with_stores(url, work):
+def with_stores(url, work, budget=ROUTER_BYTES):
     """Runs `work` with two routers' stores."""
 
     async def run():
         index = Index(url)
         try:
-            await work(ResponseStore(RedisCopies(index)), ResponseStore(RedisCopies(index)))
+            await work(ResponseStore(budget, index), ResponseStore(budget, index))
         finally:
             await index.disconnect()
 
@@ -169,6 +168,17 @@ def test_tenant_over_its_budget_loses_its_least_recently_used(site, redis):
         TENANT_BYTES
     )
     redis.delete(KEY.format("flood"))
+
+
+def test_with_no_memory_for_them_nothing_is_stored_anywhere(site, redis):
+    async def work(here, there):
+        await here.save("private", response := stored())
+        assert not await has(here, "private", response)
+
+    with_stores(
+        site.redis_url, work, RouterSettings(stored_responses_memory="0").stored_response_bytes
+    )
+    assert not redis.exists(KEY.format("private"))
 
 
 @pytest.mark.parametrize("trouble", ["frozen", "dead"])
@@ -202,7 +212,7 @@ def test_record_of_another_version_or_cut_short_counts_as_lost():
 
 def test_memory_forgets_a_response_an_hour_after_its_last_use():
     now = [0.0]
-    memory, (used, unused) = MemoryCopies(lambda: now[0]), (stored(), stored())
+    memory, (used, unused) = MemoryCopies(ROUTER_BYTES, lambda: now[0]), (stored(), stored())
     memory.use("acme", [used, unused])
     now[0] = KEPT_SECONDS - 1
     memory.use("acme", [used])
@@ -215,7 +225,7 @@ def test_memory_forgets_a_response_an_hour_after_its_last_use():
 
 
 def test_full_router_takes_from_the_tenants_that_have_most():
-    memory, small = MemoryCopies(), stored()
+    memory, small = MemoryCopies(ROUTER_BYTES), stored()
     memory.use("modest", [small])
     large = [(f"tenant-{number // 3}", stored(data=QUARTER)) for number in range(30)]
     for tenant, response in large:

@@ -9,7 +9,7 @@ from common.model.options import Config
 _LACKING = {
     "is_encoder_decoder": "an encoder with cross-attention",
     "cross_attention_layers": "cross-attention",
-    "type_vocab_size": "bidirectional text encoders",
+    "type_vocab_size": "a way to generate from a text encoder, which --embedding-model is for",
     "alibi": "ALiBi positions",
     "attn_logit_softcapping": "a soft cap on attention's scores",
     "attention_chunk_size": "chunked attention",

@@ -29,6 +29,10 @@ spec:
               bind 0.0.0.0 -::*
               port 6379
               save ""
+              {{- with include "kvrelay.mebibytes" (dig "limits" "memory" "" $own.resources) }}
+              maxmemory {{ div (mul . 2) 3 }}mb
+              maxmemory-policy volatile-lru
+              {{- end }}
               requirepass "${REDIS_PASSWORD:?}"
               END
           env:

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common.cluster.credentials import bearer_of
 from common.cluster.service import Service
+from common.cluster.settings import RouterSettings
 from common.telemetry import scope as request_scope
 from kvrelay.protocol.json_forms import read_status
 from router_svc.api.gate import RequestGate
@@ -23,7 +24,6 @@ from router_svc.api.http.models import plain_path
 from router_svc.api.http.monitoring import monitoring_routes
 from router_svc.api.http.responses import response_routes
 from router_svc.api.http.tokenizing import tokenizing_routes
-from router_svc.api.stored.redis_copies import RedisCopies
 from router_svc.api.stored.store import ResponseStore
 from router_svc.cluster.membership import Membership
 from router_svc.observe.records import logging_refusal
@@ -37,7 +37,9 @@ _OPEN_PATHS = ("/", "/health", "/ready")
 _ADMIN_PREFIXES = ("/kvrelay/", "/metrics")
 
 
-def _routes(service: Service, router: Router, members: Membership) -> list[Route]:
+def _routes(
+    service: Service, router: Router, members: Membership, settings: RouterSettings
+) -> list[Route]:
     async def health(_: Request) -> Response:
         return json_response({"alive": True})
 
@@ -49,7 +51,7 @@ def _routes(service: Service, router: Router, members: Membership) -> list[Route
         return json_response(read_status(await members.status()))
 
     unsent = unsent_replies_budget()
-    store = ResponseStore(RedisCopies(service.index) if service.index else None)
+    store = ResponseStore(settings.stored_response_bytes, service.index)
     return [
         *completion_routes(router, unsent),
         *response_routes(router, store, unsent),
@@ -102,10 +104,15 @@ class _ResponseWriter:
 
 
 def make_app(
-    service: Service, router: Router, gate: RequestGate, members: Membership, more: list[Route]
+    service: Service,
+    router: Router,
+    gate: RequestGate,
+    members: Membership,
+    settings: RouterSettings,
+    more: list[Route],
 ) -> ASGIApp:
     """`more` are the routes that need more than `router`, such as those of corpora."""
-    served = [*_routes(service, router, members), *more]
+    served = [*_routes(service, router, members, settings), *more]
     routes = Routes([*served, *describing_routes(served)], redirect_slashes=False)
     bodies = Bodies()
 

@@ -4,12 +4,12 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
-from router_svc.api.stored.record import KEPT_SECONDS, ROUTER_BYTES, TENANT_BYTES, StoredResponse
+from router_svc.api.stored.record import KEPT_SECONDS, StoredResponse, tenant_share
 
 
 class MemoryCopies:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, budget: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self._budget, self.tenant_budget, self._clock = budget, tenant_share(budget), clock
         # By tenant and id, each with the time of its last use, and in that order.
         self._kept: dict[str, OrderedDict[str, tuple[StoredResponse, float]]] = {}
         self._bytes: Counter[str] = Counter()
@@ -27,13 +27,13 @@ class MemoryCopies:
         now = self._clock()
         for response in responses:
             self.remove(tenant, response.id)
-            if response.size <= TENANT_BYTES:
+            if response.size <= self.tenant_budget:
                 self._kept.setdefault(tenant, OrderedDict())[response.id] = response, now
                 self._bytes[tenant] += response.size
-        while self._bytes[tenant] > TENANT_BYTES:
+        while self._bytes[tenant] > self.tenant_budget:
             self._remove_oldest(tenant)
         # The tenant that has the most gives way, so a flood cannot push out a small conversation.
-        while self._bytes.total() > ROUTER_BYTES:
+        while self._bytes.total() > self._budget:
             self._remove_oldest(self._bytes.most_common(1)[0][0])
 
     def remove(self, tenant: str, response_id: str) -> None:

@@ -8,13 +8,12 @@ from common.api.responses.ids import locate_item
 from common.cluster.rpc import MAX_MESSAGE_BYTES
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
-from router_svc.api.stored.record import KEPT_SECONDS, TENANT_BYTES, unpack, with_earlier
+from router_svc.api.stored.record import KEPT_SECONDS, unpack, with_earlier
 from router_svc.api.stored.store import Found
 
 WHY_NOT_FOUND = (
     "it has expired, was deleted, or was never stored. A response is kept for "
-    f"{KEPT_SECONDS // 60} minutes after its last use, among a tenant's latest "
-    f"{TENANT_BYTES >> 20} MiB"
+    f"{KEPT_SECONDS // 60} minutes after its last use, if --stored-responses-memory has room"
 )
 
 

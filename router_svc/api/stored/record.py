@@ -7,12 +7,15 @@ from dataclasses import dataclass
 from kvrelay.v1 import inference_pb2 as pb
 
 KEPT_SECONDS = 3600  # after its last use, or that of a response that goes on from it
-TENANT_BYTES = 64 << 20  # in each router, and in Redis
-ROUTER_BYTES = 256 << 20
 OVERHEAD_BYTES = 512  # what each counts for beyond its contents
 
 _VERSION = 1
 _HEADER = struct.Struct("<BIII")  # the version, and the lengths of all but the last field
+
+
+def tenant_share(router_bytes: int) -> int:
+    """How much of --stored-responses-memory one tenant may have, in each router and in Redis."""
+    return router_bytes // 4
 
 
 @dataclass(frozen=True)

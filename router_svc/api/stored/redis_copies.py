@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvrelay import UnavailableError
-from router_svc.api.stored.record import KEPT_SECONDS, OVERHEAD_BYTES, TENANT_BYTES, StoredResponse
+from router_svc.api.stored.record import KEPT_SECONDS, OVERHEAD_BYTES, StoredResponse
 
 if TYPE_CHECKING:  # a router without Redis does not import redis-py
     from common.cluster.index import Connection, Index
@@ -85,7 +85,8 @@ class Listing(NamedTuple):
 class RedisCopies:
     """Each call raises UnavailableError if Redis fails, or is slow."""
 
-    def __init__(self, index: "Index") -> None:
+    def __init__(self, index: "Index", tenant_budget: int) -> None:
+        self._tenant_budget = tenant_budget
         self._index, self._errors = index, index.reader().errors
         # A burst of requests would otherwise use up the client's connections.
         self._calls = asyncio.Semaphore(8)
@@ -117,7 +118,7 @@ class RedisCopies:
     async def _update(
         self, tenant: str, ids: Sequence[str], records: Sequence[str | bytes]
     ) -> Listing:
-        arguments = [KEPT_SECONDS, TENANT_BYTES, OVERHEAD_BYTES, len(ids), *ids, *records]
+        arguments = [KEPT_SECONDS, self._tenant_budget, OVERHEAD_BYTES, len(ids), *ids, *records]
         async with self._connection() as index:
             keys = [index.key(kind, tenant) for kind in ("responses", "response-uses")]
             lists = await index.redis.register_script(_UPDATE)(keys, arguments)

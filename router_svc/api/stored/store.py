@@ -4,12 +4,16 @@ import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from common.api.responses.ids import is_response_id
 from kvrelay import UnavailableError
 from router_svc.api.stored.memory import MemoryCopies
-from router_svc.api.stored.record import TENANT_BYTES, StoredResponse, with_earlier
+from router_svc.api.stored.record import StoredResponse, with_earlier
 from router_svc.api.stored.redis_copies import RedisCopies
+
+if TYPE_CHECKING:  # a router without Redis does not import redis-py
+    from common.cluster.index import Index
 
 _SWEEP_SECONDS = 60
 
@@ -31,8 +35,10 @@ class Found:
 
 
 class ResponseStore:
-    def __init__(self, redis: RedisCopies | None) -> None:
-        self._memory, self._redis = MemoryCopies(), redis
+    def __init__(self, budget: int, index: "Index | None") -> None:
+        """`budget` is --stored-responses-memory. With 0, nothing is stored or looked up."""
+        self._memory = MemoryCopies(budget)
+        self._redis = RedisCopies(index, self._memory.tenant_budget) if index and budget else None
         self._sweep: asyncio.TimerHandle | None = None
 
     async def load(self, tenant: str, ids: Sequence[str]) -> Found:
@@ -57,7 +63,7 @@ class ResponseStore:
 
     async def save(self, tenant: str, response: StoredResponse) -> None:
         """It never fails: a response that Redis did not take is still known to this router."""
-        if response.size > TENANT_BYTES:
+        if response.size > self._memory.tenant_budget:
             return
         earlier = with_earlier([response.previous], partial(self._memory.get, tenant))
         self._keep(tenant, {response.id: response} | earlier)
