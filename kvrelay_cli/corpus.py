@@ -218,11 +218,19 @@ def merge(named: CorpusName, connection: Connection) -> None:
         print(f"{named.name}: there is one copy")
 
 
+def _print_line(line: str) -> None:
+    """A document may have control characters, and others that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding
+    print(_CONTROL.sub("\ufffd", line).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def _print_table(head: Sequence[str], rows: Iterable[tuple[str, int, int, str | None]]) -> None:
     lines = [(*head, ""), *((name, f"{a:,}", f"{b:,}", note or "") for name, a, b, note in rows)]
     widths = [max(len(line[column]) for line in lines) for column in range(3)]
     for name, first, second, note in lines:
-        print(f"{name:<{widths[0]}}  {first:>{widths[1]}}  {second:>{widths[2]}}  {note}".rstrip())
+        _print_line(
+            f"{name:<{widths[0]}}  {first:>{widths[1]}}  {second:>{widths[2]}}  {note}".rstrip()
+        )
 
 
 def show_list(settings: ListSettings, connection: Connection) -> None:
@@ -260,9 +268,8 @@ def export(named: CorpusName, connection: Connection) -> None:
 
 
 def _print_source(source: kvrelay.Source, text: str) -> None:
-    print(f"{source.score:8.3g}  {source.id} [{source.start}:{source.end}]")
-    # A document's control characters must not reach the terminal.
-    print(textwrap.indent(_CONTROL.sub("\ufffd", text.replace("\r\n", "\n")), " " * 10))
+    _print_line(f"{source.score:8.3g}  {source.id} [{source.start}:{source.end}]")
+    _print_line(textwrap.indent(text.replace("\r\n", "\n"), " " * 10))
 
 
 def search(settings: SearchSettings, selection: SelectionSettings, connection: Connection) -> None:

@@ -279,9 +279,9 @@ def test_async_client_searches_and_prepares(served):
 
 
 def test_command_line_filters_prepares_and_shows_passages_with_offsets(served, tmp_path):
-    def corpus(*words):
+    def corpus(*words, env=None):
         flags = ("--target", served.target, "--api-key", "sk-acme")
-        done = run("corpus", *words, *flags, cwd=tmp_path)
+        done = run("corpus", *words, *flags, cwd=tmp_path, env=env)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -295,8 +295,8 @@ def test_command_line_filters_prepares_and_shows_passages_with_offsets(served, t
         "keys (for keys and fusion): 1 pending",
         "kv (for --mode reuse): 1 pending",
     ]
-    shown = corpus("search", "cli", "pump").split()[1:]
-    assert shown == ["a.md", "[0:24]", "The", "\ufffd[1mpump", "is", "in", "a.md."]
+    shown = corpus("search", "cli", "pump", env={"PYTHONIOENCODING": "ascii"}).split()[1:]
+    assert shown == ["a.md", "[0:24]", "The", r"\ufffd[1mpump", "is", "in", "a.md."]
     lines = corpus("search", "plant", FACT, "--json", "--top", 2, "--rerank", "off").splitlines()
     wanted = served.client.corpus.search("plant", FACT, top=2, rerank=False)
     assert [kvrelay.Source(**json.loads(line)) for line in lines] == wanted
