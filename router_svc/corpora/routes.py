@@ -158,9 +158,7 @@ class _BodilessRoute:
                 await json_response(await self._answer(scope))(scope, receive, send)
 
         request = Request(scope, receive)
-        key = request.headers.get("x-api-key", "")
-        authorization = request.headers.get("authorization") or f"Bearer {key}"
-        async with self._gate.enter(authorization, None) as scope["caller"]:
+        async with self._gate.enter(scope["authorization"], None) as scope["caller"]:
             with suppress(ClientDisconnect):
                 async for chunk in request.stream():
                     require(not chunk, "body", f"must be empty in a {request.method}")

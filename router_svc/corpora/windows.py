@@ -17,7 +17,7 @@ _BREAK = re.compile(
 # Anything shorter, such as "Dr." or a heading, means little alone and joins what follows it.
 _MIN_BYTES = 24
 _MAX_BYTES = 512
-# An encoder's tokenizer is on the workers. Even digits and code take about this much for a token.
+# Windows are cut by bytes, which needs no tokenizer. Even digits and code take this many a token.
 _BYTES_PER_TOKEN = 2
 
 

@@ -118,7 +118,8 @@ def make_app(
 
     async def guarded(request: Request, send: Send) -> None:
         """Every route needs a key unless it is listed as open, and every POST passes the gate."""
-        scope, authorization = request.scope, _authorization(request)
+        scope = request.scope
+        scope["authorization"] = authorization = _authorization(request)
         if scope["path"] not in _OPEN_PATHS:
             needs_admin = scope["path"].startswith(_ADMIN_PREFIXES)
             scope["caller"] = Caller(gate.tenants.identify(authorization, admin=needs_admin))
