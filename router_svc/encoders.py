@@ -1,12 +1,13 @@
 """The way of a request to embed or to rerank, which every dialect of the api stage calls."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
-from common.cluster.settings import ModelSettings, RouterSettings
+from common.cluster.settings import RouterSettings
 from common.model.encoders.vectors import Vectors, unit_length
 from kvrelay import NotFoundError
 from kvrelay.v1 import embedding_pb2 as pb
@@ -39,16 +40,19 @@ def _check_count(count: int, field: str) -> None:
     require(1 <= count <= MAX_INPUTS, field, f"must have 1 to {MAX_INPUTS:,} entries")
 
 
+def _limit(wire: pb.EmbedRequest | pb.RerankRequest) -> int:
+    return wire.truncate_prompt_tokens if wire.HasField("truncate_prompt_tokens") else -1
+
+
 class Encoders:
     def __init__(
         self,
-        model: ModelSettings,
+        served: Sequence[ServedEncoder],
         settings: RouterSettings,
         dispatcher: Dispatcher,
         recorder: Recorder,
     ) -> None:
-        self.served = [ServedEncoder(choice) for choice in model.encoders]
-        by_task = {own.status.task: own for own in self.served}
+        by_task = {own.status.task: own for own in served}
         embedding, rerank = by_task.get("embedding"), by_task.get("rerank")
         self.embedder = Embedder(dispatcher, embedding) if embedding else None
         self.reranker = Reranker(dispatcher, rerank) if rerank else None
@@ -71,10 +75,11 @@ class Encoders:
             _check_count(len(wire.input) or len(wire.input_token_ids), "input")
             require(1 <= dimensions <= whole, "dimensions", f"must be from 1 to {whole:,}")
             if wire.input:
-                return await served.of_texts(wire.input, wire.input_type)
+                return await served.of_texts(wire.input, wire.input_type, _limit(wire))
             require(not wire.input_type, "input_type", "needs text, not token ids")
             lists = [own.token_ids for own in wire.input_token_ids]
-            return await offload_if_large(wire.ByteSize(), lambda: served.of_tokens(lists))
+            reading = partial(served.of_tokens, lists, _limit(wire))
+            return await offload_if_large(wire.ByteSize(), reading)
 
         vectors, report = await self._run(pool, wire, "input", read, caller)
         if dimensions < whole:
@@ -89,7 +94,9 @@ class Encoders:
         async def read() -> EncoderInputs:
             _check_count(len(wire.documents), "documents")
             require(wire.top_n >= 0, "top_n", "must not be negative")
-            return await pool.served.of_pairs(wire.query, wire.documents)
+            each = wire.max_tokens_per_doc if wire.HasField("max_tokens_per_doc") else None
+            require(each is None or each > 0, "max_tokens_per_doc", "must be at least 1")
+            return await pool.served.of_pairs(wire.query, wire.documents, _limit(wire), each)
 
         rows, report = await self._run(pool, wire, "documents", read, caller, sigmoid=sigmoid)
         best = np.argsort(-rows[:, 0], kind="stable")[: wire.top_n or None].tolist()
@@ -117,7 +124,7 @@ class Encoders:
             with self._dispatcher.admission.ticket(tenant, wire.ByteSize()):
                 inputs = await read()
             if wire.HasField("truncate") and not wire.truncate:
-                pool.served.refuse_truncated(inputs, field)
+                inputs.refuse_truncated(field)
             rule = f"may have at most {_MAX_REQUEST_TOKENS:,} tokens in all; send fewer at a time"
             require((tokens := inputs.tokens) <= _MAX_REQUEST_TOKENS, field, rule)
             claims.enter_context(self._tokens.holding(tenant, tokens))

@@ -54,8 +54,7 @@ async def run(
         dispatcher = Dispatcher(members, settings, service.counters)
 
         recorder = Recorder(service.counters)
-        encoders = Encoders(model_settings, settings, dispatcher, recorder)
-        model.status.encoders.extend(own.status for own in encoders.served)
+        encoders = Encoders(model.encoders, settings, dispatcher, recorder)
 
         # Corpora reach the stages through two hooks: one encodes passages, one expands a prompt.
         encoder = PassageEncoder(dispatcher, settings, model.layers)
@@ -70,7 +69,7 @@ async def run(
         ClusterApi(members).register(service)
         corpus_calls = CorpusCalls(corpora)
         CorpusApi(corpus_calls, gate, settings.client_timeout).register(service)
-        routes = model_routes(model, encoders.served) + embedding_routes(encoders)
+        routes = model_routes(model) + embedding_routes(encoders)
         routes += corpus_routes(corpus_calls, gate)
         app = make_app(service, router, gate, members, settings, routes)
 

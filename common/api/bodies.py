@@ -24,7 +24,11 @@ class JsonBody(Strict):
 
 def _validation_error(error: ValidationError) -> InvalidRequestError:
     # Of a union's alternatives, the one that got furthest is the one that was meant.
-    problem = max(error.errors(include_input=False), key=lambda problem: len(problem["loc"]))
+    # An unsupported key says more than the lack of the key that it stands in for.
+    problem = max(
+        error.errors(include_input=False),
+        key=lambda problem: (len(problem["loc"]), problem["type"] == "extra_forbidden"),
+    )
     field = str(problem["loc"][0])[:100]
     steps = [str(step)[:100] for step in problem["loc"] if step != "str" and "[" not in str(step)]
     if problem["type"] == "extra_forbidden":

@@ -29,17 +29,23 @@ def _envelope(report: pb.EncodingReport) -> dict[str, Any]:
     }
 
 
-class EmbeddingsBody(JsonBody):
+class _EncodingBody(JsonBody):
+    model: str = ""
+    truncate: bool | None = None
+    truncate_prompt_tokens: _Int32 | None = None
+    # None of these can change a result. vLLM's clients send the last two with their defaults.
+    user: str | None = None
+    priority: Literal[0] = 0
+    add_special_tokens: Literal[True] = True
+
+
+class EmbeddingsBody(_EncodingBody):
     """Makes a vector of each text."""
 
     input: str | _Texts | _Ids | Annotated[list[_Ids], Field(fail_fast=True)]
-    model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: _Int32 | None = None
     input_type: str = ""
-    truncate: bool | None = None
-    truncate_prompt_tokens: Literal[-1] | None = None  # how vLLM's clients ask for the default
-    user: str | None = None
 
     def to_request(self) -> pb.EmbedRequest:
         request = pb.EmbedRequest(
@@ -47,6 +53,7 @@ class EmbeddingsBody(JsonBody):
             dimensions=self.dimensions,
             input_type=self.input_type,
             truncate=self.truncate,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
         )
         given: Any = self.input
         is_one = isinstance(given, str) or (given and isinstance(given[0], int))
@@ -76,18 +83,16 @@ class _Document(Strict):
     text: str
 
 
-class RerankBody(JsonBody):
+class RerankBody(_EncodingBody):
     """Orders documents by how well they answer a query."""
 
     query: str
     documents: Annotated[list[str | _Document], Field(fail_fast=True)]
-    model: str = ""
     top_n: _Int32 = 0
     return_documents: bool = True
     sigmoid: bool | None = None
-    truncate: bool | None = None
-    truncate_prompt_tokens: Literal[-1] | None = None
-    user: str | None = None
+    use_activation: bool = True  # vLLM's way to ask for logits
+    max_tokens_per_doc: _Int32 | None = None
 
     def _text(self, index: int) -> str:
         document = self.documents[index]
@@ -99,8 +104,10 @@ class RerankBody(JsonBody):
             documents=map(self._text, range(len(self.documents))),
             model=self.model,
             top_n=self.top_n,
-            sigmoid=self.sigmoid,
+            sigmoid=self.sigmoid if self.use_activation else False,
+            max_tokens_per_doc=self.max_tokens_per_doc,
             truncate=self.truncate,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
         )
 
     def reply(self, response: pb.RerankResponse) -> dict[str, Any]:

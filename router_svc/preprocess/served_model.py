@@ -15,6 +15,7 @@ from kvrelay import NotFoundError, UnavailableError
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 from kvrelay.v1.inference_pb2 import Sampling
 from router_svc.preprocess.chat.template_file import read_template
+from router_svc.preprocess.encoder_inputs import ServedEncoder
 from router_svc.preprocess.images import ImageReader
 from router_svc.preprocess.sampling_defaults import sampling_defaults
 from router_svc.preprocess.vocabulary import Vocabulary
@@ -34,6 +35,7 @@ class ServedModel:
     text: TextDigests = field(default_factory=TextDigests)  # for comparing with workers' models
     layers: int = 0
     has_rope: bool = False
+    encoders: tuple[ServedEncoder, ...] = ()  # those that are served beside it
 
     @property
     def name(self) -> str:
@@ -51,12 +53,18 @@ class ServedModel:
     @property
     def status(self) -> WorkerStatus:
         return WorkerStatus(
-            model=self.name, revision=self.revision, max_model_len=self.context, text=self.text
+            model=self.name,
+            revision=self.revision,
+            max_model_len=self.context,
+            text=self.text,
+            encoders=[own.status for own in self.encoders],
         )
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
             known = " or ".join(map(repr, self.names))
+            if task := next((own.status.task for own in self.encoders if name in own.names), ""):
+                raise NotFoundError(f"{name!r} is the {task} model; the language model is {known}")
             raise NotFoundError(f"the model {name[:256]!r} is not served here; this is {known}")
 
     def system_fingerprint(self, worker_fingerprint: str) -> str:
@@ -121,4 +129,5 @@ def load_served_model(settings: ModelSettings, router: RouterSettings) -> Served
         text=TextDigests(**text_digests(files, spec)),
         layers=len(spec.layers),
         has_rope=not spec.learned_positions,
+        encoders=tuple(map(ServedEncoder, settings.encoders)),
     )

@@ -13,6 +13,7 @@ class _CommonOptions(TypedDict, total=False):
     model: str
     request_id: str
     truncate: bool  # false refuses a text that is too long for the model, in place of cutting it
+    truncate_prompt_tokens: int  # a lower limit than the model's
 
 
 class EmbedOptions(_CommonOptions, total=False):
@@ -22,6 +23,7 @@ class EmbedOptions(_CommonOptions, total=False):
 
 class RerankOptions(_CommonOptions, total=False):
     top_n: int
+    max_tokens_per_doc: int
     sigmoid: bool  # scores from 0 to 1, or logits. Unset: as the checkpoint says
 
 

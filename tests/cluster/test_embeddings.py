@@ -137,9 +137,28 @@ def test_a_text_that_is_too_long_is_cut_and_named_or_else_refused(cluster):
         client.rerank(QUERY, [fits], truncate=False)
 
 
+def test_a_request_may_lower_the_limit_as_vllms_and_coheres_do(cluster):
+    client, defaults = cluster.client, {"priority": 0, "add_special_tokens": True}
+    body = {"input": ["abc", "a b c d"], "truncate_prompt_tokens": 5} | defaults
+    reply = json.loads(cluster.http("/v1/embeddings", body).text)
+    assert [own["embedding"] for own in reply["data"]] == client.embed(["abc", "a b c"]).vectors
+    assert reply["kvrelay"]["truncated"] == [1]
+    by_ids = client.embed([[CLS, 4, 5, 6, 7, SEP]], truncate_prompt_tokens=5)
+    assert by_ids.vectors == client.embed("a b c").vectors
+    assert client.embed(TEXTS[6] * 3, truncate_prompt_tokens=512).prompt_tokens == MAX_TOKENS
+    (wanted,) = client.rerank("q", ["a b"], sigmoid=False).results
+    for limit in ({"max_tokens_per_doc": 2}, {"truncate_prompt_tokens": 6}):
+        body = {"query": "q", "documents": ["a b c"], "use_activation": False} | limit | defaults
+        (found,) = json.loads(cluster.http("/v2/rerank", body).text)["results"]
+        assert found["relevance_score"] == wanted.relevance_score
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [
+        ("embeddings", {"input": "a", "truncate_prompt_tokens": 2}, 400, "2 special tokens"),
+        ("embeddings", {"messages": [{"role": "user"}]}, 400, "messages is not supported"),
+        ("rerank", {"query": "a", "documents": ["b"], "max_tokens_per_doc": 0}, 400, "at least 1"),
         ("embeddings", {}, 400, "input: Field required"),
         ("embeddings", {"input": []}, 400, "input must have 1 to 2,048"),
         ("embeddings", {"input": ["a"] * 2049}, 400, "input must have 1 to 2,048"),
@@ -155,6 +174,7 @@ def test_a_text_that_is_too_long_is_cut_and_named_or_else_refused(cluster):
         ("embeddings", {"input": "a", "stream": True}, 400, "stream is not supported"),
         ("embeddings", {"input": "a", "model": "tiny"}, 404, "embedding model here is 'embedder'"),
         ("embeddings", b'{"input": "\\ud800"}', 400, "not valid JSON"),
+        ("completions", {"prompt": "a", "model": "reranker"}, 404, "is the rerank model"),
         ("rerank", {"query": "a", "documents": []}, 400, "documents must have 1 to 2,048"),
         ("rerank", {"query": "a", "documents": "b"}, 400, "documents"),
         ("rerank", {"documents": ["b"]}, 400, "query: Field required"),
@@ -238,6 +258,21 @@ def test_keys_tenants_and_overload(cluster, launch, encoders):
         ("embedding", "acme"),
         ("embedding", "bolt"),
     }
+
+
+def test_status_names_the_workers_that_have_another_encoder(cluster, launch, encoders):
+    def problems(router):
+        workers = json.loads(router.http("/kvrelay/v1/cluster").text)["workers"]
+        return [own["problem"] for own in workers if own["role"] in ("prefill", "decode")]
+
+    other = encoders | {"embedding_model": tiny_embedder(launch.folder / "other", normalize=False)}
+    peers = cluster.worker("decode")["address"]
+    router = launch.router(peers=peers, redis_url="none", queue_timeout=0, **other)
+    wait_for(lambda: router.readiness() == 200, "the router")
+    assert problems(router) == ["it does not have this router's --embedding-model"]
+    assert problems(cluster) == ["", ""]
+    with pytest.raises(kvrelay.UnavailableError, match="--embedding-model"):
+        router.client.embed("a")
 
 
 def test_a_killed_worker_changes_no_vector_and_decode_takes_over(cluster):

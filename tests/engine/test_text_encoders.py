@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import time
 
 import numpy as np
 import pytest
@@ -85,6 +86,38 @@ def test_embeddings_and_scores_are_those_of_transformers(tmp_path, family):
         assert_close(found := scoring(documents, query), logits, tolerance)
         chances = scoring(documents, query, sigmoid=True)
         assert chances == pytest.approx(1 / (1 + np.exp(-found)), abs=1e-6)
+
+
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_a_pair_is_cut_and_framed_as_its_tokenizer_would(tmp_path, family):
+    served = ServedEncoder(
+        EncoderChoice("rerank", str(tiny_reranker(tmp_path, family)), names=("",))
+    )
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path).backend_tokenizer
+    documents = ["b " * length for length in range(12)]
+    for limit in (11, 12):
+        tokenizer.enable_truncation(limit)
+        for query in ("a " * length for length in range(12)):
+            wanted = tokenizer.encode_batch([(query, own) for own in documents])
+            read = asyncio.run(served.of_pairs(query, documents, limit))
+            found = [(own.token_ids, own.second_type) for own in read.inputs]
+            assert found == [(own.ids, sum(own.type_ids)) for own in wanted]
+            assert read.truncated == [at for at, own in enumerate(wanted) if own.overflowing]
+
+
+def test_a_long_query_and_a_long_document_cost_no_more_than_each_alone(tmp_path):
+    served = ServedEncoder(EncoderChoice("rerank", str(tiny_reranker(tmp_path)), names=("",)))
+
+    def seconds(*pairs):
+        began = time.process_time()
+        for query, documents in pairs:
+            asyncio.run(served.of_pairs(query, documents))
+        return time.process_time() - began
+
+    long = "." * 8000
+    apart = seconds((long, ["."]), (".", [long] * 4))
+    assert seconds((long, [long] * 4)) < 3 * apart + 0.1
+    assert seconds((long, ["."] * 200)) < 3 * apart + 0.1
 
 
 POOLED = {

@@ -14,13 +14,13 @@ _RERANK_PATHS = ("/v1/rerank", "/v2/rerank", "/rerank")
 
 def embedding_routes(encoders: Encoders) -> list[Route]:
     async def embed(body: EmbeddingsBody, scope: Scope) -> object:
-        request = body.to_request()
+        request = await offload_if_large(scope["body_bytes"], body.to_request)
         request.request_id = scope["request_id"]
         response = await encoders.embed(request, scope["caller"])
         return await offload_if_large(response.ByteSize(), lambda: body.reply(response))
 
     async def rerank(body: RerankBody, scope: Scope) -> object:
-        request = body.to_request()
+        request = await offload_if_large(scope["body_bytes"], body.to_request)
         request.request_id = scope["request_id"]
         return body.reply(await encoders.rerank(request, scope["caller"]))
 

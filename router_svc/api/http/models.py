@@ -7,7 +7,6 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from router_svc.api.http.errors import is_anthropic, json_response
-from router_svc.preprocess.encoder_inputs import ServedEncoder
 from router_svc.preprocess.served_model import ServedModel
 
 
@@ -16,10 +15,10 @@ def plain_path(path: str) -> str:
     return "/" + "/".join(filter(None, path.split("/")))
 
 
-def model_routes(served: ServedModel, encoders: list[ServedEncoder]) -> list[Route]:
+def model_routes(served: ServedModel) -> list[Route]:
     """The language model comes first, since some clients take the first that is listed."""
     contexts = dict.fromkeys(served.names, served.context)
-    contexts |= {name: own.spec.max_tokens for own in encoders for name in own.names}
+    contexts |= {name: own.spec.max_tokens for own in served.encoders for name in own.names}
     created = datetime.now(UTC).replace(microsecond=0)
     # A model may be named after a folder, and a URL's path loses its extra slashes.
     names = {plain_path(name)[1:]: name for name in contexts}

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/embedding.proto\x12\nkvrelay.v1\"\xcf\x01\n\x0c\x45mbedRequest\x12\r\n\x05input\x18\x01 \x03(\t\x12-\n\x0finput_token_ids\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.TokenIds\x12\r\n\x05model\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x12\n\ninput_type\x18\x05 \x01(\t\x12\x17\n\ndimensions\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\r\n\x0b_dimensionsB\x0b\n\t_truncate\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"O\n\rEmbedResponse\x12\x12\n\nembeddings\x18\x01 \x03(\x0c\x12*\n\x06report\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.EncodingReport\"\xa9\x01\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05top_n\x18\x05 \x01(\x05\x12\x14\n\x07sigmoid\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x07 \x01(\x08H\x01\x88\x01\x01\x42\n\n\x08_sigmoidB\x0b\n\t_truncate\"g\n\x0eRerankResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.RerankResult\x12*\n\x06report\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.EncodingReport\"6\n\x0cRerankResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x17\n\x0frelevance_score\x18\x02 \x01(\x02\"\xa0\x01\n\x0e\x45ncodingReport\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\x12\x14\n\x0creproducible\x18\x04 \x01(\x08\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x11\n\ttruncated\x18\x06 \x03(\x05\x12\x0f\n\x07resumes\x18\x07 \x01(\x05\x32\x8a\x01\n\tEmbedding\x12<\n\x05\x45mbed\x12\x18.kvrelay.v1.EmbedRequest\x1a\x19.kvrelay.v1.EmbedResponse\x12?\n\x06Rerank\x12\x19.kvrelay.v1.RerankRequest\x1a\x1a.kvrelay.v1.RerankResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/embedding.proto\x12\nkvrelay.v1\"\x8f\x02\n\x0c\x45mbedRequest\x12\r\n\x05input\x18\x01 \x03(\t\x12-\n\x0finput_token_ids\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.TokenIds\x12\r\n\x05model\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\x12\n\ninput_type\x18\x05 \x01(\t\x12\x17\n\ndimensions\x18\x06 \x01(\x05H\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x08 \x01(\x05H\x02\x88\x01\x01\x42\r\n\x0b_dimensionsB\x0b\n\t_truncateB\x19\n\x17_truncate_prompt_tokens\"\x1d\n\x08TokenIds\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"O\n\rEmbedResponse\x12\x12\n\nembeddings\x18\x01 \x03(\x0c\x12*\n\x06report\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.EncodingReport\"\xa1\x02\n\rRerankRequest\x12\r\n\x05query\x18\x01 \x01(\t\x12\x11\n\tdocuments\x18\x02 \x03(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x12\n\nrequest_id\x18\x04 \x01(\t\x12\r\n\x05top_n\x18\x05 \x01(\x05\x12\x14\n\x07sigmoid\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\x08truncate\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x08 \x01(\x05H\x02\x88\x01\x01\x12\x1f\n\x12max_tokens_per_doc\x18\t \x01(\x05H\x03\x88\x01\x01\x42\n\n\x08_sigmoidB\x0b\n\t_truncateB\x19\n\x17_truncate_prompt_tokensB\x15\n\x13_max_tokens_per_doc\"g\n\x0eRerankResponse\x12)\n\x07results\x18\x01 \x03(\x0b\x32\x18.kvrelay.v1.RerankResult\x12*\n\x06report\x18\x02 \x01(\x0b\x32\x1a.kvrelay.v1.EncodingReport\"6\n\x0cRerankResult\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x17\n\x0frelevance_score\x18\x02 \x01(\x02\"\xa0\x01\n\x0e\x45ncodingReport\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x1a\n\x12system_fingerprint\x18\x03 \x01(\t\x12\x14\n\x0creproducible\x18\x04 \x01(\x08\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x11\n\ttruncated\x18\x06 \x03(\x05\x12\x0f\n\x07resumes\x18\x07 \x01(\x05\x32\x8a\x01\n\tEmbedding\x12<\n\x05\x45mbed\x12\x18.kvrelay.v1.EmbedRequest\x1a\x19.kvrelay.v1.EmbedResponse\x12?\n\x06Rerank\x12\x19.kvrelay.v1.RerankRequest\x1a\x1a.kvrelay.v1.RerankResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,19 +23,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.embedding_pb2', 
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_EMBEDREQUEST']._serialized_start=43
-  _globals['_EMBEDREQUEST']._serialized_end=250
-  _globals['_TOKENIDS']._serialized_start=252
-  _globals['_TOKENIDS']._serialized_end=281
-  _globals['_EMBEDRESPONSE']._serialized_start=283
-  _globals['_EMBEDRESPONSE']._serialized_end=362
-  _globals['_RERANKREQUEST']._serialized_start=365
-  _globals['_RERANKREQUEST']._serialized_end=534
-  _globals['_RERANKRESPONSE']._serialized_start=536
-  _globals['_RERANKRESPONSE']._serialized_end=639
-  _globals['_RERANKRESULT']._serialized_start=641
-  _globals['_RERANKRESULT']._serialized_end=695
-  _globals['_ENCODINGREPORT']._serialized_start=698
-  _globals['_ENCODINGREPORT']._serialized_end=858
-  _globals['_EMBEDDING']._serialized_start=861
-  _globals['_EMBEDDING']._serialized_end=999
+  _globals['_EMBEDREQUEST']._serialized_end=314
+  _globals['_TOKENIDS']._serialized_start=316
+  _globals['_TOKENIDS']._serialized_end=345
+  _globals['_EMBEDRESPONSE']._serialized_start=347
+  _globals['_EMBEDRESPONSE']._serialized_end=426
+  _globals['_RERANKREQUEST']._serialized_start=429
+  _globals['_RERANKREQUEST']._serialized_end=718
+  _globals['_RERANKRESPONSE']._serialized_start=720
+  _globals['_RERANKRESPONSE']._serialized_end=823
+  _globals['_RERANKRESULT']._serialized_start=825
+  _globals['_RERANKRESULT']._serialized_end=879
+  _globals['_ENCODINGREPORT']._serialized_start=882
+  _globals['_ENCODINGREPORT']._serialized_end=1042
+  _globals['_EMBEDDING']._serialized_start=1045
+  _globals['_EMBEDDING']._serialized_end=1183
 # @@protoc_insertion_point(module_scope)

@@ -31,6 +31,7 @@ class EmbedRequest(_message.Message):
     INPUT_TYPE_FIELD_NUMBER: _builtins.int
     DIMENSIONS_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """If set, it must be one of the embedding model's names."""
     request_id: _builtins.str
@@ -43,6 +44,10 @@ class EmbedRequest(_message.Message):
     """Keep only this many of a vector's first values. A unit vector stays one."""
     truncate: _builtins.bool
     """If false, an input that is too long for the model is refused, not cut. Unset: true."""
+    truncate_prompt_tokens: _builtins.int
+    """Cut each input to its first so many tokens, special ones included. Unset or -1: as many as
+    the model takes.
+    """
     @_builtins.property
     def input(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Texts."""
@@ -61,19 +66,24 @@ class EmbedRequest(_message.Message):
         input_type: _builtins.str = ...,
         dimensions: _builtins.int | None = ...,
         truncate: _builtins.bool | None = ...,
+        truncate_prompt_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_truncate", b"_truncate", "dimensions", b"dimensions", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_truncate", b"_truncate", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "dimensions", b"dimensions", "truncate", b"truncate", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_truncate", b"_truncate", "dimensions", b"dimensions", "input", b"input", "input_token_ids", b"input_token_ids", "input_type", b"input_type", "model", b"model", "request_id", b"request_id", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions", "_truncate", b"_truncate", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "dimensions", b"dimensions", "input", b"input", "input_token_ids", b"input_token_ids", "input_type", b"input_type", "model", b"model", "request_id", b"request_id", "truncate", b"truncate", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dimensions: _TypeAlias = _typing.Literal["dimensions"]  # noqa: Y015
     _WhichOneofArgType__dimensions: _TypeAlias = _typing.Literal["_dimensions", b"_dimensions"]  # noqa: Y015
     _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
     _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
+    _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__dimensions) -> _WhichOneofReturnType__dimensions | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
 
 Global___EmbedRequest: _TypeAlias = EmbedRequest  # noqa: Y015
 
@@ -144,6 +154,8 @@ class RerankRequest(_message.Message):
     TOP_N_FIELD_NUMBER: _builtins.int
     SIGMOID_FIELD_NUMBER: _builtins.int
     TRUNCATE_FIELD_NUMBER: _builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOKENS_PER_DOC_FIELD_NUMBER: _builtins.int
     query: _builtins.str
     """The query."""
     model: _builtins.str
@@ -156,6 +168,10 @@ class RerankRequest(_message.Message):
     """True gives scores from 0 to 1, and false gives logits. Unset: as the checkpoint says."""
     truncate: _builtins.bool
     """If false, a pair that is too long for the model is refused, not cut. Unset: true."""
+    truncate_prompt_tokens: _builtins.int
+    """Cut each pair to so many tokens, special ones included. Unset or -1: as many as the model takes."""
+    max_tokens_per_doc: _builtins.int
+    """Cut each document to its first so many tokens, before it is paired with the query."""
     @_builtins.property
     def documents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """1 to 2,048 texts."""
@@ -170,19 +186,29 @@ class RerankRequest(_message.Message):
         top_n: _builtins.int = ...,
         sigmoid: _builtins.bool | None = ...,
         truncate: _builtins.bool | None = ...,
+        truncate_prompt_tokens: _builtins.int | None = ...,
+        max_tokens_per_doc: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_sigmoid", b"_sigmoid", "_truncate", b"_truncate", "sigmoid", b"sigmoid", "truncate", b"truncate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens_per_doc", b"_max_tokens_per_doc", "_sigmoid", b"_sigmoid", "_truncate", b"_truncate", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "max_tokens_per_doc", b"max_tokens_per_doc", "sigmoid", b"sigmoid", "truncate", b"truncate", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_sigmoid", b"_sigmoid", "_truncate", b"_truncate", "documents", b"documents", "model", b"model", "query", b"query", "request_id", b"request_id", "sigmoid", b"sigmoid", "top_n", b"top_n", "truncate", b"truncate"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens_per_doc", b"_max_tokens_per_doc", "_sigmoid", b"_sigmoid", "_truncate", b"_truncate", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "documents", b"documents", "max_tokens_per_doc", b"max_tokens_per_doc", "model", b"model", "query", b"query", "request_id", b"request_id", "sigmoid", b"sigmoid", "top_n", b"top_n", "truncate", b"truncate", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_tokens_per_doc: _TypeAlias = _typing.Literal["max_tokens_per_doc"]  # noqa: Y015
+    _WhichOneofArgType__max_tokens_per_doc: _TypeAlias = _typing.Literal["_max_tokens_per_doc", b"_max_tokens_per_doc"]  # noqa: Y015
     _WhichOneofReturnType__sigmoid: _TypeAlias = _typing.Literal["sigmoid"]  # noqa: Y015
     _WhichOneofArgType__sigmoid: _TypeAlias = _typing.Literal["_sigmoid", b"_sigmoid"]  # noqa: Y015
     _WhichOneofReturnType__truncate: _TypeAlias = _typing.Literal["truncate"]  # noqa: Y015
     _WhichOneofArgType__truncate: _TypeAlias = _typing.Literal["_truncate", b"_truncate"]  # noqa: Y015
+    _WhichOneofReturnType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["truncate_prompt_tokens"]  # noqa: Y015
+    _WhichOneofArgType__truncate_prompt_tokens: _TypeAlias = _typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens_per_doc) -> _WhichOneofReturnType__max_tokens_per_doc | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__sigmoid) -> _WhichOneofReturnType__sigmoid | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate) -> _WhichOneofReturnType__truncate | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
 
 Global___RerankRequest: _TypeAlias = RerankRequest  # noqa: Y015
 
