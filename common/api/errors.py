@@ -19,3 +19,9 @@ class ResponseNotFoundError(NotFoundError):
 
 class PreviousResponseNotFoundError(InvalidRequestError):
     """The response that a request goes on from is not stored."""
+
+
+class ThreadNotFoundError(NotFoundError):
+    """A request of Anthropic's API goes on from a conversation that is not held."""
+
+    field = "thread"

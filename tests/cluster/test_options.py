@@ -93,7 +93,9 @@ def test_stop_reason_says_what_ended_a_choice_and_the_text_may_keep_it(cluster):
 def test_special_tokens_are_shown_on_request(cluster):
     asked = {"allowed_token_ids": [BOS], "max_tokens": 2, "logprobs": 0}
     assert complete(cluster, **asked)["text"] == ""
-    shown = complete(cluster, **asked, skip_special_tokens=False)
+    shown = complete(
+        cluster, **asked, skip_special_tokens=False, spaces_between_special_tokens=False
+    )
     assert (shown["text"], shown["logprobs"]["text_offset"]) == ("<s><s>", [0, 3])
 
 

@@ -109,6 +109,40 @@ def test_named_tool_is_called_once(api):
     assert (call.name, list(call.input)) == ("get_weather", ["city", "unit"])
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_packages_tool_runner_sends_each_turn_its_whole_conversation(api, stream):
+    @anthropic.beta_tool
+    def get_weather(city: str) -> str:
+        """Gets the weather."""
+        return "Fog."
+
+    script = saying(calling("get_weather", '{"city": "a"}'))
+    runner = api.beta.messages.tool_runner(
+        **ASK, tools=[get_weather], max_iterations=4, stream=stream, extra_body=script
+    )
+    usages = [(turn.get_final_message() if stream else turn).usage for turn in runner]
+    prompts = [usage.input_tokens + usage.cache_read_input_tokens for usage in usages]
+    assert len(prompts) == 4 and prompts == sorted(set(prompts))
+
+
+def test_the_packages_thread_gives_the_replies_of_a_whole_conversation(api):
+    options = {"model": "tiny", "max_tokens": 4, "extra_body": {"seed": 3}}
+    thread, messages = api.beta.messages.thread(**options), []
+    for _ in range(3):
+        wanted = api.messages.create(messages=(messages := [*messages, *CHAT]), **options)
+        found = thread.send(*CHAT)
+        assert found.content[0].text == wanted.content[0].text
+        assert found.usage.cache_read_input_tokens + found.usage.input_tokens == (
+            wanted.usage.cache_read_input_tokens + wanted.usage.input_tokens
+        )
+        messages.append(wanted.to_param())
+
+
+def test_fields_that_cannot_change_a_reply_are_ignored(router):
+    idle = {"mcp_servers": [], "server_timeout_minutes": 5, "thread": {"type": "create"}}
+    assert prompt_of(router, **idle) == prompt_of(router)
+
+
 def test_structured_output_is_parsed_by_the_package(api):
     class Answer(pydantic.BaseModel):
         wet: bool

@@ -156,7 +156,8 @@ class InputMessage(Shape):
 
     def to_pieces(self) -> Iterator[pb.Message]:
         if isinstance(self.content, str) or not self.content:
-            yield pb.Message(role=self.role, content=self.content or "")
+            text = self.content if isinstance(self.content, str) else ""
+            yield pb.Message(role=self.role, content=text)
             return
         # Results go first, since templates want them straight after their calls.
         blocks = sorted(self.content, key=lambda block: block.type != "tool_result")

@@ -16,8 +16,10 @@ _TYPES = {
 
 def anthropic_error(status: int, body: dict[str, Any], request_id: str | None) -> dict[str, Any]:
     """`body` is the error in OpenAI's shape."""
-    message = body["error"]["message"]
-    if body["error"]["code"] == "context_length_exceeded":
+    message, code = body["error"]["message"], body["error"]["code"]
+    if code == "context_length_exceeded":
         message = f"prompt is too long: {message}"  # the words by which clients know to compact
     error = {"type": _TYPES.get(status, "invalid_request_error"), "message": message}
+    if code == "thread_not_found":  # at this, clients send the whole conversation
+        error["details"] = {"error_code": code}
     return {"type": "error", "error": error, "request_id": request_id}

@@ -8,6 +8,7 @@ from pydantic import Field
 from common.api.anthropic.content import InputMessage, TextBlock, json_text
 from common.api.dialect.body import DialectBody
 from common.api.dialect.shapes import FAIL_FAST, Shape, only
+from common.api.errors import ThreadNotFoundError
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -80,6 +81,13 @@ class ContextManagement(Shape):
     edits: Annotated[list[Annotated[KeepThinking, only(KeepThinking)]], FAIL_FAST] = []  # noqa: RUF012
 
 
+class Thread(Shape):
+    """Asks the server to hold a conversation. Clients must cope with one that has been lost."""
+
+    type: Literal["create", "continue"]
+    previous_message_id: str = ""
+
+
 _Tool = Annotated[CustomTool, only(CustomTool, default="custom")]
 
 
@@ -87,7 +95,13 @@ class CountBody(DialectBody):
     """Counts the tokens of a message's prompt, as Anthropic's API does."""
 
     refused: ClassVar[tuple[str, ...]] = (*DialectBody.refused, "stop", "stream_options")
-    ignored: ClassVar[tuple[str, ...]] = ("cache_control", "diagnostics", "inference_geo", "speed")
+    ignored: ClassVar[tuple[str, ...]] = (
+        *("cache_control", "diagnostics", "inference_geo", "speed"),
+        *("billing_policy", "server_timeout_minutes"),
+    )
+    neutral_values: ClassVar[dict[str, list[object]]] = DialectBody.neutral_values | {
+        "mcp_servers": [[]]
+    }
     conversation_field: ClassVar[str] = "messages"
 
     messages: Annotated[list[InputMessage], FAIL_FAST]
@@ -99,8 +113,11 @@ class CountBody(DialectBody):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # what output_config.format was called at first
     context_management: ContextManagement | None = None
+    thread: Thread | None = None
 
     def to_request(self, index: int = 0, *, omit_long_options: bool = False) -> pb.GenerateRequest:
+        if self.thread and self.thread.type == "continue":
+            raise ThreadNotFoundError("kvrelay holds no threads; send the whole conversation")
         pieces = [piece for message in self.messages for piece in message.to_pieces()]
         if pieces and pieces[-1] == pb.Message(role="assistant", content=""):
             pieces.pop()  # an empty prefill

@@ -7,6 +7,7 @@ from common.api.errors import (
     CorpusNotFoundError,
     PreviousResponseNotFoundError,
     ResponseNotFoundError,
+    ThreadNotFoundError,
     TooLargeError,
 )
 
@@ -20,6 +21,7 @@ _KINDS: dict[type[kvrelay.Error], tuple[int, str, str | None]] = {
     kvrelay.PermissionDeniedError: (403, "invalid_request_error", "permission_denied"),
     CorpusNotFoundError: (404, "invalid_request_error", "corpus_not_found"),
     ResponseNotFoundError: (404, "invalid_request_error", "response_not_found"),
+    ThreadNotFoundError: (404, "invalid_request_error", "thread_not_found"),
     kvrelay.NotFoundError: (404, "invalid_request_error", "model_not_found"),
     kvrelay.OverloadedError: (429, "rate_limit_error", "overloaded"),
     kvrelay.UnavailableError: (503, "server_error", "unavailable"),

@@ -48,6 +48,7 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "add_generation_prompt": [True],
     "continue_final_message": [False],
     "skip_special_tokens": [True],
+    "spaces_between_special_tokens": [False],
     "include_stop_str_in_output": [False],
     "use_beam_search": [False],
 }

@@ -10,6 +10,7 @@ import orjson
 
 from common.api.dialect.blocks import Block, BlockWriter, Json, Kind, named_event
 from common.api.dialect.messages import call_piece, reasoning_piece
+from common.api.openai.gathering import json_list
 from common.api.responses.ids import item_id, new_response_id
 from common.api.responses.requests import ResponsesBody
 from kvrelay import InvalidRequestError
@@ -136,7 +137,7 @@ class ResponseWriter(BlockWriter):
         if block.kind == "reasoning":
             thought = {"type": "reasoning_text", "text": block.text}
             return item | {"type": "reasoning", "summary": [], "content": [thought]}
-        logprobs = orjson.Fragment(b"[%b]" % self._logprobs[block.index][:-1])
+        logprobs = json_list(self._logprobs[block.index])
         part = {"type": "output_text", "text": block.text, "annotations": [], "logprobs": logprobs}
         return item | {"type": "message", "role": "assistant", "content": [part]}
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from common.api.bodies import JsonBody
 from common.api.dialect.body import DialectBody
@@ -13,7 +13,8 @@ from common.api.responses.items import Item, ItemReference
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 
-_Mode = Literal["auto", "none", "required"]
+# The router checks it. pydantic would say of a wrong mode only that it is not an object.
+_Mode = Annotated[str, WithJsonSchema({"type": "string", "enum": ["auto", "none", "required"]})]
 
 
 class FunctionTool(Shape):
@@ -92,7 +93,7 @@ class ResponsesBody(DialectBody, _Storing):
 
     refused: ClassVar[tuple[str, ...]] = (*DialectBody.refused, "max_tokens")
     # max_tool_calls counts only the calls of hosted tools.
-    ignored: ClassVar[tuple[str, ...]] = ("max_tool_calls", "client_metadata")
+    ignored: ClassVar[tuple[str, ...]] = ("max_tool_calls", "client_metadata", "storage_routing")
     conversation_field: ClassVar[str] = "input"
 
     input: str | Annotated[list[Item], FAIL_FAST] = []  # noqa: RUF012
@@ -167,6 +168,7 @@ class ResponsesBody(DialectBody, _Storing):
         names = {"structured_outputs": "text.format"} if self.structured_outputs is None else {}
         return names | {
             "messages": "input",
+            "prompt": "input",  # this API's own `prompt` names a stored template
             "max_tokens": "max_output_tokens",
             "reasoning_effort": "reasoning.effort",
             "logprobs": "top_logprobs",
