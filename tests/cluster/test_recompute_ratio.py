@@ -9,7 +9,7 @@ import pytest
 
 import kvrelay
 from tests.cluster.corpus_checks import DOCUMENTS, QUESTION, TEXTS, ask
-from tests.cluster.harness import SAMPLED, at_once, bits, new_salt
+from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, wait_for
 
 PLAIN = {"name": "mended", "mode": "reuse", "documents": list(TEXTS)}
 # The last passage is computed whole, and the one before it in part.
@@ -106,6 +106,8 @@ def test_small_steps_on_decode_alone_and_preemption_change_nothing(cluster, laun
 @pytest.mark.parametrize("roles", [["decode"], ["router", "decode", "store"]], ids="-".join)
 def test_a_reply_goes_on_unchanged_after_a_crash(cluster, launch, roles):
     options, fleet = LONG | {"max_tokens": 3000}, launch.serve()
+    # Until it says so, `serve` takes a crash for a failure to start, and restarts nothing.
+    wait_for(lambda: "ready in" in fleet.process.log, "serve to be ready")
     add(fleet)
     doomed = [worker["pid"] for worker in fleet.workers() if worker["role"] in roles]
     chunks = fleet.client.stream(QUESTION, corpus=MENDED, **options)
