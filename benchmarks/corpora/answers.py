@@ -13,7 +13,7 @@ import secrets
 import string
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import mean, median, stdev
 from typing import Any, NamedTuple
@@ -46,7 +46,7 @@ _MODES: dict[str, dict[str, Any]] = {
 
 
 class _Answer(NamedTuple):
-    f1: float
+    grade: tuple[float, bool]
     first_token_ms: float
     prompt_tokens: int
     computed_tokens: int
@@ -69,15 +69,36 @@ def asking(question: Question) -> list[dict[str, str]]:
     return chat(f"Question: {question.question}\nAnswer with a few words only.")
 
 
+def _words(text: str) -> list[str]:
+    bare = text.lower().translate(str.maketrans("", "", string.punctuation))
+    return re.sub(r"\b(a|an|the)\b", " ", bare).split()
+
+
 def _f1(reply: str, answer: str) -> float:
     """The F1 score of a reply's words against an answer's, as SQuAD defines it."""
-
-    def words(text: str) -> Counter[str]:
-        bare = text.lower().translate(str.maketrans("", "", string.punctuation))
-        return Counter(re.sub(r"\b(a|an|the)\b", " ", bare).split())
-
-    said, wanted = words(reply), words(answer)
+    said, wanted = Counter(_words(reply)), Counter(_words(answer))
     return 2 * (said & wanted).total() / max(said.total() + wanted.total(), 1)
+
+
+def grade(reply: str, question: Question) -> tuple[float, bool]:
+    """The reply's F1, and whether it contains an answer, however much else it says."""
+    said = " ".join(_words(reply))
+    has_answer = any(" ".join(_words(answer)) in said for answer in question.answers)
+    return max(_f1(reply, answer) for answer in question.answers), has_answer
+
+
+def paired(ours: Sequence[float], theirs: Sequence[float], digits: int = 3) -> str:
+    """The mean difference, and its standard error."""
+    changes = [own - other for own, other in zip(ours, theirs, strict=True)]
+    return f"{mean(changes):+.{digits}f} ± {stdev(changes) / len(changes) ** 0.5:.{digits}f}"
+
+
+def report_grades(runs: Mapping[str, Sequence[tuple[float, bool]]]) -> None:
+    print("| mode | F1 | less that of recompute | replies with the answer |")
+    for mode, run in runs.items():
+        f1s, has_answers = zip(*run, strict=True)
+        change = paired(f1s, [f1 for f1, _ in runs["recompute"]])
+        print(f"| {mode} | {mean(f1s):.3f} | {change} | {sum(has_answers)} |")
 
 
 def _compare_layers(
@@ -117,7 +138,7 @@ def _answer(
         cache_salt=secrets.token_hex(8),
     )
     answer = _Answer(
-        max(_f1(reply.text, wanted) for wanted in question.answers),
+        grade(reply.text, question),
         first_token_ms(reply.trace),
         reply.usage.prompt_tokens,
         reply.trace.prefilled_tokens + reply.trace.decode_prompt_tokens,
@@ -138,13 +159,8 @@ def _compare_modes(client: kvrelay.Client, questions: Sequence[Question], max_to
         speed = f"{waits[mode] / 1000:.2f} s | {waits['recompute'] / waits[mode]:.1f}"
         tokens = mean(own.prompt_tokens for own in run), mean(own.computed_tokens for own in run)
         print(f"| {mode} | {speed} |", *(f"{count:,.0f} |" for count in tokens))
-    if max_tokens == 1:
-        return
-    print("| mode | F1 | less that of recompute |")
-    for mode, run in runs.items():
-        changes = [own.f1 - exact.f1 for own, exact in zip(run, runs["recompute"], strict=True)]
-        change = f"{mean(changes):+.3f} ± {stdev(changes) / len(changes) ** 0.5:.3f}"
-        print(f"| {mode} | {mean(own.f1 for own in run):.3f} | {change} |")
+    if max_tokens > 1:
+        report_grades({mode: [own.grade for own in run] for mode, run in runs.items()})
 
 
 def main() -> None:

@@ -3,21 +3,25 @@
 Its arguments are DOCUMENTS QUESTIONS [COUNT], with the files of benchmarks.corpora.answers. It asks
 none of the questions that are answered there. A rule's score is the KL divergence of its logits
 from those of `recompute`, summed over that mode's reply, which is far less noisy than F1.
+With --f1 it does ask those questions, and grades the replies of CacheBlend's rule.
 """
 
+import argparse
 import random
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+import kvrelay
 from benchmarks.corpora import answers
 from benchmarks.corpora.blending import BlendedPrompt, Mask, encode_alone
 from benchmarks.corpora.selecting import CORPUS, Question, add, chat
@@ -34,7 +38,7 @@ from common.machine.limits import usable_cores
 from common.model.lookup import find_model
 
 _CAPACITY = Capacity(step_tokens=4096, sequences=32, context=4096, pages=256)
-_RECOMPUTE_TOKENS = 4
+_QUESTIONS, _RECOMPUTE_TOKENS = 24, 4
 _SHIPPED = "best passages first"
 
 Scores = dict[str, tuple[float, int]]  # each rule's divergence, and the tokens that it computed
@@ -49,34 +53,36 @@ def planned(prompt: BlendedPrompt, ratio: float) -> Mask:
     return computed
 
 
+def _highest(prompt: BlendedPrompt, scores: NDArray[Any], fewer: int = 0) -> Mask:
+    """Plain reuse's tokens and then those that score highest, as many as the shipped rule's."""
+    computed = planned(prompt, 0)
+    extra = max(planned(prompt, answers.RATIO).sum() - computed.sum() - fewer, 0)
+    # The first passage stands where it was encoded, so its KV is exact.
+    candidates = np.flatnonzero(~computed & (np.arange(len(computed)) >= prompt.spans[0].stop))
+    computed[candidates[np.argsort(-scores[candidates], kind="stable")[:extra]]] = True
+    return computed
+
+
 def _rules(prompt: BlendedPrompt, layers: int) -> Iterator[tuple[str, Mask]]:
     """Each rule's tokens. The first must have been run before the others are asked for."""
-    plain, shipped = planned(prompt, 0), planned(prompt, answers.RATIO)
-    yield "none", plain
-    attention, extra = prompt.attention(), int(shipped.sum() - plain.sum())
-    yield _SHIPPED, shipped
-    # The first passage stands where it was encoded, so its KV is exact.
-    candidates = np.flatnonzero(~plain & (np.arange(len(plain)) >= prompt.spans[0].stop))
-
-    def highest(scores: NDArray[Any], count: int = extra) -> Mask:
-        computed = plain.copy()
-        computed[candidates[np.argsort(-scores[candidates], kind="stable")[:count]]] = True
-        return computed
+    yield "none", planned(prompt, 0)
+    attention, tokens = prompt.attention(), len(prompt.tokens)
+    yield _SHIPPED, planned(prompt, answers.RATIO)
 
     def by_block(scores: NDArray[Any]) -> NDArray[Any]:
         return np.add.reduceat(scores, range(0, len(scores), BLOCK_TOKENS)).repeat(BLOCK_TOKENS)
 
-    offsets = np.zeros(len(plain))
+    offsets = np.zeros(tokens)
     for span in prompt.spans:
         offsets[span.start : span.stop] = range(len(span))
-    yield "every passage's start", highest(by_block(-offsets))
-    yield "deviation, by token", highest(prompt.deviation)
-    yield "deviation, by block", highest(by_block(prompt.deviation))
+    yield "every passage's start", _highest(prompt, by_block(-offsets))
+    yield "deviation, by token", _highest(prompt, prompt.deviation)
+    yield "deviation, by block", _highest(prompt, by_block(prompt.deviation))
     weighted = attention * np.sqrt(prompt.deviation)
-    yield "deviation times attention", highest(weighted)
+    yield "deviation times attention", _highest(prompt, weighted)
     # To choose takes one layer for every token, and then every layer for the question.
-    choosing = len(plain) // layers + len(plain) - prompt.spans[-1].stop
-    yield "the same, less the cost of choosing", highest(weighted, max(extra - choosing, 0))
+    choosing = tokens // layers + tokens - prompt.spans[-1].stop
+    yield "the same, less the cost of choosing", _highest(prompt, weighted, choosing)
 
 
 def _divergence(exact: Floats, approximate: Floats) -> float:
@@ -100,52 +106,98 @@ def report(questions: Sequence[Scores]) -> None:
     print(f"| rule | tokens computed | KL | less that of {_SHIPPED} |")
     for name in questions[0]:
         divergences, tokens = zip(*(scores[name] for scores in questions), strict=True)
-        changes = [scores[name][0] - scores[_SHIPPED][0] for scores in questions]
-        change = f"{mean(changes):+.2f} ± {stdev(changes) / len(changes) ** 0.5:.2f}"
+        change = answers.paired(divergences, [scores[_SHIPPED][0] for scores in questions], 2)
         print(f"| {name} | {mean(tokens):.0f} | {mean(divergences):.2f} | {change} |")
 
 
-def _exact_logits(decoder: Decoder, tokenizer: Tokenizer, prompt: list[int]) -> Floats:
-    rows: list[Floats] = []
-    chunk = ScheduledChunk(prompt, 0, list(range(_CAPACITY.pages)), 1)
-    while len(rows) < answers.REPLY_TOKENS:
-        decoder.queue([chunk])
-        rows.append(decoder.ops.to_numpy(decoder.logits, 1)[0].copy())
-        token = int(rows[-1].argmax())
-        if token == tokenizer.token_to_id("<|im_end|>") or "\n" in tokenizer.decode([token]):
-            break
-        chunk = ScheduledChunk([token], chunk.end, chunk.pages, 1)
-    return np.array(rows)
+class _Replier:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self._pages = decoder, list(range(_CAPACITY.pages))
+        self._tokenizer = Tokenizer.from_pretrained(answers.MODEL)
+
+    def exact(self, prompt: BlendedPrompt) -> Floats:
+        return self._greedy(self._logits(prompt.tokens, 0), len(prompt.tokens))
+
+    def by_deviation(self, prompt: BlendedPrompt) -> Floats:
+        (first,) = prompt.logits(_highest(prompt, prompt.deviation), [0])
+        return self._greedy(first, len(prompt.tokens))
+
+    def text(self, logits: Floats) -> str:
+        return str(self._tokenizer.decode(logits.argmax(-1).tolist())).partition("\n")[0]
+
+    def _logits(self, tokens: list[int], start: int) -> Floats:
+        self._decoder.queue([ScheduledChunk(tokens, start, self._pages, 1)])
+        return np.array(self._decoder.ops.to_numpy(self._decoder.logits, 1)[0])
+
+    def _greedy(self, first: Floats, prompt_tokens: int) -> Floats:
+        """The logits of each token of a reply, up to the end of its first line."""
+        rows, end = [first], self._tokenizer.token_to_id("<|im_end|>")
+        for position in range(prompt_tokens, prompt_tokens + answers.REPLY_TOKENS - 1):
+            token = int(rows[-1].argmax())
+            if token == end or "\n" in self._tokenizer.decode([token]):
+                break
+            rows.append(self._logits([token], position))
+        return np.array(rows)
 
 
-def main(documents_path: str, questions_path: str, count: str = "24") -> None:
-    documents, questions = answers.read(documents_path, questions_path)
-    answered = set(map(id, answers.sample_of(questions, answers.QUESTIONS)))
-    others: list[Question] = [question for question in questions if id(question) not in answered]
-    random.Random(1).shuffle(others)
-    prompts = []
+def _prompts(
+    decoder: Decoder, documents: Sequence[kvrelay.Document], questions: Sequence[Question]
+) -> Iterator[BlendedPrompt]:
+    """The prompts that a router makes of the questions."""
+    parts = []
     with serving(answers.MODEL) as client:
         add(client, documents, prepare=False)
         chatted = client.tokenize(chat("7"))
         head = chatted[: chatted.index(client.tokenize("7")[0])]
-        for question in others[: int(count)]:
+        for question in questions:
             sources = client.corpus.search(CORPUS, question.question, **answers.SELECTION)
             passages = [client.tokenize(source.text.strip() + "\n\n") for source in sources]
-            prompts.append((passages[::-1], client.tokenize(answers.asking(question))[len(head) :]))
-    files, scores = find_model(answers.MODEL, None, weights=True), []
-    tokenizer = Tokenizer.from_pretrained(answers.MODEL)
-    with tempfile.TemporaryDirectory() as folder:
-        stored = open_model(files, Path(folder))
-        ops = NativeOps(runnable_kernels()[0], usable_cores())
-        decoder = Decoder(stored.spec, stored.checkpoint, ops, _CAPACITY)
-        encoded = cache(lambda passage: encode_alone(decoder, head, passage))
-        for passages, asked in prompts:
-            prompt = BlendedPrompt(decoder, head, passages, asked, lambda own: encoded(tuple(own)))
-            exact = _exact_logits(decoder, tokenizer, prompt.tokens)
-            scores.append(score(prompt, len(stored.spec.layers), exact))
-            print(scores[-1], file=sys.stderr)
+            parts.append((passages[::-1], client.tokenize(answers.asking(question))[len(head) :]))
+    encoded = cache(lambda passage: encode_alone(decoder, head, passage))
+    for passages, asked in parts:
+        yield BlendedPrompt(decoder, head, passages, asked, lambda own: encoded(tuple(own)))
+
+
+def _compare_rules(decoder: Decoder, prompts: Iterator[BlendedPrompt]) -> None:
+    replier, scores = _Replier(decoder), []
+    for prompt in prompts:
+        scores.append(score(prompt, len(decoder.spec.layers), replier.exact(prompt)))
+        print(scores[-1], file=sys.stderr)
     report(scores)
 
 
+def _grade_replies(
+    decoder: Decoder, prompts: Iterator[BlendedPrompt], questions: Sequence[Question]
+) -> None:
+    replier, runs = _Replier(decoder), defaultdict(list)
+    for prompt, question in zip(prompts, questions, strict=True):
+        for name, reply in (("recompute", replier.exact), ("deviation", replier.by_deviation)):
+            runs[name].append(answers.grade(text := replier.text(reply(prompt)), question))
+            print(name, repr(text), question.answers, file=sys.stderr)
+    answers.report_grades(runs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("documents")
+    parser.add_argument("questions")
+    parser.add_argument("count", nargs="?", type=int)
+    parser.add_argument("--f1", action="store_true")
+    arguments = parser.parse_args()
+    documents, questions = answers.read(arguments.documents, arguments.questions)
+    answered = answers.sample_of(questions, answers.QUESTIONS)
+    others = [own for own in questions if not any(own is taken for taken in answered)]
+    random.Random(1).shuffle(others)
+    asked = answered[: arguments.count] if arguments.f1 else others[: arguments.count or _QUESTIONS]
+    with tempfile.TemporaryDirectory() as folder:
+        stored = open_model(find_model(answers.MODEL, None, weights=True), Path(folder))
+        ops = NativeOps(runnable_kernels()[0], usable_cores())
+        decoder = Decoder(stored.spec, stored.checkpoint, ops, _CAPACITY)
+        if arguments.f1:
+            _grade_replies(decoder, _prompts(decoder, documents, asked), asked)
+        else:
+            _compare_rules(decoder, _prompts(decoder, documents, asked))
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
