@@ -112,6 +112,10 @@ class AskSettings:
         Literal["recompute", "reuse"] | None,
         Flag("reuse is sooner, and approximate. Default: recompute."),
     ] = None
+    recompute_ratio: Annotated[
+        float | None,
+        Flag("In reuse mode, the share of the passages to compute anew.", min=0, max=1),
+    ] = None
     document: Annotated[
         list[str] | None, Flag("Draw on this document, in place of choosing. It may be repeated.")
     ] = None
@@ -303,6 +307,7 @@ def ask(
         "name": question.name,
         "top": selection.top,
         "mode": question.mode,
+        "recompute_ratio": question.recompute_ratio,
         "selector": selection.selector,
         "rerank": selection.reranks,
         "documents": question.document or None,

@@ -36,12 +36,16 @@ from benchmarks.serving import serving
 MODEL, _LAYERS = "HuggingFaceTB/SmolLM2-360M-Instruct", 32
 QUESTIONS, REPLY_TOKENS = 150, 20
 SELECTION: dict[str, Any] = {"selector": "bm25", "top": 11}  # about 2,000 tokens of XQuAD
-RATIO = 0.1
+RATIO = 0.1  # at which rules are compared
+_LARGEST_RATIO = 0.15  # whose first token is still three times sooner than recompute's
 _MODES: dict[str, dict[str, Any]] = {
     "no corpus": {},
     "recompute": {"mode": "recompute"},
     "reuse": {"mode": "reuse"},
-    f"reuse, recompute_ratio {RATIO}": {"mode": "reuse", "recompute_ratio": RATIO},
+    **{
+        f"reuse, recompute_ratio {ratio}": {"mode": "reuse", "recompute_ratio": ratio}
+        for ratio in (RATIO, _LARGEST_RATIO)
+    },
 }
 
 

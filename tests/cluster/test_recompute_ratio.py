@@ -9,7 +9,7 @@ import pytest
 
 import kvrelay
 from tests.cluster.corpus_checks import DOCUMENTS, QUESTION, TEXTS, ask
-from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, wait_for
+from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, run, wait_for
 
 PLAIN = {"name": "mended", "mode": "reuse", "documents": list(TEXTS)}
 # The last passage is computed whole, and the one before it in part.
@@ -52,6 +52,17 @@ def test_a_ratio_of_0_is_plain_reuse_and_one_of_1_is_recompute(cluster):
     none, whole = (ask(cluster.client, **PLAIN, recompute_ratio=ratio) for ratio in (0, 1))
     assert bits(none) == bits(ask(cluster.client, **PLAIN))
     assert bits(whole) == bits(ask(cluster.client, **PLAIN | {"mode": "recompute"}))
+
+
+def test_the_command_line_passes_the_ratio_on(cluster):
+    def says_approximate(ratio):
+        named = [word for name in TEXTS for word in ("--document", name)]
+        flags = ["--mode", "reuse", "--recompute-ratio", ratio, "--max-tokens", 1, *named]
+        done = run("corpus", "ask", PLAIN["name"], "Why?", *flags, "--target", cluster.target)
+        assert done.returncode == 0, done.stderr
+        return "approximate" in done.stdout
+
+    assert says_approximate(0.1) and not says_approximate(1)
 
 
 def test_the_best_passage_is_the_first_to_be_computed(cluster):
