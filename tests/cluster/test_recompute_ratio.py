@@ -55,14 +55,17 @@ def test_a_ratio_of_0_is_plain_reuse_and_one_of_1_is_recompute(cluster):
 
 
 def test_the_command_line_passes_the_ratio_on(cluster):
-    def says_approximate(ratio):
+    def computed_at(ratio):
         named = [word for name in TEXTS for word in ("--document", name)]
         flags = ["--mode", "reuse", "--recompute-ratio", ratio, "--max-tokens", 1, *named]
         done = run("corpus", "ask", PLAIN["name"], "Why?", *flags, "--target", cluster.target)
         assert done.returncode == 0, done.stderr
-        return "approximate" in done.stdout
+        cluster.wait_until_idle()
+        newest, *_ = json.loads(cluster.http("/kvrelay/v1/requests").text)["requests"]
+        return newest["prefilled_tokens"] + newest["decode_prompt_tokens"]
 
-    assert says_approximate(0.1) and not says_approximate(1)
+    # Were the flag dropped, the second would find the first's blocks.
+    assert computed_at(0.9) > 100 < computed_at(0.6)
 
 
 def test_the_best_passage_is_the_first_to_be_computed(cluster):
