@@ -15,17 +15,13 @@ os.environ |= {
 }
 
 
-@pytest.fixture(scope="session")
-def shared_granite(tmp_path_factory):
-    folder, packed = tmp_path_factory.mktemp("granite"), tmp_path_factory.getbasetemp() / "packed"
-    with Launcher(folder, packed, AGENT_MODEL) as launch:
+@pytest.fixture
+def granite(tmp_path, tmp_path_factory):
+    """One for each test, since `serve` waits ever longer to restart a worker that keeps dying."""
+    with Launcher(tmp_path, tmp_path_factory.getbasetemp() / "packed", AGENT_MODEL) as launch:
         memory = dict.fromkeys(("kv_cache_memory", "store_memory"), "512MiB")
         # With fixed roles a reply is always on the decode worker, which is the one that is killed.
-        yield launch.serve(served_model_name=None, roles="fixed", **memory)
-
-
-@pytest.fixture
-def granite(shared_granite):
-    yield shared_granite.wait_until_ready(processes=4)
-    shared_granite.wait_until_ready(processes=4).wait_until_idle()
-    assert "Traceback" not in shared_granite.process.log
+        cluster = launch.serve(served_model_name=None, roles="fixed", **memory)
+        yield cluster.wait_until_ready(processes=4)
+        cluster.wait_until_ready(processes=4).wait_until_idle()
+        assert "Traceback" not in cluster.process.log
