@@ -195,6 +195,8 @@ class StoreClient:
                 await call.read()
         finally:
             call.cancel()
+            # An error's traceback keeps this frame, which must not keep a dead store's memory.
+            transport = self.link.grpc
 
     async def pull(self, blocks: range, sink: Sink, layers: range | None = None) -> Pulled:
         """Pulls blocks into `sink`. A lost, late or corrupt block is a miss, never an error."""
@@ -242,6 +244,7 @@ class StoreClient:
                     return
         finally:
             call.cancel()
+            transport = carrier = self.link.grpc  # as in `_push`
 
     async def _discard(self, blocks: set[int]) -> None:
         request = pb.DiscardRequest(block_hashes=[self.hashes[block] for block in blocks])

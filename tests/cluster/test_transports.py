@@ -310,9 +310,11 @@ def test_killed_store_leaves_no_memory_behind_and_its_successor_is_used(launch, 
             mapped = psutil.Process(store.process.popen.pid).memory_maps()
             assert not any(own.path.startswith("/dev/shm") for own in mapped)
             store.process.close()
-            with pytest.raises(StoreError, match="store_lost"):
+            with pytest.raises(StoreError) as raised:
                 await push(peer.new_request())
+            # The error is kept meanwhile, as it would be if it were part of a cycle.
             await until(is_unmapped, "the arena to be unmapped", 20)
+            assert raised.match("store_lost")
             store.start()
             await peer.wait_until_idle()
             await hand_off(peer)
