@@ -71,7 +71,7 @@ test-other-arch: .venv/installed-dev
 	$(RUN) scripts/check-other-arch
 
 check-gpu-kernels: .venv/installed-dev
-	$(RUN) pytest -n 2 -m '' $(addprefix tests/gpu/test_,kernels.py same_bits.py sampling.py compiling.py)
+	$(RUN) pytest -n 2 -m '' $(addprefix tests/gpu/test_,kernels.py products.py same_bits.py sampling.py compiling.py)
 
 # DEVICE=cpu runs the same kernels in Triton's interpreter, and the benchmark at a tiny size.
 DEVICE ?= cuda

@@ -1,8 +1,6 @@
 """Chooses the ops that a worker runs on."""
 
 import logging
-import os
-from pathlib import Path
 
 import numpy as np
 
@@ -35,20 +33,6 @@ def lacking_on_gpus(spec: ModelSpec) -> str:
     return " or ".join(kind for kind, is_used in kinds.items() if is_used)
 
 
-def cuda_ops(threads: int, cache: Path, *, on_cpu: bool, int8: bool) -> Ops:
-    # Triton reads these variables when it is imported, so they are set first.
-    os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
-    if on_cpu:
-        os.environ["TRITON_INTERPRET"] = "1"
-    try:
-        from common.engine.ops.cuda.device import Card, Device
-        from common.engine.ops.cuda.ops import CudaOps
-
-        return CudaOps(Device() if on_cpu else Card(), threads if on_cpu else 1, int8=int8)
-    except (ImportError, RuntimeError) as error:
-        raise StartupError("cannot use the GPU: " + str(error).partition("\n")[0]) from None
-
-
 def choose_ops(
     backend: str,
     isa: str,
@@ -60,7 +44,7 @@ def choose_ops(
     int8: bool = False,
     float32_inputs: bool = False,
 ) -> Ops:
-    """Chooses between the CPU back ends, native and torch. `cuda_ops` makes the GPU's.
+    """Chooses between the CPU back ends, native and torch.
 
     `core_share` is SLOT:FILE. FILE is the shared table through which one machine's workers split
     its cores, and SLOT is this worker's entry in it.

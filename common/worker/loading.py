@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import kvrelay
 from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
-from common.engine.backends import choose_ops, cuda_ops, lacking_on_gpus
+from common.engine.backends import choose_ops, lacking_on_gpus
 from common.engine.core.cache_groups import tail_layouts
 from common.engine.core.scheduler import Limits, Scheduler
 from common.engine.core.wide_pool import WIDE_PAGES, WidePool
@@ -48,6 +48,7 @@ from common.model.spec import LatentAttentionSpec, ModelSpec
 from common.model.text import text_digests
 from common.model.weights import Checkpoint
 from common.worker.drafting import DrafterPlan
+from common.worker.gpu_ops import cuda_ops
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 
 log = logging.getLogger(__name__)
@@ -116,8 +117,7 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
             raise StartupError(
                 f"the cuda back end has no kernels for {lacking}; use --backend native"
             )
-        on_cpu = engine.cuda_on_cpu and engine.backend == "cuda"
-        return cuda_ops(threads, cache_folder(engine.cache_dir), on_cpu=on_cpu, int8=int8)
+        return cuda_ops(engine, spec, threads)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # to share blocks with other ops
     return choose_ops(
         engine.backend,

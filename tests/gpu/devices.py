@@ -33,11 +33,6 @@ def one_quick(first, *others):
     return [first, *(pytest.param(*own, marks=slow) for own in as_tuples)]
 
 
-GPU_FAMILIES = [
-    own for own in FAMILIES if not lacking_on_gpus(read_spec(tiny_config(own).to_dict()))
-]
-
-
 def cuda_ops(device=None, **options):
     return CudaOps(device or ChosenDevice(), 1, **options)
 

@@ -13,7 +13,9 @@ from common.engine.core.cache_groups import block_layout
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.gpu.graphs import GraphDecoder
-from common.engine.gpu.trials import MATMUL, Trial, attention_trials, other_trials
+from common.engine.gpu.product_trials import MATMUL
+from common.engine.gpu.trial import Trial
+from common.engine.gpu.trials import attention_trials, other_trials
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
 from common.engine.ops.cuda.ops import CudaOps

@@ -4,7 +4,6 @@ Only `run`, `rest`, `sample` and `to_numpy` wait for the device.
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -18,26 +17,21 @@ from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.batch import DeviceBatch, PaddedBatch, upload_batch
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
-from common.engine.ops.cuda.experts import DeviceExperts
 from common.engine.ops.cuda.kernels import rowwise
 from common.engine.ops.cuda.pages import DevicePages
+from common.engine.ops.cuda.products import ProductOps
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.cuda.tiles import TILES, Tile
-from common.engine.ops.cuda.weights import DeviceWeight
 from common.engine.ops.interface import Floats
 from common.engine.ops.torch_rows import ElementwiseOps
 from common.kv.layout import KvLayout, StateLayout
-from common.model.spec import Routing
-from common.model.tensors import Matrix
-from common.model.weights import Weights
 
 # When a step's tokens are all JUST_SAMPLED, each row embeds the token that was last sampled for it.
 # That token is still on the device, so the step can be queued before the host knows it.
 JUST_SAMPLED = -1
-_LOADING_THREADS = 4
 
 
-class CudaOps(ElementwiseOps):
+class CudaOps(ProductOps, ElementwiseOps):
     backend = "cuda"
     reproducible = False  # until the self-test has passed on this card
     out_of_memory: tuple[type[Exception], ...] = (torch.OutOfMemoryError,)
@@ -56,20 +50,6 @@ class CudaOps(ElementwiseOps):
         self._unrecorded: set[tuple[DevicePages, int]] = set()
         self._last_event = device.record_event()
         torch.set_num_threads(threads)
-
-    def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[DeviceWeight]:
-        with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            return list(pool.map(lambda matrix: DeviceWeight(matrix, weights, self.device), wanted))
-
-    def experts(
-        self,
-        ups: list[DeviceWeight],
-        downs: list[DeviceWeight],
-        routing: Routing,
-        bias: list[float],
-        first: int,
-    ) -> DeviceExperts:
-        return DeviceExperts((ups, downs), routing, bias, first, self.device)
 
     def constant(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self.device.where)
@@ -103,19 +83,11 @@ class CudaOps(ElementwiseOps):
 
         return self.device.capture(queue_padded)
 
-    def _take(self, x: Tensor, rows: list[int]) -> Tensor:
+    def _indices(self, rows: list[int]) -> Tensor:
         if rows[0] == JUST_SAMPLED:
             # The tokens are clamped, because a row whose sampling failed has a negative one.
-            return x.index_select(0, self._sampler.tokens.clamp(min=0))
-        return x.index_select(0, self.device.upload(np.array(rows, np.int64)))
-
-    def embed(self, table: DeviceWeight, tokens: list[int], scale: float, out: Tensor) -> None:
-        embedded = out[: len(tokens)].copy_(self._take(table.values, tokens))
-        if scale != 1:
-            embedded *= scale
-
-    def embed_add(self, table: DeviceWeight, tokens: list[int], out: Tensor) -> None:
-        out[: len(tokens)].add_(self._take(table.values, tokens))
+            return self._sampler.tokens.clamp(min=0)
+        return self.device.upload(np.array(rows, np.int64))
 
     def _norm(
         self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: int, heads: int
@@ -143,33 +115,6 @@ class CudaOps(ElementwiseOps):
         self, x: Tensor, gain: Tensor, eps: float, first_column: int, heads: int, rows: int
     ) -> None:
         self._norm(x[:, first_column:], gain, eps, x[:, first_column:], rows, heads)
-
-    def linear(self, x: Tensor, weight: DeviceWeight, out: Tensor, rows: int) -> None:
-        weight.multiply(x, out, rows, self.tiles)
-
-    activate = linear  # the kernel rounds to the type of `out`
-
-    def linear_add(self, x: Tensor, weight: DeviceWeight, out: Tensor, rows: int) -> None:
-        weight.multiply(x, out, rows, self.tiles, add=True)
-
-    def add_experts(
-        self, x: Tensor, scores: Tensor, experts: DeviceExperts, out: Tensor, rows: int
-    ) -> None:
-        experts.add(experts.terms(x, scores[:rows], self.tiles, self._padded_slots)[1], out)
-
-    def expert_terms(
-        self,
-        x: Tensor,
-        scores: Tensor,
-        experts: DeviceExperts,
-        chosen: Tensor,
-        terms: Tensor,
-        rows: int,
-    ) -> None:
-        chosen[:rows], all_terms = experts.terms(x, scores[:rows], self.tiles)
-        is_here = (experts.held.start <= chosen[:rows]) & (chosen[:rows] < experts.held.stop)
-        here_first = is_here.flatten().byte().argsort(descending=True, stable=True)
-        terms[: len(here_first)] = all_terms.flatten(0, 1)[here_first]
 
     def to_operand(self, x: Tensor, out: Tensor, rows: int) -> None:
         out[:rows] = x[:rows]
@@ -230,7 +175,7 @@ class CudaOps(ElementwiseOps):
 
     def keep_rows(self, x: Tensor, rows: list[int]) -> None:
         if rows and rows[-1] >= len(rows):
-            x[: len(rows)] = self._take(x, rows)
+            x[: len(rows)] = x.index_select(0, self._indices(rows))
 
     def run(self) -> None:
         """Waits only for the work queued before the previous `run`, so the device is never idle.

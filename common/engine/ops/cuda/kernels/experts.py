@@ -6,7 +6,8 @@ A *term* is one choice of one row, numbered `row * PER_TOKEN + choice`.
 import triton
 import triton.language as tl
 
-from common.engine.ops.cuda.kernels.matmul import finish, multiply
+from common.engine.ops.cuda.kernels.epilogue import finish
+from common.engine.ops.cuda.kernels.matmul import multiply
 
 _NEVER = tl.constexpr(-float("inf"))
 

@@ -1,0 +1,95 @@
+"""Trials of the kernels that read weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from common.engine.gpu.trial import NOISE, ROWS, Trial, by_step, noise_rows
+from common.engine.ops.interface import Floats, Operand, Ops
+from common.model.spec import (
+    Activation,
+    ExpertsSpec,
+    LatentAttentionSpec,
+    MlpSpec,
+    ModelSpec,
+)
+from common.model.tensors import ByHead, Matrix, Part
+
+_WIDTH, _OUTPUTS = 512, 80
+
+
+def _operand(ops: Ops, step: range) -> Operand:
+    ops.to_operand(
+        noise_rows(ops, "x", step, _WIDTH), x := ops.operand(len(step), _WIDTH), len(step)
+    )
+    return x
+
+
+def _matmul(ops: Ops, step: range) -> Floats:
+    (weight,) = ops.matrices(NOISE, [Matrix((Part("weight", (_OUTPUTS, _WIDTH)),))])
+    ops.linear(_operand(ops, step), weight, out := ops.rows(len(step), _OUTPUTS), len(step))
+    return ops.to_numpy(out, len(step))
+
+
+def _mlp_matrices(name: str, activation: Activation = "swiglu") -> list[Matrix]:
+    is_gated = activation == "swiglu"
+    up = Part(f"{name} up", (_OUTPUTS * (1 + is_gated), _WIDTH), bias="" if is_gated else "bias")
+    down = Part(f"{name} down", (_WIDTH, _OUTPUTS))
+    return [Matrix((up,), activation), Matrix((down,))]
+
+
+def _mlp(activation: Activation, ops: Ops, step: range) -> Floats:
+    up, down = ops.matrices(NOISE, _mlp_matrices("mlp", activation))
+    activated, out = ops.operand(len(step), _OUTPUTS), noise_rows(ops, "residual", step, _WIDTH)
+    ops.activate(_operand(ops, step), up, activated, len(step))
+    ops.linear_add(activated, down, out, len(step))
+    return ops.to_numpy(out, len(step))
+
+
+def _matmul_by_head(ops: Ops, step: range) -> Floats:
+    """Each of two heads reads its own columns of the input, as in latent attention."""
+    by_head = ByHead(2, input_first=32, input_stride=_WIDTH // 2, output_stride=32)
+    (weight,) = ops.matrices(NOISE, [Matrix((Part("weight", (64, 128)),), by_head=by_head)])
+    ops.linear(_operand(ops, step), weight, out := ops.rows(len(step), 64), len(step))
+    return ops.to_numpy(out, len(step))
+
+
+def _learned_positions(ops: Ops, step: range) -> Floats:
+    (table,) = ops.matrices(NOISE, [Matrix((Part("table", (ROWS, _WIDTH)),), multiplied=False)])
+    ops.embed_add(table, list(step), out := noise_rows(ops, "residual", step, _WIDTH))
+    return ops.to_numpy(out, len(step))
+
+
+def _experts(experts: ExpertsSpec, ops: Ops, steps: Sequence[range]) -> Floats:
+    """The experts' weights repeat, since a model may have hundreds."""
+    ups, downs = (
+        ops.matrices(NOISE, [_mlp_matrices(str(own % 3))[side] for own in range(experts.count)])
+        for side in (0, 1)
+    )
+    bias = NOISE.tensor("bias", experts.count) / 8 * experts.routing.sigmoid
+    layer = ops.experts(ups, downs, experts.routing, bias.tolist(), 0)
+    # Far enough apart that the two back ends choose alike.
+    order = NOISE.tensor("scores", ROWS, experts.count).argsort(kind="stable")
+    scores, results = (4 * order / experts.count - 2).astype(np.float32), []
+    for step in steps:
+        own, out = ops.constant(scores[step]), noise_rows(ops, "residual", step, _WIDTH)
+        ops.add_experts(_operand(ops, step), own, layer, out, len(step))
+        results.append(ops.to_numpy(out, len(step)))
+    return np.concatenate(results)
+
+
+MATMUL = Trial("matmul", by_step(_matmul))
+
+
+def product_trials(spec: ModelSpec) -> Iterator[Trial]:
+    kinds = (own.activation if isinstance(own, MlpSpec) else "swiglu" for own in spec.feed_forwards)
+    for activation in dict.fromkeys(kinds):
+        yield Trial("activation", by_step(partial(_mlp, activation)))
+    if any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers):
+        yield Trial("matmul by head", by_step(_matmul_by_head))
+    for experts in spec.feed_forwards:
+        if isinstance(experts, ExpertsSpec):
+            yield Trial("experts", partial(_experts, experts))
+    if spec.learned_positions:
+        yield Trial("learned positions", by_step(_learned_positions))
