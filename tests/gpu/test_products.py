@@ -3,13 +3,15 @@
 import numpy as np
 import pytest
 
+from common.engine.gpu.product_trials import product_trials
 from common.engine.gpu.trial import ROWS
 from common.engine.ops.cuda.tiles import SAFE_TILE, TILES
-from common.model.spec import Routing
-from common.model.tensors import ByHead, Matrix, Part
+from common.model.spec import ExpertsSpec, Routing
+from common.model.tensors import ByHead, Matrix, Part, Vectors
 from tests.engine.decoders import same_bits
-from tests.gpu.checks import NOISE, assert_close, reference
-from tests.gpu.devices import cuda_ops, one_quick
+from tests.gpu.checks import NOISE, assert_close, check, reference
+from tests.gpu.devices import SMALL_SPEC, cuda_ops, one_quick, slow
+from tests.specs import changed
 
 
 def product(ops, matrix, rows, *, add=False):
@@ -30,6 +32,8 @@ def product(ops, matrix, rows, *, add=False):
         (Matrix((Part("w", (257, 512)),)), False),
         (Matrix((Part("w", (74, 48), bias="b"),), "swiglu"), False),
         (Matrix((Part("w", (33, 130), bias="b"),), "gelu"), False),
+        (Matrix((Part("w", (74, 48)),), "geglu"), False),
+        (Matrix((Part("w", (33, 48)),), "relu2", learned_scale=Vectors(("s",), 1)), False),
         (Matrix((Part("w", (60, 24)),), by_head=ByHead(3, 2, 25, 3, 22)), False),
     ),
 )
@@ -58,3 +62,18 @@ def test_ties_go_to_the_lowest_expert_and_a_row_of_nan_harms_no_other(routing):
     found = ops.to_numpy(out, ROWS)
     assert experts.routed_tokens() == [ROWS, ROWS, 0, 0]
     assert np.isnan(found[1::2]).all() and same_bits(found[2::2], found[:-2:2]) and found[0].all()
+
+
+@slow
+@pytest.mark.parametrize(
+    "experts",
+    [
+        ExpertsSpec(4, 32, Routing(2), 0, "clamped_swiglu", (1.702, 7), bias=True),
+        ExpertsSpec(4, 32, Routing(2, sigmoid=True), 0, "relu2"),
+        ExpertsSpec(4, 32, Routing(2), 0, "geglu"),
+    ],
+    ids=lambda experts: experts.activation,
+)
+def test_experts_of_every_kind_are_right_and_the_same_in_any_step(experts):
+    (trial,) = product_trials(changed(SMALL_SPEC, feed_forward=experts))
+    check(trial)

@@ -1,6 +1,7 @@
 """Trials of the kernels that read weights."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,9 +9,11 @@ import numpy as np
 from common.engine.gpu.trial import NOISE, ROWS, Trial, by_step, noise_rows
 from common.engine.ops.interface import Floats, Operand, Ops
 from common.model.spec import (
+    GATED,
     Activation,
     ExpertsSpec,
     LatentAttentionSpec,
+    MlpAndExpertsSpec,
     MlpSpec,
     ModelSpec,
 )
@@ -32,15 +35,19 @@ def _matmul(ops: Ops, step: range) -> Floats:
     return ops.to_numpy(out, len(step))
 
 
-def _mlp_matrices(name: str, activation: Activation = "swiglu") -> list[Matrix]:
-    is_gated = activation == "swiglu"
-    up = Part(f"{name} up", (_OUTPUTS * (1 + is_gated), _WIDTH), bias="" if is_gated else "bias")
-    down = Part(f"{name} down", (_WIDTH, _OUTPUTS))
+def _mlp_matrices(name: str, activation: Activation, *, bias: bool) -> list[Matrix]:
+    up, down = (
+        Part(f"{name} {side}", shape, bias=f"{name} {side} bias" * bias)
+        for side, shape in (
+            ("up", (_OUTPUTS * (1 + (activation in GATED)), _WIDTH)),
+            ("down", (_WIDTH, _OUTPUTS)),
+        )
+    )
     return [Matrix((up,), activation), Matrix((down,))]
 
 
 def _mlp(activation: Activation, ops: Ops, step: range) -> Floats:
-    up, down = ops.matrices(NOISE, _mlp_matrices("mlp", activation))
+    up, down = ops.matrices(NOISE, _mlp_matrices("mlp", activation, bias=activation not in GATED))
     activated, out = ops.operand(len(step), _OUTPUTS), noise_rows(ops, "residual", step, _WIDTH)
     ops.activate(_operand(ops, step), up, activated, len(step))
     ops.linear_add(activated, down, out, len(step))
@@ -63,10 +70,10 @@ def _learned_positions(ops: Ops, step: range) -> Floats:
 
 def _experts(experts: ExpertsSpec, ops: Ops, steps: Sequence[range]) -> Floats:
     """The experts' weights repeat, since a model may have hundreds."""
-    ups, downs = (
-        ops.matrices(NOISE, [_mlp_matrices(str(own % 3))[side] for own in range(experts.count)])
-        for side in (0, 1)
-    )
+    kinds = [_mlp_matrices(str(own), experts.activation, bias=experts.bias) for own in range(3)]
+    pairs = [kinds[own % 3] for own in range(experts.count)]
+    ups = ops.matrices(NOISE, [replace(up, clamp=experts.clamp) for up, _ in pairs])
+    downs = ops.matrices(NOISE, [replace(own[1], scale=1 + at % 2) for at, own in enumerate(pairs)])
     bias = NOISE.tensor("bias", experts.count) / 8 * experts.routing.sigmoid
     layer = ops.experts(ups, downs, experts.routing, bias.tolist(), 0)
     # Far enough apart that the two back ends choose alike.
@@ -83,13 +90,13 @@ MATMUL = Trial("matmul", by_step(_matmul))
 
 
 def product_trials(spec: ModelSpec) -> Iterator[Trial]:
-    kinds = (own.activation if isinstance(own, MlpSpec) else "swiglu" for own in spec.feed_forwards)
+    dense = (own.mlp if isinstance(own, MlpAndExpertsSpec) else own for own in spec.feed_forwards)
+    kinds = (own.activation for own in dense if isinstance(own, MlpSpec) or own.shared_size)
     for activation in dict.fromkeys(kinds):
         yield Trial("activation", by_step(partial(_mlp, activation)))
     if any(isinstance(mixer, LatentAttentionSpec) for mixer in spec.mixers):
         yield Trial("matmul by head", by_step(_matmul_by_head))
-    for experts in spec.feed_forwards:
-        if isinstance(experts, ExpertsSpec):
-            yield Trial("experts", partial(_experts, experts))
+    for experts in spec.experts:
+        yield Trial("experts", partial(_experts, experts))
     if spec.learned_positions:
         yield Trial("learned positions", by_step(_learned_positions))

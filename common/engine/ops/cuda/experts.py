@@ -24,8 +24,8 @@ class DeviceExperts:
         device: Device,
     ) -> None:
         self._routing, self._device = routing, device
-        self._ups, self._downs = map(_stack, sides)
-        self.held = slice(first, first + len(self._ups))
+        self._ups, self._downs = map(_Stack, sides)
+        self.held = slice(first, first + len(sides[0]))
         self._bias = device.upload(np.array(bias, np.float32))
         self._routed = torch.zeros(len(bias), dtype=torch.long, device=device.where)
 
@@ -45,25 +45,24 @@ class DeviceExperts:
         device, per_token, (rows, experts) = self._device, self._routing.per_token, scores.shape
         chosen, weights, counts, queues = self._route(scores, slots)
         self._routed[self.held] += counts[self.held]
-        _, width, size = self._downs.shape
-        activated, terms = (
-            x.new_empty(rows * per_token, size),
-            scores.new_empty(*chosen.shape, width),
-        )
-        for source, stack, out, factors, terms_per_row, activation in (
-            (x, self._ups, activated, None, per_token, "swiglu"),
-            (activated, self._downs, terms, weights, 1, ""),
+        activated = x.new_empty(rows * per_token, self._downs.matrix.inputs)
+        terms = scores.new_empty(*chosen.shape, self._downs.matrix.outputs)
+        for source, stack, out, factors, terms_per_row in (
+            (x, self._ups, activated, None, per_token),
+            (activated, self._downs, terms, weights, 1),
         ):
-            held, outputs, inputs = stack.shape
+            held, outputs, inputs = stack.values.shape
             busy = min(held, rows * per_token)
             tile = choose_tile(tiles, cdiv(rows * per_token, experts), busy * outputs, device)
             device.launch(
                 kernels.expert_linear,
                 (cdiv(outputs, tile.columns), held),
-                *(source, stack, out, factors, counts, queues),
+                *(source, stack.values, stack.bias, stack.scales, out, factors, counts, queues),
                 *(rows, self.held.start, outputs, inputs, out.shape[-1]),
                 TERMS_PER_ROW=terms_per_row,
-                ACTIVATION=activation,
+                ACTIVATION=stack.matrix.activation,
+                SLOPE=float(stack.matrix.clamp[0]),
+                LIMIT=float(stack.matrix.clamp[1]),
                 **tile.constants(inputs, device),
             )
         return chosen, terms
@@ -103,12 +102,16 @@ class DeviceExperts:
         return chosen, weights, counts, queues
 
 
-def _stack(weights: list[DeviceWeight]) -> Tensor:
-    """Stacks the weights as [expert][output][input].
+class _Stack:
+    """The experts' weights as [expert][output][input].
 
     Each weight becomes a view of the stack, which frees its separate copy.
     """
-    stack = torch.stack([weight.values for weight in weights])
-    for weight, view in zip(weights, stack, strict=True):
-        weight.values = view
-    return stack
+
+    def __init__(self, weights: list[DeviceWeight]) -> None:
+        self.matrix, self.values = weights[0].matrix, torch.stack([own.values for own in weights])
+        for weight, view in zip(weights, self.values, strict=True):
+            weight.values = view
+        biases = [own._bias for own in weights if own._bias is not None]
+        self.bias = torch.stack(biases) if biases else None
+        self.scales = torch.tensor([float(own.matrix.scale) for own in weights]).to(view.device)

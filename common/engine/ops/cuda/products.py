@@ -3,7 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from common.engine.ops.cuda.device import Device
@@ -17,6 +19,12 @@ from common.model.weights import Weights
 _LOADING_THREADS = 4
 
 
+class _Weight(DeviceWeight):
+    def _arranged(self, by_output: Tensor) -> Tensor:
+        moved = by_output.to(self._device.where)
+        return torch.stack(moved.chunk(2), 1).flatten(0, 1) if self.matrix.is_gated else moved
+
+
 class ProductOps(ABC):
     device: Device
     tiles: Sequence[Tile]
@@ -27,8 +35,12 @@ class ProductOps(ABC):
         """These numbers of rows or tokens, on the device."""
 
     def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[DeviceWeight]:
+        def load(matrix: Matrix) -> DeviceWeight:
+            matrix = replace(matrix, scale=matrix.read_scale(weights), learned_scale=None)
+            return _Weight(matrix, weights, self.device)
+
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            return list(pool.map(lambda matrix: DeviceWeight(matrix, weights, self.device), wanted))
+            return list(pool.map(load, wanted))
 
     def experts(
         self,

@@ -114,6 +114,8 @@ def route(
 def expert_linear(
     x: tl.tensor,
     stack: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
@@ -125,6 +127,8 @@ def expert_linear(
     out_stride: tl.tensor,
     TERMS_PER_ROW: tl.constexpr,
     ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -136,7 +140,8 @@ def expert_linear(
     """
     tile, expert = tl.program_id(0), first_expert + tl.program_id(1)
     columns = tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-    weight_rows = stack + (tl.program_id(1) * outputs + columns).to(tl.int64) * inputs
+    columns += tl.program_id(1) * outputs
+    weight_rows = stack + columns.to(tl.int64) * inputs
     count = tl.load(counts + expert)
     for first in range(0, count, ROWS):
         places = first + tl.arange(0, ROWS)
@@ -144,9 +149,13 @@ def expert_linear(
         terms = tl.load(queues + expert * rows + places, is_term, 0).to(tl.int64)
         x_rows = x + terms // TERMS_PER_ROW * inputs
         total = multiply(x_rows, is_term, weight_rows, inputs, DEPTH, EVEN)
+        if bias is not None:
+            total += tl.load(bias + columns)[None, :]
+        total *= tl.load(scales + tl.program_id(1))
         if weights is not None:
             total *= tl.load(weights + terms)[:, None]
-        finish(total, out + terms * out_stride, is_term, tile, outputs, ACTIVATION, False)
+        out_rows = out + terms * out_stride
+        finish(total, out_rows, is_term, tile, outputs, ACTIVATION, False, SLOPE, LIMIT)
 
 
 @triton.jit(do_not_specialize=["rows"])
