@@ -8,7 +8,6 @@ from common.engine.ops import has_native_ops
 from common.engine.ops.interface import Ops
 from common.engine.selftest.numerics import numerics_digest
 from common.machine.errors import StartupError
-from common.model.spec import AttentionSpec, MlpSpec, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -16,21 +15,6 @@ _NO_NATIVE = (
     "this install has no native ops, since it found no C++ compiler or no Python headers; "
     "install those and reinstall kvrelay"
 )
-
-
-def lacking_on_gpus(spec: ModelSpec) -> str:
-    """What the model has that the cuda back end cannot run, or an empty string."""
-    activations = {own.activation for own in spec.feed_forwards if isinstance(own, MlpSpec)}
-    vision = spec.vision
-    kinds = {
-        "recurrent layers": len(spec.attentions) < len(spec.mixers),
-        "layers that keep only their windows": spec.keeps_only_windows,
-        "attention sinks": any(isinstance(own, AttentionSpec) and own.sinks for own in spec.mixers),
-        "its images": bool(vision and (vision.bidirectional or vision.rope_sections)),
-        "its experts": any(own.activation != "swiglu" or own.bias for own in spec.experts),
-        "its activation": bool(activations - {"swiglu", "gelu", "gelu_erf"}),
-    }
-    return " or ".join(kind for kind, is_used in kinds.items() if is_used)
 
 
 def choose_ops(

@@ -1,5 +1,8 @@
 """Sizes a GPU worker's pages from the memory that its largest steps leave."""
 
+from bisect import bisect_right
+from dataclasses import replace
+
 import numpy as np
 
 from common.cluster.settings import EngineSettings
@@ -8,8 +11,9 @@ from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.ops.cuda.device import Memory
 from common.engine.ops.cuda.ops import CudaOps
-from common.engine.ops.cuda.pages import DevicePages
+from common.engine.ops.cuda.transfers import Planes
 from common.engine.runner.decoder import Decoder
+from common.engine.runner.memory import CacheSizes
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
 from common.model.shards import Shard
@@ -19,25 +23,39 @@ _GROUP_WORKING_SHARE = 0.05  # of the card
 
 
 def size_pages(decoder: Decoder, settings: EngineSettings, most: int) -> int:
-    """Grows the decoder's one wide page to all that fit, and returns how many pages that is."""
-    ops, pages = decoder.ops, decoder.kv_pages
-    assert isinstance(ops, CudaOps) and isinstance(pages, DevicePages)
+    """Grows the decoder's one wide page to all that fit, and returns how many pages that is.
+
+    Each tail group grows to its share for that many.
+    """
+    ops, capacity = decoder.ops, decoder.capacity
+    assert isinstance(ops, CudaOps)
+    groups = [own for own in decoder.own_pages.values() if isinstance(own, Planes)]
+    sizes = CacheSizes(decoder.spec, ops.kv_dtype, capacity.context, capacity.step_tokens)
+
+    def counts_for(pages: int) -> list[tuple[Planes, int]]:
+        return list(zip(groups, (pages, *sizes.tail_pages(pages)), strict=True))
+
+    def bytes_for(pages: int) -> int:
+        return sum(group.bytes_for(count) for group, count in counts_for(pages))
+
     memory = ops.device.memory()
     if decoder.shard == Shard.whole(decoder.spec):
         rehearse(decoder)
         memory = ops.device.memory()
     else:  # a rank cannot run a step before its group has formed
         memory = memory._replace(working=int(_GROUP_WORKING_SHARE * memory.total))
-    wide_bytes = WIDE_PAGES * pages.layout.block_bytes
     budget = kv_budget(memory, settings.kv_cache_memory, settings.gpu_memory_utilization)
-    if budget < wide_bytes:
+    choices = range(WIDE_PAGES, most + 1, WIDE_PAGES)
+    if not (pages := WIDE_PAGES * bisect_right(choices, budget, key=bytes_for)):
         raise StartupError(
             f"{format_size(max(budget, 0))} is left for KV, and {WIDE_TOKENS} tokens need "
-            f"{format_size(wide_bytes)}; raise --kv-cache-memory or --gpu-memory-utilization, or "
-            "lower --max-num-batched-tokens or --max-num-seqs"
+            f"{format_size(bytes_for(WIDE_PAGES))}; raise --kv-cache-memory or "
+            "--gpu-memory-utilization, or lower --max-num-batched-tokens or --max-num-seqs"
         )
-    pages.resize(min(budget // wide_bytes * WIDE_PAGES, most))
-    return pages.count
+    for group, count in counts_for(pages):
+        group.resize(count)
+    decoder.capacity = replace(capacity, pages=pages, tail_pages=sizes.tail_pages(pages))
+    return pages
 
 
 def kv_budget(memory: Memory, setting: str, utilization: float) -> int:

@@ -4,12 +4,13 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import kvrelay
 from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
-from common.engine.backends import choose_ops, lacking_on_gpus
+from common.engine.backends import choose_ops
 from common.engine.core.cache_groups import tail_layouts
-from common.engine.core.scheduler import Limits, Scheduler
+from common.engine.core.scheduler import Limits
 from common.engine.core.wide_pool import WIDE_PAGES, WidePool
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Capacity, Decoder
@@ -67,14 +68,16 @@ class LoadedModel:
 
 def new_runner(decoder: Decoder, pages: int, limits: Limits, *, speculates: bool) -> ModelRunner:
     """A runner, with the scheduler and the kind of page pool that suit the decoder's back end."""
+    parts = decoder.spec, decoder.ops.kv_dtype, decoder.capacity, pages, limits
     if decoder.ops.backend != "cuda":
-        parts = decoder.spec, decoder.ops.kv_dtype, decoder.capacity
-        return ModelRunner(decoder, paged_scheduler(*parts, pages, limits))
+        return ModelRunner(decoder, paged_scheduler(*parts))
     from common.engine.gpu.ahead import AheadRunner  # which brings in torch
     from common.engine.gpu.graphs import GraphDecoder
 
     # A shard's pages have no `copy`: every rank would have to make it, in step with its transfers.
-    scheduler = Scheduler(WidePool(pages, getattr(decoder.pages, "copy", None)), limits)
+    scheduler = paged_scheduler(
+        *parts, partial(WidePool, copy=getattr(decoder.pages, "copy", None))
+    )
     # Drafts are made on the host from the last token, so their steps cannot be queued ahead.
     if isinstance(decoder, GraphDecoder) and not speculates:
         return AheadRunner(decoder, scheduler)
@@ -113,10 +116,6 @@ def _choose_ops(settings: WorkerSettings, spec: ModelSpec, dtype: str, compress:
         raise StartupError("--kv-cache-dtype int8 does not work with latent attention; use auto")
     threads = engine.threads or usable_cores()
     if _runs_on_cuda(engine):
-        if lacking := lacking_on_gpus(spec):
-            raise StartupError(
-                f"the cuda back end has no kernels for {lacking}; use --backend native"
-            )
         return cuda_ops(engine, spec, threads)
     dtype = "bfloat16" if engine.mixed_numerics else dtype  # to share blocks with other ops
     return choose_ops(
@@ -318,7 +317,7 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
         *(ops.backend, ops.isa, engine.threads or usable_cores()),
         *(format_size(kv_bytes(pages)), f"{pages * BLOCK_TOKENS:,}"),
     )
-    for layout, count in zip(tail_layouts(spec, ops.kv_dtype), capacity.tail_pages, strict=True):
+    for (layout, _), count in zip(decoder.tails, decoder.capacity.tail_pages, strict=True):
         what = (
             "recurrent states" if isinstance(layout, StateLayout) else "blocks of sliding windows"
         )

@@ -7,22 +7,16 @@ import os
 
 import pytest
 
-from common.engine.backends import lacking_on_gpus
 from common.engine.core.wide_pool import WIDE_PAGES
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.ops.cuda.device import Card, Device
 from common.engine.ops.cuda.ops import CudaOps
-from common.model.families import FAMILIES, read_spec
 from tests.engine.decoders import load_decoder
 from tests.specs import llama_spec
-from tests.tiny_families import tiny_config
 
 ON_CARD = os.environ.get("TEST_DEVICE") == "cuda"
 ChosenDevice = Card if ON_CARD else Device
 SMALL_SPEC = llama_spec(99, 48, 80, 2, 1, 16, 1e4)
-GPU_FAMILIES = [
-    own for own in FAMILIES if not lacking_on_gpus(read_spec(tiny_config(own).to_dict()))
-]
 
 slow = pytest.mark.slow
 

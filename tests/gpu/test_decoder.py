@@ -15,11 +15,12 @@ from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.tiles import Tile
-from common.model.families import read_spec
+from common.model.families import FAMILIES, read_spec
 from common.model.files import ModelFiles
 from common.model.spec import ExpertsSpec, Routing
 from common.model.weights import Checkpoint
 from tests.engine.decoders import (
+    fill_with_nan,
     last_logits,
     load_decoder,
     logits_after,
@@ -32,7 +33,7 @@ from tests.engine.decoders import (
 )
 from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
 from tests.engine.test_sampler import DRAWS
-from tests.gpu.devices import GPU_FAMILIES, SMALL_SPEC, cuda_ops, pages_of, slow
+from tests.gpu.devices import SMALL_SPEC, cuda_ops, pages_of, slow
 from tests.specs import changed
 
 PAGES = pages_of(5, 0, 3)
@@ -44,13 +45,13 @@ def errors(ours, expected):
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "int8"), [*((own, False) for own in GPU_FAMILIES), ("qwen2", True)]
+    ("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen2", True), ("gpt_oss", True)]
 )
 def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
     """The bar is the native ops', which test_families shows to be tight."""
     folder, expected = model(family)
     decoder = load_decoder(folder, cuda_ops(int8=int8))
-    write_kv(decoder, list(range(128)), b"\xff" * (128 * decoder.layout.block_bytes))  # NaN
+    fill_with_nan(decoder)
     found = errors(logits_after(decoder, TOKENS, ENDS, pages=PAGES), expected)
     assert np.isfinite(found).all()
     assert np.median(found) < 0.02

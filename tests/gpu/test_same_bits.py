@@ -5,17 +5,19 @@ import random
 import pytest
 
 from common.engine.core.chunk import ScheduledChunk
+from common.model.families import FAMILIES
 from tests.engine.decoders import (
     last_logits,
     load_decoder,
     logits_after,
     random_tokens,
     read_kv,
+    read_needed,
     same_bits,
     step,
 )
 from tests.engine.test_families import model  # noqa: F401 (a fixture)
-from tests.gpu.devices import GPU_FAMILIES, ON_CARD, cuda_ops, graph_decoder, pages_of, slow
+from tests.gpu.devices import ON_CARD, cuda_ops, graph_decoder, pages_of, slow
 
 # The interpreter would take minutes to get past a wide page's end for each family.
 LENGTH = 1000 if ON_CARD else 50
@@ -24,7 +26,7 @@ TOKENS = random_tokens(LENGTH)
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "int8"), [*((own, False) for own in GPU_FAMILIES), ("qwen3", True)]
+    ("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen3", True), ("gpt_oss", True)]
 )
 def test_chunks_company_pages_and_graphs_change_no_bit(model, family, int8):  # noqa: F811
     folder, chance = model(family)[0], random.Random(family)
@@ -46,8 +48,9 @@ def test_chunks_company_pages_and_graphs_change_no_bit(model, family, int8):  # 
         start += count
     assert same_bits(found[0], last)
     blocks = LENGTH // 16
-    assert read_kv(busy, pages[:blocks]) == read_kv(alone, own_pages[:blocks])
-    assert not same_bits(last_logits(alone, [TOKENS[0] ^ 1, *TOKENS[1:]], pages=own_pages), last)
+    assert read_needed(busy, pages[:blocks]) == read_needed(alone, own_pages[:blocks])
+    edited = [*TOKENS[:-9], TOKENS[-9] ^ 1, *TOKENS[-8:]]  # inside every window
+    assert not same_bits(last_logits(alone, edited, pages=own_pages), last)
 
 
 @slow

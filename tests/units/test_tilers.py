@@ -9,7 +9,6 @@ from PIL import Image
 
 import kvrelay
 from common.cluster.settings import ModelSettings, RouterSettings
-from common.engine.backends import lacking_on_gpus
 from common.kv.tiles import tile_marks
 from common.machine.errors import StartupError
 from common.model.families import read_spec
@@ -109,11 +108,6 @@ def test_worker_refuses_a_tile_of_the_wrong_shape(family, pixels, width):
 def test_encoder_that_would_be_wrong_is_refused_at_start(family, changes, problem):
     with pytest.raises(StartupError, match=problem):
         read_spec(seeing_config(family).to_dict() | changes)
-
-
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_gpus_refuse_these_images_by_name(family):
-    assert "its images" in lacking_on_gpus(read_spec(seeing_config(family).to_dict()))
 
 
 def prompt_of(folder, **message):

@@ -51,6 +51,12 @@ def group_layers(spec: ModelSpec) -> dict[Group, list[int]]:
     return {group: layers for group, layers in groups.items() if layers}
 
 
+def kept_window(spec: ModelSpec) -> int:
+    """The window group's window, or 0 if the model has no such group."""
+    mixers = (spec.layers[index].mixer for index in group_layers(spec).get("window", ()))
+    return max((own.window for own in mixers if isinstance(own, AttentionSpec)), default=0)
+
+
 def held_pieces(layers: list[int], shard: Shard) -> range:
     """Which of a group's pieces the shard has."""
     ends = (shard.layers.start, shard.layers.stop)

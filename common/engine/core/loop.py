@@ -18,7 +18,7 @@ from common.engine.core.pressure import MemoryPressure
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.core.scheduler import Plan, Scheduler
 from common.engine.core.seams import Owner, Runner, StepPlugin
-from common.engine.core.sequence import ScheduledSequence, Sequence, Step
+from common.engine.core.sequence import ScheduledSequence, Sequence, State, Step
 from common.kv.blocks import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
@@ -159,6 +159,15 @@ class StepLoop:
         log.warning("out of device memory in a step of %d tokens", sum(own.count for own in step))
         if not self._pressure.relieve(step):
             self.fail(step[0].sequence, EngineError(_NO_MEMORY))
+        for sequence in (scheduled.sequence for scheduled in step):
+            # The step may have left a recurrent state half changed.
+            if sequence.state is State.RUNNING and any(
+                t.changes_in_place() for t in sequence.tails
+            ):
+                if sequence.preemptible:
+                    self._scheduler.preempt(sequence)
+                else:
+                    self.fail(sequence, EngineError(_NO_MEMORY))
 
     def add_side_work(
         self, owner: Owner, work: Iterator[None], done: Callable[[Exception | None], None]

@@ -7,6 +7,7 @@ from typing import Protocol
 
 class Pool(Protocol):
     size: int
+    run: int  # cached blocks can be reused only in whole runs of this many
     peak: int  # of `pinned`
     changes: dict[bytes, bool]  # blocks cached (True) or evicted since the loop last took these
 
@@ -38,6 +39,8 @@ class Pool(Protocol):
 
 
 class PagePool:
+    run = 1
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.cached: dict[bytes, int] = {}  # block hash to page; only computed blocks

@@ -98,10 +98,15 @@ class Scheduler:
         # Leave a page for each running stream to grow into, or this sequence would soon be
         # preempted for it.
         spare = sum(other.goal.generates for other in self.running)
-        hashes = self.tails.resumable(sequence, 0, self.pool.cached)
+        hashes = self.tails.resumable(sequence, 0, self.pool)
         if self.tails.reserve(sequence, len(hashes)) and (
             reserved := self.pool.reserve(hashes, blocks_covering(len(sequence.tokens)), spare)
         ):
+            if sequence.tails and reserved[1] < len(hashes):
+                # The pool evicted some of the prefix to make room, so the tails are past its end.
+                self.pool.release(reserved[0])
+                self.tails.release(sequence)
+                return self._give_pages(sequence)
             sequence.pages, sequence.computed = reserved[0], reserved[1] * BLOCK_TOKENS
             self._move(sequence, State.LOADING)
             return True
@@ -240,7 +245,7 @@ class Scheduler:
     def _adopt_cached(self, sequence: Sequence) -> None:
         """Takes blocks that another sequence has computed since this one got its pages."""
         first = sequence.computed // BLOCK_TOKENS
-        hashes = self.tails.resumable(sequence, first, self.pool.cached)
+        hashes = self.tails.resumable(sequence, first, self.pool)
         if hashes and hashes[0] in self.pool.cached:
             with sequence.lock:
                 if adopted := self.pool.adopt(sequence.pages, first, hashes):

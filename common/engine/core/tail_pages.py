@@ -49,6 +49,11 @@ class TailPages(ABC):
     def headroom(step_tokens: int) -> int: ...
 
     @staticmethod
+    def room_to_queue_ahead(streams: int) -> int:
+        """The pages that must be unclaimed for these streams' next step to be queued ahead."""
+        return 0
+
+    @staticmethod
     @abstractmethod
     def keeps(sequence: Sequence, block: int, reach: int) -> bool: ...
 
@@ -69,7 +74,14 @@ class TailPages(ABC):
 
     @abstractmethod
     def trim(self) -> None:
-        """Gives back the pages of whatever a step did not reach, such as rejected drafts."""
+        """Gives back the pages of whatever a step did not reach, such as rejected drafts.
+
+        Those of a step that is queued ahead are kept.
+        """
+
+    def changes_in_place(self) -> bool:
+        """Whether the planned step overwrites what it starts from, and so cannot be run again."""
+        return False
 
     @abstractmethod
     def _resume(self, end: int, pages: list[int]) -> None:
@@ -161,7 +173,9 @@ class WindowPages(TailPages):
             self._first, self._pages = self._first + passed, self._pages[passed:]
 
     def trim(self) -> None:
-        kept = blocks_covering(self._sequence.computed) - self._first
+        kept = (
+            blocks_covering(self._sequence.computed + self._sequence.is_queued_ahead) - self._first
+        )
         self._pool.release(self._pages[kept:])
         del self._pages[kept:]
 
@@ -171,7 +185,10 @@ class WindowPages(TailPages):
 
 
 class StatePages(TailPages):
-    """A step changes the state in place, unless it is a snapshot that others may be reading."""
+    """A step changes the state in place, unless it is a snapshot that others may be reading.
+
+    A step that is queued ahead never does, since it may be dropped.
+    """
 
     def __init__(self, group: TailGroup, sequence: Sequence) -> None:
         super().__init__(group, sequence)
@@ -188,6 +205,10 @@ class StatePages(TailPages):
         return 2  # for a state that leaves a snapshot, and for one more snapshot on its way
 
     @staticmethod
+    def room_to_queue_ahead(streams: int) -> int:
+        return 2 * streams + 2  # the targets of two steps, and what a newcomer claims
+
+    @staticmethod
     def keeps(sequence: Sequence, block: int, reach: int) -> bool:
         end, last = block + 1, sequence.prompt_blocks
         interval = end & -end  # the greatest power of two that divides it
@@ -198,7 +219,7 @@ class StatePages(TailPages):
         return self._now
 
     def make_room(self, end: int) -> int:
-        """A call after a step's first is for its drafts, each of which may be the last accepted."""
+        """A call after a step's first is for drafts or for the next step, which may be dropped."""
         if self._planned:
             for position in range(max(self._planned) + 1, end + 1):
                 if not self._plan(position):
@@ -219,8 +240,10 @@ class StatePages(TailPages):
         return bool(pages)
 
     def placed(self, chunk: ScheduledChunk) -> ScheduledChunk:
-        planned = sorted(entry for entry in self._planned.items() if entry[0] <= chunk.end)
-        return replace(chunk, states=((chunk.start, self._now[0] if self._now else -1), *planned))
+        start, end = chunk.start, chunk.end
+        source = self._planned.get(start, self._now[0] if self._now else -1)
+        planned = sorted(entry for entry in self._planned.items() if start < entry[0] <= end)
+        return replace(chunk, states=((start, source), *planned))
 
     def advance(self, start: int) -> None:
         sequence, passed = self._sequence, list(self._now)
@@ -238,10 +261,17 @@ class StatePages(TailPages):
         )
 
     def trim(self) -> None:
+        if not self._sequence.is_queued_ahead:
+            self._drop_plan()
+
+    def changes_in_place(self) -> bool:
+        return any([page] == self._now for page in self._planned.values())
+
+    def _drop_plan(self) -> None:
         self._pool.release([page for page in self._planned.values() if [page] != self._now])
         self._planned.clear()
 
     def _resume(self, end: int, pages: list[int]) -> None:
-        self.trim()
+        self._drop_plan()
         self._pool.release(self._now)
         self._now, self._is_own = pages, False

@@ -1,8 +1,8 @@
 """The scheduler's tail groups, taken together. A model that has none makes all this do nothing."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
-from common.engine.core.page_pool import PagePool
+from common.engine.core.page_pool import PagePool, Pool
 from common.engine.core.sequence import Sequence
 from common.engine.core.tail_pages import StatePages, TailGroup, TailPages, WindowPages
 from common.kv.blocks import prefix_length
@@ -30,13 +30,17 @@ class Tails:
         ]
         self.reaches = [group.reach for group in self.groups]
 
-    def resumable(self, sequence: Sequence, first: int, cached: Container[bytes]) -> list[bytes]:
-        """The blocks from `first` on that the sequence may take from the full group's `cached`."""
+    def resumable(self, sequence: Sequence, first: int, pool: Pool) -> list[bytes]:
+        """The blocks from `first` on that the sequence may take from the full group's pool."""
         hashes = sequence.hashes[: sequence.reusable]
         if not self.groups:
             return hashes[first:]
-        shared = first + prefix_length(hashes[first:], cached.__contains__)
-        end = resume_point(hashes[:shared], self.reaches, self._has, first)
+        shared = first + prefix_length(hashes[first:], pool.cached.__contains__)
+        end = shared = shared - shared % pool.run
+        while (end := resume_point(hashes[:end], self.reaches, self._has, first)) > first:
+            if end % pool.run == 0:
+                break
+            end -= end % pool.run
         if end < shared:  # another prompt left this one there, so a third may too
             sequence.shared_blocks = max(sequence.shared_blocks, shared)
         return hashes[first:end]
@@ -50,6 +54,9 @@ class Tails:
         tails = [group.kind(group, sequence) for group in self.groups]
         sequence.tails = list(tails)
         return all(tail.reserve(cached_blocks) for tail in tails)
+
+    def can_queue_ahead(self, streams: int) -> bool:
+        return all(own.unclaimed >= own.kind.room_to_queue_ahead(streams) for own in self.groups)
 
     @staticmethod
     def release(sequence: Sequence) -> None:

@@ -21,7 +21,7 @@ class WidePool:
     def __init__(self, size: int, copy: CopyPages | None) -> None:
         """Without `copy`, only whole wide pages are reused."""
         count, self._copy = size // WIDE_PAGES, copy
-        self.size = count * WIDE_PAGES
+        self.size, self.run = count * WIDE_PAGES, 1 if copy else WIDE_PAGES
         self.cached: dict[bytes, dict[int, None]] = {}  # block hash to every page that has it
         self.changes: dict[bytes, bool] = {}
         # The rest are by wide page. Each use of any of its pages counts.

@@ -3,17 +3,20 @@
 Only the forward pass runs ahead, on tokens that are still on the card. Its logits are sampled when
 the host has seen those tokens, so penalties and grammars need nothing special. The row of a stream
 that has ended meanwhile is dropped. A newcomer waits for the step that is already running.
+
+The step leaves each recurrent state in a new page, so that a row that is dropped can be run again.
 """
 
 from collections.abc import Iterator
 
+from common.engine.core.cache_groups import Group
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.core.scheduler import Plan, Scheduler
 from common.engine.core.sequence import Sequence, Step
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.ops.cuda.ops import JUST_SAMPLED
-from common.engine.ops.cuda.pages import DevicePages
+from common.engine.ops.cuda.transfers import Planes
 from common.engine.runner.model_runner import ModelRunner
 from common.kv.blocks import BLOCK_TOKENS
 
@@ -28,7 +31,12 @@ class AheadRunner(ModelRunner):
         self._ready_rows: list[int] = []  # of the logits, if the planned step is already queued
 
     def schedule(self) -> Plan:
-        plan, ahead, self._ahead = super().schedule(), self._ahead, []
+        ahead, self._ahead = self._ahead, []
+        for sequence, generation in ahead:
+            sequence.is_queued_ahead = sequence.page_generation == generation
+        plan = super().schedule()
+        for sequence, _ in ahead:
+            sequence.is_queued_ahead = False
         planned = {(sequence, sequence.page_generation) for sequence, _ in plan}
         self._ready_rows = [row for row, queued in enumerate(ahead) if queued in planned]
         return [(ahead[row][0], 1) for row in self._ready_rows] or plan
@@ -42,16 +50,12 @@ class AheadRunner(ModelRunner):
     def sample(self, step: Step, params: list[SamplingParams]) -> list[Sample]:
         if not self._can_go_on(step):
             return super().sample(step, params)
-        decoder, pages, streams = (
-            self.decoder,
-            self.decoder.kv_pages,
-            [own.sequence for own in step],
-        )
+        decoder, streams = self.decoder, [own.sequence for own in step]
         samples = decoder.ops.begin_sample(decoder.logits, params)
-        chunks = [ScheduledChunk([JUST_SAMPLED], len(own.tokens), own.pages, 1) for own in streams]
-        decoder.queue(chunks)
-        assert isinstance(pages, DevicePages)
-        pages.note_step_ahead(chunk.pages[chunk.start // BLOCK_TOKENS] for chunk in chunks)
+        decoder.queue(chunks := list(map(_next_chunk, streams)))
+        for group, pages in decoder.own_pages.items():
+            assert isinstance(pages, Planes)
+            pages.note_step_ahead(_written_page(chunk, group) for chunk in chunks)
         self._ahead = [(stream, stream.page_generation) for stream in streams]
         return samples()
 
@@ -60,7 +64,23 @@ class AheadRunner(ModelRunner):
         scheduler, decoder = self.scheduler, self.decoder
         return (
             len(step) == len(scheduler.running) <= max(decoder.graphs, default=0)
+            and scheduler.tails.can_queue_ahead(len(step))
             and all(own.sequence.goal.generates and own.logits for own in step)
             and all(len(own.sequence.tokens) < decoder.capacity.context for own in step)
             and all(scheduler.make_room(own.sequence, 1) for own in step)
         )
+
+
+def _next_chunk(stream: Sequence) -> ScheduledChunk:
+    start = len(stream.tokens)
+    chunk = ScheduledChunk([JUST_SAMPLED], start, stream.pages, 1, tiles=stream.tile_spans)
+    for tail in stream.tails:
+        chunk = tail.placed(chunk)
+    return chunk
+
+
+def _written_page(chunk: ScheduledChunk, group: Group) -> int:
+    if group == "state":
+        return chunk.state_pages[-1][1]
+    pages = chunk.window_pages if group == "window" and chunk.window_pages else chunk.pages
+    return pages[chunk.start // BLOCK_TOKENS]

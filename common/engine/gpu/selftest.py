@@ -23,7 +23,7 @@ from common.engine.ops.cuda.tiles import SAFE_TILE
 from common.engine.ops.interface import Floats
 from common.engine.ops.reference import TorchOps
 from common.machine.errors import StartupError
-from common.model.spec import ModelSpec
+from common.model.spec import AttentionSpec, ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -86,16 +86,19 @@ class _KernelTest:
 
     def choose_attention(self, spec: ModelSpec) -> list[Floats]:
         ops, trials = self._ops, attention_trials(spec)
-        for ops.attention in [*self._flash_attentions(spec), PagedAttention(ops.device)]:  # noqa: B020
+        for ops.attention in [*self._flash_attentions(spec), ops.own_attention]:  # noqa: B020
             try:
                 return list(map(self.run, trials))
             except SelfTestError as failure:
                 log.warning("not using %s: %s", ops.attention.name, failure.problem)
-        ops.attention = PagedAttention(ops.device, one_shape=True)
+        ops.attention = ops.own_attention = PagedAttention(ops.device, one_shape=True)
         return list(map(self.run, trials))
 
     def _flash_attentions(self, spec: ModelSpec) -> Iterator[Attention]:
-        if reason := why_not_flash(block_layout(spec, self._ops.kv_dtype).kv):
+        reason = why_not_flash(block_layout(spec, self._ops.kv_dtype).kv)
+        if any(isinstance(own, AttentionSpec) and own.sinks for own in spec.attentions):
+            reason = "flash-attn is not used for attention with sinks"
+        if reason:
             log.info("%s", reason)
             return
         for kind in FLASH_ATTENTIONS:

@@ -30,6 +30,11 @@ def coordinates(chunk: ScheduledChunk) -> Integers:
     return found
 
 
+def text_positions(chunks: Sequence[ScheduledChunk]) -> Integers:
+    """Where each token stands for rope, if none of them is in a tile."""
+    return np.concatenate([coordinates(chunk)[:, 0] for chunk in chunks])
+
+
 class InterleavedRope:
     """Qwen's M-RoPE. The frequencies take turns to follow a token's time, row and column."""
 

@@ -45,14 +45,18 @@ class LayerInputs:
         self._project = parameters.whole_linear("layer projection")
         self._embedded = self._inputs._replace(rows=space.rows("layer rows", self._inputs.width))
 
-    def write(self, tokens: list[int]) -> None:
-        spec, space, ops, rows = self._spec, self._space, self._space.ops, len(tokens)
+    def look_up(self, tokens: list[int]) -> None:
+        scale = math.sqrt(self._spec.layer_input_size)
+        self._space.ops.embed(self._table, tokens, scale, self._embedded.rows)
+
+    def write(self, rows: int) -> None:
+        """For the tokens that were last looked up."""
+        spec, space, ops = self._spec, self._space, self._space.ops
         ops.to_operand(space.residual, space.normed, rows)
         self._project.write(space.normed, self._inputs.rows, rows)
         ops.norm_heads(
             self._inputs.rows, self._gain, spec.final_norm.eps, 0, len(spec.layers), rows
         )
-        ops.embed(self._table, tokens, math.sqrt(spec.layer_input_size), self._embedded.rows)
         ops.combine("add", self._inputs, self._embedded, rows)
         ops.combine("times", self._inputs, space.number(math.sqrt(0.5)), rows)
 

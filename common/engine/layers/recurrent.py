@@ -14,7 +14,7 @@ from common.engine.core.cache_groups import history_floats
 from common.engine.layers.parameters import Parameters
 from common.engine.layers.site import Site, Tensors
 from common.engine.layers.workspace import KvSlot, Workspace
-from common.engine.ops.interface import Columns, Legs, Operand, RecurrenceShape, Rows
+from common.engine.ops.interface import Batch, Columns, Operand, RecurrenceShape, Rows
 from common.model.spec import (
     GatedDeltaSpec,
     Mamba2Spec,
@@ -61,7 +61,7 @@ class _Recurrent:
         self._mixed = space.rows("mixed", widths[1])
         self._operand, self._width = space.operand("mixed", widths[1]), widths[1]
 
-    def _convolve(self, first_column: int, legs: Legs, *, silu: bool = True) -> None:
+    def _convolve(self, first_column: int, legs: Batch, *, silu: bool = True) -> None:
         self._ops.convolve(
             self._projected, first_column, self._taps, silu, self._states, self._layer, legs
         )
@@ -73,7 +73,7 @@ class _Recurrent:
     def keep_rows(self, rows: list[int]) -> None:
         self._ops.keep_rows(self._mixed, rows)
 
-    def add(self, residual: Rows, legs: Legs, rows: int) -> None:
+    def add(self, residual: Rows, legs: Batch, rows: int) -> None:
         self._ops.to_operand(self._mixed, self._operand, rows)
         self._out.add_whole(self._operand, residual, rows)
 
@@ -115,7 +115,7 @@ class GatedDelta(_Recurrent):
             for first, gain in gains.items()
         }
 
-    def store(self, x: Operand, legs: Legs, rows: int) -> None:
+    def store(self, x: Operand, legs: Batch, rows: int) -> None:
         ops, spec, projected, mixed = self._ops, self._spec, self._projected, self._mixed
         self._project.write_whole(x, projected, rows)
         self._convolve(0, legs)
@@ -171,7 +171,7 @@ class Mamba2(_Recurrent):
         firsts = range(0, width, width // spec.key_heads)
         self._gains = dict(zip(firsts, map(space.ops.constant, gains), strict=True))
 
-    def store(self, x: Operand, legs: Legs, rows: int) -> None:
+    def store(self, x: Operand, legs: Batch, rows: int) -> None:
         ops, projected, mixed = self._ops, self._projected, self._mixed
         self._project.write_whole(x, projected, rows)
         self._convolve(self._width, legs)
@@ -200,7 +200,7 @@ class ShortConvolution(_Recurrent):
     ) -> None:
         super().__init__((3 * spec.channels, spec.channels), parameters, space, kv)
 
-    def store(self, x: Operand, legs: Legs, rows: int) -> None:
+    def store(self, x: Operand, legs: Batch, rows: int) -> None:
         ops, mixed = self._ops, Columns(self._mixed, 0, self._width)
         before, after, inputs = (self._columns(part * self._width) for part in range(3))
         self._project.write_whole(x, self._projected, rows)

@@ -1,9 +1,9 @@
 """The one forward pass. The decoder, its shards, the vision encoder and draft heads all run it."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from itertools import pairwise
 
-from common.engine.core.cache_groups import Group, group_layers
+from common.engine.core.cache_groups import Group, group_layers, kept_window
 from common.engine.core.chunk import ScheduledChunk, logit_rows
 from common.engine.layers.experts import MixtureOfExperts
 from common.engine.layers.layer import Layer
@@ -11,12 +11,12 @@ from common.engine.layers.layer_inputs import LayerInputs
 from common.engine.layers.parameters import Parameters
 from common.engine.layers.site import Site, Tensors
 from common.engine.layers.workspace import KvSlot, Workspace
-from common.engine.ops.interface import Batch, Legs, Ops
+from common.engine.ops.interface import Batch, Legs
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
 
 
-def _legs(chunks: Iterable[ScheduledChunk]) -> Legs:
+def legs_of(chunks: Iterable[ScheduledChunk]) -> Legs:
     legs, row = Legs(), 0
     for chunk in chunks:
         legs.append(
@@ -27,14 +27,6 @@ def _legs(chunks: Iterable[ScheduledChunk]) -> Legs:
         )
         row += len(chunk.tokens)
     return legs
-
-
-# How each cache group's mixers are told of a step.
-_BATCHES: dict[Group, Callable[[Ops, Sequence[ScheduledChunk]], Batch]] = {
-    "full": lambda ops, chunks: ops.batch(chunks),
-    "window": lambda ops, chunks: ops.batch([chunk.in_window_group() for chunk in chunks]),
-    "state": lambda _, chunks: _legs(chunks),
-}
 
 
 class LayerStack:
@@ -55,7 +47,7 @@ class LayerStack:
         slots: Iterable[KvSlot],
     ) -> None:
         """`parameters` and `slots` each have one entry for each of the shard's layers."""
-        self._space = space
+        self._space, self._window = space, kept_window(spec)
         self._layers = {
             index: Layer(Site(spec, index, shard), loaded, space, slot)
             for index, loaded, slot in zip(shard.layers, parameters, slots, strict=True)
@@ -75,10 +67,23 @@ class LayerStack:
         Returns how many rows the residual is left with. Once the last layer that keeps anything has
         stored it, only the tokens that want logits go on, unless `all_rows` is set.
         """
-        rows, self._queued_batches = sum(len(chunk.tokens) for chunk in chunks), [batch]
+        self._queued_batches = [batch]
         batches: dict[Group, Batch] = {"full": batch} if batch else self._batches(chunks)
+        self.look_up(chunks)
+        return (yield from self.run(chunks, batches, all_rows=all_rows))
+
+    def look_up(self, chunks: Sequence[ScheduledChunk]) -> None:
+        """The part of `forward` that reads the tokens."""
         if self._inputs:
-            self._inputs.write([token for chunk in chunks for token in chunk.tokens])
+            self._inputs.look_up([token for chunk in chunks for token in chunk.tokens])
+
+    def run(
+        self, chunks: Sequence[ScheduledChunk], batches: dict[Group, Batch], *, all_rows: bool
+    ) -> Generator[int, None, int]:
+        """The rest of `forward`. With `all_rows` it only counts the tokens, as a graph needs."""
+        rows = sum(len(chunk.tokens) for chunk in chunks)
+        if self._inputs:
+            self._inputs.write(rows)
         for index, layer in self._layers.items():
             layer.store_kv(batches[layer.group], rows)
             yield index
@@ -93,9 +98,15 @@ class LayerStack:
         return rows
 
     def _batches(self, chunks: Sequence[ScheduledChunk]) -> dict[Group, Batch]:
-        batches = {group: _BATCHES[group](self._space.ops, chunks) for group in self._groups}
+        batches = {group: self._batch(group, chunks) for group in self._groups}
         self._queued_batches.append(batches)
         return batches
+
+    def _batch(self, group: Group, chunks: Sequence[ScheduledChunk]) -> Batch:
+        ops = self._space.ops
+        if group == "window":
+            return ops.window_batch([chunk.in_window_group() for chunk in chunks], self._window)
+        return ops.state_batch(legs_of(chunks)) if group == "state" else ops.batch(chunks)
 
     def _keep_rows(self, layer: Layer, rows: list[int]) -> None:
         self._space.ops.keep_rows(self._space.residual, rows)

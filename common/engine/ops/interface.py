@@ -36,6 +36,7 @@ class Columns(NamedTuple):
 
 # For each sequence, the runs of its rows that take its recurrent state from one page to another:
 # the first row, how many, and the two pages. A state that comes from page -1 starts as zeros.
+# Each of a sequence's later legs goes on from the one before it.
 Legs = list[list[tuple[int, int, int, int]]]
 
 
@@ -121,6 +122,12 @@ class Ops(Protocol):
 
         A token of a bidirectional tile also attends to the rest of that tile.
         """
+
+    def window_batch(self, chunks: Sequence[ScheduledChunk], window: int) -> Batch:
+        """As `batch`, for chunks whose pages are the window group's."""
+
+    def state_batch(self, legs: Legs) -> Batch:
+        """Describes a step to `convolve` and `recur`."""
 
     def experts(
         self,
@@ -211,7 +218,7 @@ class Ops(Protocol):
         silu: bool,
         states: Any,
         layer: int,
-        legs: Legs,
+        legs: Batch,
     ) -> None:
         """A causal convolution of each channel in place, with a SiLU after it or not.
 
@@ -225,7 +232,7 @@ class Ops(Protocol):
         constants: Rows,
         states: Any,
         layer: int,
-        legs: Legs,
+        legs: Batch,
         out: Rows,
     ) -> None:
         """Takes each head's state through the rows, one at a time.

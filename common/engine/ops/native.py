@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from common.engine.core.chunk import ScheduledChunk, attending
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
+from common.engine.ops.interface import Legs
 from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
 from common.engine.ops.quantized_packing import Bytes, strip_block
 from common.kv.layout import KvLayout, StateLayout
@@ -117,6 +118,12 @@ class NativeOps(_native.Stream):
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> _native.Batch:
         return _native.Batch(*zip(*attending(chunks, causal), strict=True))
+
+    def window_batch(self, chunks: Sequence[ScheduledChunk], window: int) -> _native.Batch:
+        return self.batch(chunks)
+
+    def state_batch(self, legs: Legs) -> Legs:
+        return legs
 
     def sample(self, logits: _native.Rows, params: Sequence[SamplingParams]) -> list[Sample]:
         return [Sample(*fields) for fields in self.draw(logits, params)]

@@ -131,6 +131,9 @@ class TorchOps(ElementwiseOps, RecurrentOps):
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> TorchBatch:
         return TorchBatch(chunks, causal)
 
+    def window_batch(self, chunks: Sequence[ScheduledChunk], window: int) -> TorchBatch:
+        return self.batch(chunks)
+
     def embed(self, table: TorchWeight, tokens: list[int], scale: float, out: Tensor) -> None:
         out[: len(tokens)] = table.values[tokens] * scale
 

@@ -17,6 +17,9 @@ class TorchStates(PieceBytes):
 
 
 class RecurrentOps:
+    def state_batch(self, legs: Legs) -> Legs:
+        return legs
+
     def convolve(
         self,
         x: Tensor,

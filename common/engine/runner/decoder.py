@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import NamedTuple
 
-from common.engine.core.cache_groups import block_layout, group_layers, tail_layouts
+from common.engine.core.cache_groups import Group, block_layout, group_layers, tail_layouts
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.layers.image_rope import InterleavedRope
@@ -79,10 +79,12 @@ class Decoder:
             for own, count in zip(tail_layouts(spec, ops.kv_dtype, shard), counts, strict=False)
         ]
         self.tails = list(map(CacheGroup, tail_layouts(spec, ops.kv_dtype), tails))
+        # Each cache group's pages as the layers use them, with only this shard's part.
+        self.own_pages = dict(zip(group_layers(spec), [self.kv_pages, *tails], strict=True))
         self._full_layers = group_layers(spec)["full"]
         self._space = Workspace(ops, spec.hidden_size, capacity.step_tokens, capacity.context)
         *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
-        slots = _slots(spec, shard, [self.kv_pages, *tails])
+        slots = _slots(spec, shard, self.own_pages)
         self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
         sections = spec.vision and spec.vision.rope_sections
         self._rope = (
@@ -169,11 +171,11 @@ class Decoder:
                 self.ops.combine("soft_cap", logits, self._space.number(cap), rows)
 
 
-def _slots(spec: ModelSpec, shard: Shard, pages: Sequence[Pages]) -> Iterator[KvSlot]:
-    """Each of the shard's layers' slot. `pages` has those of each cache group."""
+def _slots(spec: ModelSpec, shard: Shard, pages: dict[Group, Pages]) -> Iterator[KvSlot]:
+    """Each of the shard's layers' slot."""
     slots = {
-        index: KvSlot(own, piece, group)
-        for (group, layers), own in zip(group_layers(spec).items(), pages, strict=True)
+        index: KvSlot(pages[group], piece, group)
+        for group, layers in group_layers(spec).items()
         for piece, index in enumerate(index for index in layers if index in shard.layers)
     }
     for index in shard.layers:

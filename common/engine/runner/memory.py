@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from common.engine.core.cache_groups import block_layout, group_layers, held_pieces, tail_layouts
-from common.engine.core.page_pool import PagePool
+from common.engine.core.page_pool import PagePool, Pool
 from common.engine.core.scheduler import Limits, Scheduler
 from common.engine.core.tail_pages import SLACK_BLOCKS, SNAPSHOT_BLOCKS
 from common.engine.core.tails import Tails, least_pages
@@ -98,13 +98,18 @@ def fit_pages(kv_cache_memory: str, weight_bytes: int, size: Callable[[int], int
 
 
 def paged_scheduler(
-    spec: ModelSpec, dtype: str, capacity: Capacity, pages: int, limits: Limits
+    spec: ModelSpec,
+    dtype: str,
+    capacity: Capacity,
+    pages: int,
+    limits: Limits,
+    new_pool: Callable[[int], Pool] = PagePool,
 ) -> Scheduler:
     """One that has `pages` of the full group, and each tail group's share for that many."""
     counts = CacheSizes(spec, dtype, capacity.context, capacity.step_tokens).tail_pages(pages)
     step_tokens = min(capacity.step_tokens, capacity.context, pages * BLOCK_TOKENS)
     tails = Tails(zip(tail_layouts(spec, dtype), counts, strict=True), step_tokens)
-    return Scheduler(PagePool(pages), limits, tails)
+    return Scheduler(new_pool(pages), limits, tails)
 
 
 def commit_pages(decoder: Decoder) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from common.engine.ops.cuda.batch import MOST_PARTIALS, Sequences
+from common.engine.ops.cuda.batch import MOST_PARTIALS, SEGMENT_TOKENS, Sequences
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import attention as kernels
 from common.engine.ops.cuda.pages import DevicePages
@@ -50,6 +50,7 @@ class PagedAttention:
         scale: float,
         window: int,
         out: Tensor,
+        sinks: Tensor | None = None,
     ) -> None:
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
         heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
@@ -63,12 +64,13 @@ class PagedAttention:
         if are_streams:
             partials = qkv.new_empty(MOST_PARTIALS, heads, layout.head_dim + kernels.TRAILER.value)
             splits = _STREAM_PROGRAMS * device.processors // (count * slices * tiles)
-            splits = min(max(splits, 2), 32)
+            splits = min(max(splits, 2), 32, cdiv(window, SEGMENT_TOKENS) + 1)
         device.launch(
             kernels.attend,
             (slices, tiles * splits, count),
             *(qkv, out, partials, *pages.layers[layer]),
             *(sequences.table, sequences.query_starts, sequences.lengths, sequences.partial_starts),
+            *(sequences.first_blocks, sinks),
             *(qkv.stride(0), sequences.table.stride(0), float(scale), window, splits),
             GROUP=group,
             CAUSAL=sequences.causal,
@@ -80,7 +82,7 @@ class PagedAttention:
             device.launch(
                 kernels.merge_segments,
                 (cdiv(heads, merged), count),
-                *(partials, out, sequences.lengths, sequences.partial_starts, heads, window),
+                *(partials, out, sequences.lengths, sequences.partial_starts, sinks, heads, window),
                 DIM=layout.head_dim,
                 WIDTH=width,
                 HEADS=merged,

@@ -1,8 +1,9 @@
-"""A step's positions, block tables and sequence lengths, on the device."""
+"""A step's positions, block tables, sequence lengths and legs, on the device."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.chunk import Attending, ScheduledChunk, attending
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.ops.cuda.device import Device
-from common.kv.blocks import blocks_covering
+from common.engine.ops.interface import Legs
+from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 
 SEGMENT_TOKENS = 1024  # keys in a softmax segment; another size gives other bits
 # The most partial results, one for each segment of each stream token, that a step has room for.
@@ -38,6 +40,8 @@ class Sequences:
     query_starts: Tensor  # running sums of the counts of queries, from 0
     lengths: Tensor
     partial_starts: Tensor | None = None  # for streams, running sums of the counts of segments
+    # In the window group `table` has single pages, from each sequence's block of this number on.
+    first_blocks: Tensor | None = None
 
     @cached_property
     def key_starts(self) -> Tensor:
@@ -47,27 +51,38 @@ class Sequences:
 class BatchPlan:
     """A step's positions, block tables and lengths, computed on the host.
 
-    The scheduler puts streams first, and they get an attention call of their own.
+    The scheduler puts streams first, and they get an attention call of their own. With `window`,
+    the chunks' pages are the window group's.
     """
 
-    def __init__(self, chunks: Sequence[ScheduledChunk], causal: bool) -> None:
-        self.counts = np.array([len(chunk.tokens) for chunk in chunks])
-        self.ends = self.counts + [chunk.start for chunk in chunks]
-        self.table, row_starts = _block_table(chunks, self.ends), _running_sums(self.counts)
-        self.rows = int(row_starts[-1])
-        owners = np.repeat(np.arange(len(chunks)), self.counts)
+    def __init__(self, chunks: Sequence[ScheduledChunk], causal: bool, window: int = 0) -> None:
+        runs = list(attending(chunks, causal))
+        self.counts, self.causal = np.array([run.tokens for run in runs]), [r.causal for r in runs]
+        self.ends = self.counts + [run.start for run in runs]
+        self.row_starts = row_starts = _running_sums(self.counts)
+        self.rows, owners = int(row_starts[-1]), np.repeat(np.arange(len(runs)), self.counts)
         self.positions = np.arange(self.rows) + (self.ends - row_starts[1:])[owners]
-        wide_pages = self.table[owners, self.positions // WIDE_TOKENS]
-        self.slots = wide_pages * WIDE_TOKENS + self.positions % WIDE_TOKENS
+        if window:
+            self.first_blocks = np.maximum(self.ends - self.counts + 1 - window, 0) // BLOCK_TOKENS
+            self.table = _window_table(runs, self.first_blocks, self.ends)
+            entries = self.positions // BLOCK_TOKENS - self.first_blocks[owners]
+        else:
+            self.first_blocks = np.zeros_like(self.ends)
+            self.table, entries = _wide_table(runs, self.ends), self.positions // WIDE_TOKENS
+        page_tokens = BLOCK_TOKENS if window else WIDE_TOKENS
+        self.slots = self.table[owners, entries] * page_tokens + self.positions % page_tokens
 
         partial_starts = _running_sums(self.positions // SEGMENT_TOKENS + 1)
-        is_stream = (self.counts <= _FEW_QUERIES) & (
-            partial_starts[row_starts[1:]] <= MOST_PARTIALS
-        )
-        self.streams = int(is_stream.cumprod().sum()) if causal else 0
-        self.stream_rows = int(row_starts[self.streams])
-        self.stream_table = self.table[owners[: self.stream_rows]]
-        self.partial_starts = partial_starts[: self.stream_rows]
+        has_room = partial_starts[row_starts[1:]] <= MOST_PARTIALS
+        self.streams = int(((self.counts <= _FEW_QUERIES) & has_room & self.causal).cumprod().sum())
+        self.stream_rows = rows = int(row_starts[self.streams])
+        self.stream_owners, self.partial_starts = owners[:rows], partial_starts[:rows]
+        self.stream_lengths = self.positions[:rows] + 1
+
+    def prompt_calls(self) -> list[slice]:
+        """The runs after the streams, cut wherever a bidirectional tile begins or ends."""
+        groups = groupby(range(self.streams, len(self.causal)), self.causal.__getitem__)
+        return [slice(runs[0], runs[-1] + 1) for runs in (list(own) for _, own in groups)]
 
 
 @dataclass
@@ -78,42 +93,94 @@ class DeviceBatch:
     calls: list[Sequences]
 
 
-def upload_batch(chunks: Sequence[ScheduledChunk], causal: bool, device: Device) -> DeviceBatch:
-    plan = BatchPlan(chunks, causal)
-    rows, prompts = plan.stream_rows, slice(plan.streams, None)
-    streams = plan.stream_table, np.arange(rows + 1), plan.positions[:rows] + 1, plan.partial_starts
-    others = plan.table[prompts], _running_sums(plan.counts[prompts]), plan.ends[prompts]
-    arrays = [plan.positions, plan.slots, *streams, *others]
+def upload_batch(
+    chunks: Sequence[ScheduledChunk], causal: bool, device: Device, window: int = 0
+) -> DeviceBatch:
+    plan = BatchPlan(chunks, causal, window)
+    rows, owners, prompts = plan.stream_rows, plan.stream_owners, plan.prompt_calls()
+    arrays = [plan.positions, plan.slots, plan.table[owners], np.arange(rows + 1)]
+    arrays += plan.stream_lengths, plan.partial_starts, plan.first_blocks[owners]
+    for runs in prompts:
+        arrays += plan.table[runs], _running_sums(plan.counts[runs])
+        arrays += plan.ends[runs], plan.first_blocks[runs]
     positions, slots, *tensors = _unpack(device.upload(_pack(arrays)), arrays)
-    calls = [Sequences(slice(0, rows), causal, 1, *tensors[:4])] if rows else []
-    if rows < plan.rows:
-        most = int(plan.counts[prompts].max())
-        calls.append(Sequences(slice(rows, plan.rows), causal, most, *tensors[4:]))
+    calls = [_streams(rows, tensors[:5], window)] if rows else []
+    for runs, at in zip(prompts, range(5, len(tensors), 4), strict=True):
+        own_rows = slice(int(plan.row_starts[runs.start]), int(plan.row_starts[runs.stop]))
+        kind = own_rows, plan.causal[runs.start], int(plan.counts[runs].max())
+        table, query_starts, lengths, firsts = tensors[at : at + 4]
+        calls += [Sequences(*kind, table, query_starts, lengths, None, firsts if window else None)]
     return DeviceBatch(plan.rows, positions, slots, calls)
+
+
+def _streams(rows: int, tensors: Sequence[Tensor], window: int) -> Sequences:
+    return Sequences(slice(0, rows), True, 1, *tensors[: 5 if window else 4])
 
 
 class PaddedBatch(DeviceBatch):
     """A batch of streams, padded to `rows`, in memory that never moves, as a CUDA graph needs."""
 
-    def __init__(self, rows: int, context: int, device: Device) -> None:
+    def __init__(self, rows: int, context: int, device: Device, window: int = 0) -> None:
         self.rows, self._width, self._device = rows, -(-context // WIDE_TOKENS), device
+        if window:
+            self._width = blocks_covering(min(window + _FEW_QUERIES, context)) + 1
         arrays = self._padding()
         self._packed = device.upload(_pack(arrays))
         self.positions, self.slots, *tensors = _unpack(self._packed, arrays)
-        self.calls = [Sequences(slice(0, rows), True, 1, *tensors)]
+        self.calls = [_streams(rows, tensors, window)]
 
     def _padding(self) -> list[Ints]:
-        positions, slots, lengths, partial_starts = np.zeros((4, self.rows), np.int32)
+        positions, slots, *by_sequence = np.zeros((5, self.rows), np.int32)
         table = np.zeros((self.rows, self._width), np.int32)
-        return [positions, slots - 1, table, np.arange(self.rows + 1), lengths, partial_starts]
+        return [positions, slots - 1, table, np.arange(self.rows + 1), *by_sequence]
 
     def fill(self, plan: BatchPlan) -> None:
-        positions, slots, table, _, lengths, partial_starts = arrays = self._padding()
-        used = slice(plan.rows)
-        positions[used], slots[used], lengths[used] = plan.positions, plan.slots, plan.positions + 1
-        table[used, : plan.table.shape[1]] = plan.stream_table
+        positions, slots, table, _, lengths, partial_starts, firsts = arrays = self._padding()
+        used, owners = slice(plan.rows), plan.stream_owners
+        positions[used], slots[used] = plan.positions, plan.slots
+        table[used, : plan.table.shape[1]] = plan.table[owners]
+        lengths[used], firsts[used] = plan.stream_lengths, plan.first_blocks[owners]
         partial_starts[used] = plan.partial_starts
         self._packed.copy_(self._device.upload(_pack(arrays)))
+
+
+@dataclass
+class DeviceLegs:
+    """The tensors are int32."""
+
+    rows: int
+    sequences: int
+    longest: int  # the most rows in a leg; it only tunes the kernels
+    starts: Tensor  # running sums of the sequences' counts of legs
+    legs: Tensor  # [leg][first row, rows, source page, target page]
+
+
+def _leg_arrays(legs: Legs) -> list[Ints]:
+    starts = _running_sums(np.array([len(own) for own in legs]))
+    return [starts, np.array([leg for own in legs for leg in own], np.int32).reshape(-1, 4)]
+
+
+def upload_legs(legs: Legs, device: Device) -> DeviceLegs:
+    arrays = _leg_arrays(legs)
+    counts = arrays[1][:, 1]
+    sizes = int(counts.sum()), len(legs), int(counts.max(initial=0))
+    return DeviceLegs(*sizes, *_unpack(device.upload(_pack(arrays)), arrays))
+
+
+class PaddedLegs(DeviceLegs):
+    """The legs of a `PaddedBatch`. The sequences that pad it have none."""
+
+    def __init__(self, rows: int, device: Device) -> None:
+        self.rows, self.sequences, self.longest, self._device = rows, rows, 1, device
+        self._packed = device.upload(_pack(arrays := self._padded([])))
+        self.starts, self.legs = _unpack(self._packed, arrays)
+
+    def _padded(self, legs: Legs) -> list[Ints]:
+        starts, used = _leg_arrays(legs + [[]] * (self.sequences - len(legs)))
+        return [starts, np.concatenate([used, np.zeros((self.sequences - len(used), 4), np.int32)])]
+
+    def fill(self, legs: Legs) -> None:
+        self._packed.copy_(self._device.upload(_pack(self._padded(legs))))
 
 
 def _offsets(arrays: Sequence[Ints]) -> list[int]:
@@ -147,12 +214,20 @@ def _running_sums(counts: Ints) -> NDArray[np.int32]:
     return sums
 
 
-def _block_table(chunks: Sequence[ScheduledChunk], ends: Ints) -> NDArray[np.int32]:
-    table = np.zeros((len(chunks), -(-ends.max() // WIDE_TOKENS)), np.int32)
-    for row, chunk, end in zip(table, chunks, ends.tolist(), strict=True):
+def _wide_table(runs: Sequence[Attending], ends: Ints) -> NDArray[np.int32]:
+    table = np.zeros((len(runs), -(-ends.max() // WIDE_TOKENS)), np.int32)
+    for row, run, end in zip(table, runs, ends.tolist(), strict=True):
         last = blocks_covering(end) - 1
-        firsts = chunk.pages[: last + 1 : WIDE_PAGES]
-        if firsts[-1] % WIDE_PAGES or chunk.pages[last] != firsts[-1] + last % WIDE_PAGES:
+        firsts = run.pages[: last + 1 : WIDE_PAGES]
+        if firsts[-1] % WIDE_PAGES or run.pages[last] != firsts[-1] + last % WIDE_PAGES:
             raise ValueError("a sequence's pages must be whole wide pages")
         row[: len(firsts)] = firsts
     return table // WIDE_PAGES
+
+
+def _window_table(runs: Sequence[Attending], firsts: Ints, ends: Ints) -> NDArray[np.int32]:
+    counts = -(-ends // BLOCK_TOKENS) - firsts
+    table = np.zeros((len(runs), counts.max()), np.int32)
+    for row, run, first, count in zip(table, runs, firsts.tolist(), counts.tolist(), strict=True):
+        row[:count] = run.pages[first : first + count]
+    return table

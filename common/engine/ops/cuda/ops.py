@@ -18,12 +18,14 @@ from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.batch import DeviceBatch, PaddedBatch, upload_batch
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
 from common.engine.ops.cuda.kernels import rowwise
-from common.engine.ops.cuda.pages import DevicePages
+from common.engine.ops.cuda.kernels.combine import combine
+from common.engine.ops.cuda.pages import DevicePages, DeviceStates, LayerKv
 from common.engine.ops.cuda.products import ProductOps
+from common.engine.ops.cuda.recurrent import RecurrentOps
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.cuda.tiles import TILES, Tile
-from common.engine.ops.interface import Floats
-from common.engine.ops.torch_rows import ElementwiseOps
+from common.engine.ops.cuda.transfers import Planes
+from common.engine.ops.interface import Columns, Combination, Floats
 from common.kv.layout import KvLayout, StateLayout
 
 # When a step's tokens are all JUST_SAMPLED, each row embeds the token that was last sampled for it.
@@ -31,7 +33,7 @@ from common.kv.layout import KvLayout, StateLayout
 JUST_SAMPLED = -1
 
 
-class CudaOps(ProductOps, ElementwiseOps):
+class CudaOps(ProductOps, RecurrentOps):
     backend = "cuda"
     reproducible = False  # until the self-test has passed on this card
     out_of_memory: tuple[type[Exception], ...] = (torch.OutOfMemoryError,)
@@ -39,15 +41,15 @@ class CudaOps(ProductOps, ElementwiseOps):
     def __init__(self, device: Device, threads: int, *, int8: bool = False) -> None:
         self.device, self.isa = device, device.isa
         self.kv_dtype = "int8" if int8 else "bfloat16"
-        # The self-test may replace `tiles` and `attention`. The vision encoder attends with
-        # `_bidirectional`.
+        # The self-test may replace these three. Whatever `attention` is, `own_attention` serves
+        # bidirectional tiles, sinks and the window group's pages.
         self.tiles: Sequence[Tile] = TILES
-        self.attention: Attention = PagedAttention(device)
-        self._bidirectional: Attention = PagedAttention(device)
+        self.own_attention = PagedAttention(device)
+        self.attention: Attention = self.own_attention
         self._sampler = Sampler(device)
         self._padded_slots: Tensor | None = None  # the padded step's KV slots, during a capture
         # Layers whose KV writes were queued since the last `run` or `rest`, and have no event yet.
-        self._unrecorded: set[tuple[DevicePages, int]] = set()
+        self._unrecorded: set[tuple[Planes, int]] = set()
         self._last_event = device.record_event()
         torch.set_num_threads(threads)
 
@@ -60,12 +62,16 @@ class CudaOps(ProductOps, ElementwiseOps):
     def operand(self, capacity: int, width: int) -> Tensor:
         return torch.empty(capacity, width, dtype=torch.bfloat16, device=self.device.where)
 
-    def pages(self, layout: KvLayout | StateLayout, count: int) -> DevicePages:
-        assert isinstance(layout, KvLayout)
+    def pages(self, layout: KvLayout | StateLayout, count: int) -> DevicePages | DeviceStates:
+        if isinstance(layout, StateLayout):
+            return DeviceStates(layout, count, self.device)
         return DevicePages(layout, count, self.device)
 
     def batch(self, chunks: Sequence[ScheduledChunk], *, causal: bool = True) -> DeviceBatch:
         return upload_batch(chunks, causal, self.device)
+
+    def window_batch(self, chunks: Sequence[ScheduledChunk], window: int) -> DeviceBatch:
+        return upload_batch(chunks, True, self.device, window)
 
     def capture(self, batch: PaddedBatch, queue: Callable[[], None]) -> Callable[[], None]:
         """Captures the ops that `queue` issues on this batch, and returns their graph's replay.
@@ -122,25 +128,58 @@ class CudaOps(ProductOps, ElementwiseOps):
     def to_rows(self, x: Tensor, out: Tensor, rows: int) -> None:
         out[:rows] = x[:rows]
 
-    def rope_and_store(
-        self, qkv: Tensor, rope: Tensor, pages: DevicePages, layer: int, batch: DeviceBatch
+    def combine(self, how: Combination, x: Columns, y: Columns, rows: int) -> None:
+        self._combine(how, x, y, rows, None)
+
+    def scale_by_position(self, x: Tensor, width: int, factors: Tensor, batch: DeviceBatch) -> None:
+        by_position = Columns(factors.view(-1, 1), 0, 1)
+        self._combine("times", Columns(x, 0, width), by_position, batch.rows, batch.positions)
+
+    def _combine(
+        self, how: Combination, x: Columns, y: Columns, rows: int, y_rows: Tensor | None
     ) -> None:
-        layout = pages.layout
-        heads, padded = qkv.shape[1] // layout.head_dim, next_power_of_2(layout.head_dim)
-        vectors = max(1, PROGRAM_VALUES // padded)
+        columns = min(next_power_of_2(x.width), PROGRAM_VALUES)
+        self.device.launch(
+            combine,
+            (cdiv(rows, PROGRAM_VALUES // columns), cdiv(x.width, columns)),
+            *(x.rows[:, x.first :], y.rows[:, y.first :], y_rows, rows, x.width),
+            *(x.rows.stride(0), y.rows.stride(0) if len(y.rows) > 1 else 0),
+            HOW=how,
+            ONE_COLUMN=y.width == 1,
+            ROWS=PROGRAM_VALUES // columns,
+            COLUMNS=columns,
+            num_warps=8,
+        )
+
+    def _rope(
+        self, x: Tensor, rope: Tensor, dim: int, batch: DeviceBatch, kv: LayerKv, *counts: int
+    ) -> None:
+        """`counts` has how many of a row's last heads are not rotated, and how many are stored."""
+        heads, padded = x.shape[1] // dim, next_power_of_2(dim)
+        vectors, (unrotated, stored) = max(1, PROGRAM_VALUES // padded), counts
         self.device.launch(
             rowwise.rope_and_store,
             (cdiv(batch.rows * heads, vectors),),
-            *(qkv, rope, batch.positions, batch.slots, *pages.layers[layer], batch.rows),
+            *(x, rope, batch.positions, batch.slots, *kv, batch.rows),
             HEADS=heads,
-            ROTATED_HEADS=heads if layout.latent else heads - layout.kv_heads,
-            STORED_HEADS=pages.heads,
-            DIM=layout.head_dim,
+            ROTATED_HEADS=heads - unrotated,
+            STORED_HEADS=stored,
+            DIM=dim,
             HALF=rope.shape[1] // 2,
             VECTORS=vectors,
             PADDED=padded,
             num_warps=8,
         )
+
+    def rotate(self, x: Tensor, rope: Tensor, head_dim: int, batch: DeviceBatch) -> None:
+        self._rope(x, rope, head_dim, batch, LayerKv(x), 0, 0)
+
+    def rope_and_store(
+        self, qkv: Tensor, rope: Tensor, pages: DevicePages, layer: int, batch: DeviceBatch
+    ) -> None:
+        layout = pages.layout
+        values = 0 if layout.latent else layout.kv_heads
+        self._rope(qkv, rope, layout.head_dim, batch, pages.layers[layer], values, pages.heads)
         self._unrecorded.add((pages, layer))
 
     def rope_rows_and_store(
@@ -160,15 +199,12 @@ class CudaOps(ProductOps, ElementwiseOps):
         out: Tensor,
         sinks: Tensor | None = None,
     ) -> None:
-        assert sinks is None
         for call in batch.calls:
-            attention = self.attention if call.causal else self._bidirectional
-            attention(qkv[call.rows], pages, layer, call, scale, window, out[call.rows])
-
-    def convolve(self, *arguments: Any, **options: Any) -> None:
-        raise NotImplementedError("a model with recurrent layers is refused at start")
-
-    recur = convolve
+            arguments = qkv[call.rows], pages, layer, call, scale, window, out[call.rows]
+            if call.causal and call.first_blocks is None and sinks is None:
+                self.attention(*arguments)
+            else:
+                self.own_attention(*arguments, sinks)
 
     def layer_norm_in_place(self, *arguments: Any, **options: Any) -> None:
         raise NotImplementedError("only text encoders use this, and they run on the host")

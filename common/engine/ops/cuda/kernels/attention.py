@@ -12,11 +12,13 @@ import triton.language as tl
 from common.engine.core.wide_pool import WIDE_TOKENS
 from common.engine.ops.cuda.batch import SEGMENT_TOKENS
 from common.engine.ops.cuda.kernels.arithmetic import dot, narrow, store, widen
+from common.kv.blocks import BLOCK_TOKENS
 
 # A partial result is a head's weighted values, followed by a trailer of this many floats. The
 # trailer holds the best score and the mass (the sum of the softmax weights), padded to 16 bytes.
 TRAILER = tl.constexpr(4)
 _WIDE_TOKENS, _SEGMENT = tl.constexpr(WIDE_TOKENS), tl.constexpr(SEGMENT_TOKENS)
+_BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # The running maximum starts at this floor, below every score. It is finite, so that a query that
 # has seen no key yet makes no NaN.
 _FLOOR = tl.constexpr(-1e30)
@@ -57,6 +59,17 @@ def _empty_softmax(
     return zeros + _FLOOR, zeros, tl.zeros((ROWS, SLICE), tl.float32)
 
 
+@triton.jit
+def _first_softmax(
+    sinks: tl.tensor, heads: tl.tensor, mask: tl.tensor, SLICE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """What the segments are merged into. A sink is a key before them all, which has no value."""
+    best, mass, total = _empty_softmax(heads.shape[0], SLICE)
+    if sinks is not None:
+        best, mass = tl.maximum(tl.load(sinks + heads, mask, 0.0) * _LOG2_E, best), mass + 1
+    return best, mass, total
+
+
 @triton.jit(do_not_specialize=["table_stride", "window", "splits"])
 def attend(
     queries: tl.tensor,
@@ -68,6 +81,8 @@ def attend(
     query_starts: tl.tensor,
     lengths: tl.tensor,
     partial_starts: tl.tensor,
+    first_blocks: tl.tensor,
+    sinks: tl.tensor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -89,7 +104,8 @@ def attend(
     The grid is [KV head and slice of its values][query tile and split][sequence]. A tile's rows are
     the queries of one KV head: each token's `GROUP`, token after token. A head's dimensions are
     read as a `FRONT` and perhaps a `BACK`, each a power of two. With `partials`, a program does
-    every `splits`-th segment and writes each segment's result to `partials`.
+    every `splits`-th segment and writes each segment's result to `partials`. With
+    `first_blocks`, the table has single pages from each sequence's first block on.
     """
     kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * SLICE
     # The last query tiles see the most keys and take longest, so they are started first.
@@ -115,34 +131,41 @@ def attend(
     ones = narrow(tl.full((KEYS, 16), 1.0, tl.float32), tl.bfloat16)
     TO_VALUES: tl.constexpr = 0 if LATENT else KV_HEADS
     STORED_HEADS: tl.constexpr = KV_HEADS + TO_VALUES
-    key_heads = tl.arange(0, KEYS) * STORED_HEADS
     table += sequence * table_stride
+    if first_blocks is not None:
+        table -= tl.load(first_blocks + sequence)
     scale *= _LOG2_E
 
-    all_best, all_mass, all_total = _empty_softmax(ROWS, SLICE)
+    all_best, all_mass, all_total = _first_softmax(sinks, heads, is_query, SLICE)
     for segment in range(segments[0], segments[1], splits):
         best, mass, total = _empty_softmax(ROWS, SLICE)
         masses = tl.zeros((ROWS, 16), tl.float32)
         # The segment's wide pages are looked up before the key loop. Inside it, each lookup would
         # stall the loads of K and V that depend on it.
         wide_pages = ()
-        for at in tl.static_range(_SEGMENT // _WIDE_TOKENS):
+        for at in tl.static_range(_SEGMENT // _WIDE_TOKENS if first_blocks is None else 0):
             entry = segment * (_SEGMENT // _WIDE_TOKENS) + at
             wide_pages += (tl.load(table + entry, entry * _WIDE_TOKENS < end, 0),)  # type: ignore[assignment]
         first_key = tl.maximum(begin, _SEGMENT * segment)
         last_key = tl.minimum(end, _SEGMENT * (segment + 1)) - 1
         for key_tile in range(first_key // KEYS, last_key // KEYS + 1):
             start = key_tile * KEYS
-            wide_page = wide_pages[0]  # type: ignore[misc]
-            for at in tl.static_range(1, len(wide_pages)):
-                wide_page = tl.where(
-                    start % _SEGMENT >= at * _WIDE_TOKENS, wide_pages[at], wide_page
-                )
-            slot = wide_page.to(tl.int64) * _WIDE_TOKENS + start % _WIDE_TOKENS
-            first_head = slot * STORED_HEADS + kv_head
-            key_starts = pages + first_head * DIM + key_heads * DIM
             keys = start + tl.arange(0, KEYS)
             is_key = keys < end  # an unused slot may hold NaN, so it is not even read
+            if first_blocks is None:
+                wide_page = wide_pages[0]  # type: ignore[misc]
+                for at in tl.static_range(1, len(wide_pages)):
+                    is_past = start % _SEGMENT >= at * _WIDE_TOKENS
+                    wide_page = tl.where(is_past, wide_pages[at], wide_page)
+                slot = wide_page.to(tl.int64) * _WIDE_TOKENS + start % _WIDE_TOKENS
+                first_head = slot * STORED_HEADS + kv_head
+                key_heads = tl.arange(0, KEYS) * STORED_HEADS
+            else:
+                is_key &= keys >= begin  # the pages before the window have been given back
+                page = tl.load(table + keys // _BLOCK_TOKENS, is_key, 0).to(tl.int64)
+                first_head = kv_head
+                key_heads = (page * _BLOCK_TOKENS + keys % _BLOCK_TOKENS) * STORED_HEADS
+            key_starts = pages + first_head * DIM + key_heads * DIM
             scores = tl.zeros((ROWS, KEYS), tl.float32)
             scores = dot(front, _load(key_starts, is_key, 0, FRONT, DIM).T, scores)
             if BACK:
@@ -194,6 +217,7 @@ def merge_segments(
     out: tl.tensor,
     lengths: tl.tensor,
     partial_starts: tl.tensor,
+    sinks: tl.tensor,
     heads: tl.tensor,
     window: tl.tensor,
     DIM: tl.constexpr,
@@ -204,7 +228,7 @@ def merge_segments(
     row, tile_heads = tl.program_id(1), tl.program_id(0) * HEADS + tl.arange(0, HEADS)
     is_head, dims = tile_heads < heads, tl.arange(0, WIDTH)
     length, first_partial = tl.load(lengths + row), tl.load(partial_starts + row)
-    best, mass, total = _empty_softmax(HEADS, WIDTH)
+    best, mass, total = _first_softmax(sinks, tile_heads, is_head, WIDTH)
     for segment in range(tl.maximum(length - window, 0) // _SEGMENT, tl.cdiv(length, _SEGMENT)):
         result = partials + ((first_partial + segment) * heads + tile_heads).to(tl.int64) * (
             DIM + TRAILER
