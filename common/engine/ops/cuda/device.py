@@ -1,6 +1,6 @@
 """The device that holds the tensors: its CUDA streams, its memory, and copies to and from it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -29,6 +29,9 @@ class Device:
     name, isa = "torch's CPU device", "portable"
     # The number of multiprocessors, and the bytes of shared memory that one program may use.
     processors, shared_bytes = 1, 1 << 20
+    sampled_rows = 64  # by one program, since the interpreter's cost is per program
+    has_tma = True  # whether a tile of a matrix can be copied by one instruction
+    early: Mapping[str, bool] = {}  # the options of a kernel that takes `EARLY`; see overlap.py
 
     def __init__(self, where: str = "cpu") -> None:
         self.where = torch.device(where)
@@ -80,6 +83,10 @@ class Device:
             yield
             self.record_event().synchronize()
 
+    def adapt_to(self, major_capability: int) -> None:
+        self.sampled_rows, self.has_tma = 1, major_capability >= 9
+        self.early = {"EARLY": True, "launch_pdl": True} if major_capability >= 9 else {}
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         with np.errstate(all="ignore"):  # masked lanes may overflow, as they do on a GPU
             kernel[grid](*arguments, **constants)
@@ -103,6 +110,7 @@ class Card(Device):
         card: Any = torch.cuda.get_device_properties(self.where)
         self.processors = card.multi_processor_count
         self.shared_bytes = card.shared_memory_per_block_optin
+        self.adapt_to(card.major)
         self._graph_memory = torch.cuda.graph_pool_handle()
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

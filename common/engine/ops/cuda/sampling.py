@@ -15,12 +15,9 @@ from triton import next_power_of_2
 
 from common.engine.core.sampling import NOT_FINITE, NOTHING_ALLOWED, Sample, SamplingParams
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.kernels import rowwise
+from common.engine.ops.cuda.kernels import sampling as kernels
 
-# As in the native sampler, probabilities are summed as integers, so that the order of a sum does
-# not matter. The likeliest token has this mass.
-_MASS_OF_BEST = 2.0**40
-_SUMMED_AT_ONCE = 8192
+_SUMMED_AT_ONCE, _SEARCHED_AT_ONCE = 8192, 4096
 
 
 class Sampler:
@@ -41,11 +38,7 @@ class Sampler:
         is_adjusted = any(row.adjustments or len(row.suppress) for row in params)
         scores = self._adjusted(logits, params) if is_adjusted else logits
         best, tokens = scores.max(1)
-        if rows := [
-            at for at, row in enumerate(params) if row.temperature and row.forced_token < 0
-        ]:
-            chosen = self._upload(rows)
-            tokens[chosen] = self._pick(scores[chosen], [params[at] for at in rows])
+        self._draw(scores, best, params, tokens)
         problems = torch.where(best < 0, NOTHING_ALLOWED, NOT_FINITE)
         tokens = torch.where(best.isfinite(), tokens, problems)
         if any(row.forced_token >= 0 for row in params):
@@ -58,13 +51,11 @@ class Sampler:
 
         if (most := max(row.top_logprobs for row in params)) < 0:
             return tokens.expand(-1, 2)
-        top = tokens[:, :0]
-        if most:
-            top = logits.argsort(dim=1, descending=True, stable=True)[:, :most]
+        top = _likeliest(logits, most) if most else tokens[:, :0]
         log_mass, width = torch.empty_like(best), logits.shape[1]
         columns = min(next_power_of_2(width), _SUMMED_AT_ONCE)
         self._device.launch(
-            rowwise.log_mass, (len(params),), logits, best, log_mass, width, columns, num_warps=16
+            kernels.log_mass, (len(params),), logits, best, log_mass, width, columns, num_warps=16
         )
         wanted = logits.gather(1, torch.cat([tokens.clamp(min=0), top], 1))
         logprobs = wanted - best[:, None] - log_mass[:, None]
@@ -142,33 +133,43 @@ class Sampler:
             flat.index_fill_(0, places, -torch.inf)
         return scores
 
-    def _pick(self, scores: Tensor, params: Sequence[SamplingParams]) -> Tensor:
-        """Top-k, top-p, min-p and the random choice each keep a prefix of the sorted tokens."""
+    def _draw(
+        self, scores: Tensor, best: Tensor, params: Sequence[SamplingParams], tokens: Tensor
+    ) -> None:
+        """Replaces the likeliest token of each row that has a temperature."""
         width = scores.shape[1]
         settings = [
             (
-                row.temperature,
+                at,
+                1 / row.temperature,
                 min(row.top_k or width, width),
                 row.top_p,
                 row.min_p,
                 row.uniform,
             )
-            for row in params
+            for at, row in enumerate(params)
+            if row.temperature and row.forced_token < 0
         ]
-        columns = self._upload(np.transpose(settings), np.float64)[:, :, None]
-        temperature, top_k, top_p, min_p, uniform = columns
-        ranked, tokens = scores.sort(dim=1, descending=True, stable=True)
-        weights = ((ranked - ranked[:, :1]) / temperature.float()).exp_().nan_to_num_(0.0)
-        likely = (weights >= min_p.float()).sum(1, keepdim=True)
-        mass = weights.mul_(_MASS_OF_BEST).long().cumsum_(1)
+        if not settings:
+            return
+        rows = min(next_power_of_2(len(settings)), self._device.sampled_rows)
+        self._device.launch(
+            kernels.pick,
+            (-(-len(settings) // rows),),
+            *(scores, best, self._upload(settings, np.float64), tokens, len(settings)),
+            WIDTH=width,
+            ROWS=rows,
+            COLUMNS=min(next_power_of_2(width), _SEARCHED_AT_ONCE),
+            num_warps=16,
+        )
 
-        def reaching(wanted: Tensor) -> Tensor:
-            return torch.searchsorted(mass, wanted).clamp_(max=width - 1)
 
-        kept = mass.gather(1, top_k.long() - 1)
-        kept = mass.gather(1, reaching((top_p * kept).long().minimum(kept)))
-        kept = kept.minimum(mass.gather(1, likely.clamp_(min=1) - 1))
-        return tokens.gather(1, reaching(((uniform * kept).long() + 1).minimum(kept)))[:, 0]
+def _likeliest(logits: Tensor, count: int) -> Tensor:
+    """Each row's likeliest tokens. `topk` orders ties as it likes, so each key ends in its id."""
+    bits = (logits + 0.0).view(torch.int32)  # adding zero turns -0 into 0
+    ranks = torch.where(bits < 0, bits ^ 0x7FFFFFFF, bits).long()
+    keys = (ranks << 32) - torch.arange(logits.shape[1], device=logits.device)
+    return keys.topk(min(count, logits.shape[1])).indices
 
 
 def _read_sample(result: list[float], params: SamplingParams) -> Sample:

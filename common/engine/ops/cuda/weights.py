@@ -1,17 +1,24 @@
 """A matrix on the device, in bfloat16, and its product with a step's rows."""
 
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import matmul
 from common.engine.ops.cuda.tiles import Tile, choose_tile
 from common.model.tensors import Matrix
 from common.model.weights import Weights
+
+_TMA_ALIGNMENT = 16  # bytes
+# How much of a matrix a step of few rows fetches early. More would not stay in the L2 cache.
+PREFETCHED_BYTES = 16 << 20
 
 
 class DeviceWeight:
@@ -25,30 +32,61 @@ class DeviceWeight:
     def _arranged(self, by_output: Tensor) -> Tensor:
         """Moves a tensor to the device.
 
-        For swiglu, gate and up outputs are interleaved, so that one thread computes both of a pair.
+        Gate and up outputs are interleaved, so that one thread computes both of a pair.
         """
         moved = by_output.to(self._device.where)
-        if self.matrix.activation != "swiglu":
-            return moved
-        return torch.stack(moved.chunk(2), 1).flatten(0, 1)
+        return torch.stack(moved.chunk(2), 1).flatten(0, 1) if self.matrix.is_gated else moved
 
     def multiply(
         self, x: Tensor, out: Tensor, rows: int, tiles: Sequence[Tile], *, add: bool = False
     ) -> None:
-        by_head, (all_outputs, inputs) = self.matrix.by_head, self.values.shape
+        device, by_head, (all_outputs, inputs) = (
+            self._device,
+            self.matrix.by_head,
+            self.values.shape,
+        )
         heads = by_head.heads or 1
-        outputs = all_outputs // heads
-        tile = choose_tile(tiles, rows, all_outputs, self._device)
-        self._device.launch(
+        programs, prefetched, constants = _plan(
+            device, tuple(tiles), rows, heads, all_outputs, inputs
+        )
+        described = None, None
+        if device.has_tma and not by_head.heads and _is_aligned(x) and _is_aligned(self.values):
+            described = (
+                _describe(x, inputs, constants["ROWS"], constants["DEPTH"]),
+                _describe(self.values, inputs, constants["COLUMNS"], constants["DEPTH"]),
+            )
+        device.launch(
             matmul.linear,
-            (tile.programs(rows, outputs), heads),
+            (programs, heads),
             x[:, by_head.input_first :] if by_head.input_first else x,
-            self.values,
-            self._bias,
+            *(self.values, *described, self._bias),
             out[:, by_head.output_first :] if by_head.output_first else out,
-            *(float(self.matrix.scale), rows, outputs, inputs),
+            *(float(self.matrix.scale), rows, all_outputs // heads, inputs, prefetched),
             *(x.stride(0), by_head.input_stride, out.stride(0), by_head.output_stride),
             ACTIVATION=self.matrix.activation,
             ADD=add,
-            **tile.constants(inputs, self._device),
+            **constants,
         )
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    device: Device, tiles: tuple[Tile, ...], rows: int, heads: int, outputs: int, inputs: int
+) -> tuple[int, int, dict[str, Any]]:
+    """The programs for each head, the inputs to prefetch, and the kernel's constants."""
+    tile = choose_tile(tiles, rows, outputs, device)
+    running_outputs = min(outputs, device.processors * tile.columns)
+    prefetched = min(inputs, PREFETCHED_BYTES // (2 * running_outputs) // 256 * 256)
+    is_limited_by_memory = tile.rows <= 64 and 2 * inputs % _TMA_ALIGNMENT == 0
+    constants = {**tile.constants(inputs, device), **device.early}
+    return tile.programs(rows, outputs // heads), prefetched * is_limited_by_memory, constants
+
+
+def _is_aligned(matrix: Tensor) -> bool:
+    return (matrix.data_ptr() | 2 * matrix.stride(0)) % _TMA_ALIGNMENT == 0
+
+
+def _describe(matrix: Tensor, width: int, tile_rows: int, depth: int) -> TensorDescriptor:
+    return TensorDescriptor(
+        matrix, [matrix.shape[0], width], [matrix.stride(0), 1], [tile_rows, depth]
+    )

@@ -5,10 +5,38 @@ import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import dot, new_total
 from common.engine.ops.cuda.kernels.epilogue import finish
+from common.engine.ops.cuda.kernels.overlap import admit_next, await_inputs, prefetch
 
 # Consecutive programs cover this many tiles of rows with one tile of weights, so that all but the
 # first read those weights from the cache.
 _BAND = tl.constexpr(8)
+# Hopper's fastest instruction needs a left operand of this many rows. With fewer, the weights go
+# on the left, and the product is transposed at the end.
+_LEFT_ROWS = tl.constexpr(64)
+
+
+@triton.jit
+def _begin(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    if ROWS < _LEFT_ROWS:
+        return new_total(COLUMNS, ROWS)
+    else:
+        return new_total(ROWS, COLUMNS)
+
+
+@triton.jit
+def _add(x: tl.tensor, weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`x` is [row][input], and `weight` is [output][input]."""
+    if x.shape[0] < _LEFT_ROWS:
+        return dot(weight, x.T, total)
+    else:
+        return dot(x, weight.T, total)
+
+
+@triton.jit
+def _end(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    if ROWS < _LEFT_ROWS:
+        total = total.T
+    return total.to(tl.float32)
 
 
 @triton.jit
@@ -25,30 +53,48 @@ def multiply(
     `x_rows` points to the start of each input row, and `weight_rows` to each output's weights.
     """
     depths = tl.arange(0, DEPTH)
-    x, weight = x_rows[:, None] + depths[None, :], weight_rows[None, :] + depths[:, None]
-    total = new_total(x_rows.shape[0], weight_rows.shape[0])
+    x, weight = x_rows[:, None] + depths[None, :], weight_rows[:, None] + depths[None, :]
+    total = _begin(x_rows.shape[0], weight_rows.shape[0])
     for done in range(0, inputs, DEPTH):
         if EVEN:
             left, right = tl.load(x, is_row[:, None], 0.0), tl.load(weight)
         else:
             is_input = depths < inputs - done
             left = tl.load(x, is_row[:, None] & is_input[None, :], 0.0)
-            right = tl.load(weight, is_input[:, None], 0.0)
-        total = dot(left, right, total)
+            right = tl.load(weight, is_input[None, :], 0.0)
+        total = _add(left, right, total)
         x, weight = x + DEPTH, weight + DEPTH
-    return total.to(tl.float32)
+    return _end(total, x_rows.shape[0])
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _multiply_by_tma(
+    x: tl.tensor_descriptor,
+    first_row: tl.tensor,
+    weight: tl.tensor_descriptor,
+    first_output: tl.tensor,
+    inputs: tl.tensor,
+) -> tl.tensor:
+    """As `multiply`. The copy engine fills what lies outside either matrix with zeros."""
+    total = _begin(x.block_shape[0], weight.block_shape[0])
+    for done in range(0, inputs, x.block_shape[1]):
+        total = _add(x.load([first_row, done]), weight.load([first_output, done]), total)
+    return _end(total, x.block_shape[0])
+
+
+@triton.jit(do_not_specialize=["rows", "prefetched"])
 def linear(
     x: tl.tensor,
     weight: tl.tensor,
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
     bias: tl.tensor,
     out: tl.tensor,
     scale: tl.tensor,
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    prefetched: tl.tensor,
     x_stride: tl.tensor,
     x_head_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -59,16 +105,30 @@ def linear(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
-    """The grid is [tile][head]; an ordinary weight has one head. `outputs` is for one head."""
+    """The grid is [tile][head]; an ordinary weight has one head. `outputs` is for one head.
+
+    `x_tiles` and `weight_tiles`, if given, describe the same memory as `x` and `weight`. The first
+    `prefetched` weights of each output are fetched while earlier kernels end.
+    """
     head, band_tiles = tl.program_id(1), _BAND * tl.cdiv(outputs, COLUMNS)
     band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
     height = tl.minimum(tl.cdiv(rows, ROWS) - band * _BAND, _BAND)
-    tile_rows = ((band * _BAND + place % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    tile, is_row = place // height, tile_rows < rows
+    first_row, tile = (band * _BAND + place % height) * ROWS, place // height
+    tile_rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)
+    is_row = tile_rows < rows
     columns = head * outputs + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-    x_rows = x + tile_rows * x_stride + head * x_head_stride
-    total = multiply(x_rows, is_row, weight + columns.to(tl.int64) * inputs, inputs, DEPTH, EVEN)
+    weight_rows = weight + columns.to(tl.int64) * inputs
+    if EARLY and prefetched > 0:
+        prefetch(weight_rows, 2 * prefetched)
+    await_inputs(EARLY)
+    if x_tiles is None:
+        x_rows = x + tile_rows * x_stride + head * x_head_stride
+        total = multiply(x_rows, is_row, weight_rows, inputs, DEPTH, EVEN)
+    else:
+        total = _multiply_by_tma(x_tiles, first_row, weight_tiles, tile * COLUMNS, inputs)
+    admit_next(EARLY)
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     out_rows = out + tile_rows * out_stride + head * out_head_stride

@@ -1,9 +1,11 @@
-"""Norms, rope with the writing of KV, and the sum under a softmax."""
+"""Norms, and rope with the writing of KV."""
 
 import triton
 import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import store
+from common.engine.ops.cuda.kernels.elementary import store_operand
+from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 
 _LEAST_SCALE = tl.constexpr(2.0**-56)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and then subtracting this rounds to an integer
@@ -22,6 +24,7 @@ def norm(
     CENTRED: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Normalises `count` vectors, of which each row has `HEADS`.
 
@@ -32,8 +35,9 @@ def norm(
     columns = tl.arange(0, PADDED)[None, :]
     places = vectors // HEADS * stride + vectors % HEADS * WIDTH + columns
     mask = (vectors < count) & (columns < WIDTH)
-    values = tl.load(x + places, mask, 0.0)
     gains = tl.load(gain + columns, columns < WIDTH)
+    begin_short_kernel(EARLY)
+    values = tl.load(x + places, mask, 0.0)
     if CENTRED:
         values = tl.where(mask, values - tl.sum(values, 1, keep_dims=True) / WIDTH, 0.0)
     values = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gains
@@ -58,6 +62,7 @@ def rope_and_store(
     HALF: tl.constexpr,
     VECTORS: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Rotates each row's first `ROTATED_HEADS`, and writes its last `STORED_HEADS` to the pages.
 
@@ -66,6 +71,7 @@ def rope_and_store(
     vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
     row, head, dims = vectors // HEADS, vectors % HEADS, tl.arange(0, PADDED)[None, :]
     is_row, head_starts = row < rows, qkv + vectors * DIM
+    begin_short_kernel(EARLY)
     slot = tl.load(slots + row, is_row, -1).to(tl.int64)
     values = tl.load(head_starts + dims, is_row & (dims < DIM), 0.0)
     if HALF:
@@ -88,22 +94,7 @@ def rope_and_store(
             tl.float32, bitcast=True
         )
         store(scales + place, scale, is_stored)
-        values = tl.div_rn(values, scale) + _ROUNDER - _ROUNDER
-    store(pages + place * DIM + dims, values, is_stored & (dims < DIM))
-
-
-@triton.jit
-def log_mass(
-    logits: tl.tensor, best: tl.tensor, out: tl.tensor, width: tl.tensor, COLUMNS: tl.constexpr
-) -> None:
-    """Writes each row's log of the sum of exp(logit - best).
-
-    torch's own sum will not do, because its order depends on where the row begins in memory.
-    """
-    row = tl.program_id(0)
-    row_best, sums = tl.load(best + row), tl.zeros((COLUMNS,), tl.float32)
-    logits += row.to(tl.int64) * width
-    for first in range(0, width, COLUMNS):
-        columns = first + tl.arange(0, COLUMNS)
-        sums += tl.exp(tl.load(logits + columns, columns < width, -float("inf")) - row_best)
-    tl.store(out + row, tl.log(tl.sum(sums)))
+        codes = tl.div_rn(values, scale) + _ROUNDER - _ROUNDER
+        store(pages + place * DIM + dims, codes, is_stored & (dims < DIM))
+    else:
+        store_operand(pages + place * DIM + dims, values, is_stored & (dims < DIM))
