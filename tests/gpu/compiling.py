@@ -62,6 +62,9 @@ class Zeros:
     def tensor(self, name, *shape, index=None):
         return np.zeros(shape if index is None else shape[1:], ml_dtypes.bfloat16)
 
+    def format(self, name):
+        return None
+
 
 class Compiler(Device):
     """It is also Triton's driver. Its tensors have only shapes."""
@@ -69,6 +72,7 @@ class Compiler(Device):
     def __init__(self, arch):
         super().__init__("meta")
         self.processors, self.shared_bytes = CARDS[arch]
+        self.adapt_to(arch // 10)
         self.kernels, self._target = {}, GPUTarget("cuda", arch, 32)
 
     def launch(self, kernel, grid, *arguments, **constants):
@@ -112,14 +116,14 @@ def main(arch, *names):
         decoder = Decoder(spec, Zeros(), ops, Capacity(2048, 2048, 2048, 128))
         for rows in sizes:
             decoder.queue([ScheduledChunk([0] * rows, 0, list(range(128)), rows)])
-        Sampler(device).queue(decoder.logits, [SamplingParams(top_logprobs=0)])
+        Sampler(device).queue(decoder.logits, [SamplingParams(1.0, top_logprobs=0)])
         if spec is _LLAMA and len(sizes) > 1:
             ops.attention = PagedAttention(device, one_shape=True)
             decoder.queue([ScheduledChunk([0], 0, [0], 1)])
     for kernel, constants in device.kernels.values():
         spills, in_loops = spills_in_innermost_loops(kernel.asm["cubin"])
         usage = {"shared": kernel.metadata.shared, "spills": spills, "in_loops": in_loops}
-        print(json.dumps({"name": kernel.name, **usage, **constants}))
+        print(json.dumps({"name": kernel.name, **usage, **constants}, default=str))
 
 
 if __name__ == "__main__":

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from common.engine.gpu.trial import NOISE, ROWS, Trial, by_step, noise_rows
+from common.engine.ops.cuda.layout import STRIP, is_packed
 from common.engine.ops.interface import Floats, Operand, Ops
+from common.engine.selftest.formats import noise_matrix
+from common.engine.selftest.tiny_model import NoiseWeights
+from common.model.quantization.formats import Format, Quantized
 from common.model.spec import (
     GATED,
     Activation,
@@ -16,10 +20,30 @@ from common.model.spec import (
     MlpAndExpertsSpec,
     MlpSpec,
     ModelSpec,
+    Routing,
 )
 from common.model.tensors import ByHead, Matrix, Part
+from common.model.weights import Weights
 
 _WIDTH, _OUTPUTS = 512, 80
+
+
+class _QuantizedNoise(NoiseWeights):
+    """Its matrices all have one format."""
+
+    def __init__(self, format: Format) -> None:
+        self._format, self._matrix = format, cache(noise_matrix)
+
+    def tensor(self, name: str, *shape: int, index: int | None = None) -> Floats:
+        if len(shape) == 1:
+            return super().tensor(name, *shape)
+        return self.quantized(name, *shape, rows=slice(None)).values()
+
+    def format(self, name: str) -> Format:
+        return self._format
+
+    def quantized(self, name: str, *shape: int, rows: slice) -> Quantized:
+        return self._matrix(name, self._format, *shape)[rows]
 
 
 def _operand(ops: Ops, step: range) -> Operand:
@@ -35,12 +59,14 @@ def _matmul(ops: Ops, step: range) -> Floats:
     return ops.to_numpy(out, len(step))
 
 
-def _mlp_matrices(name: str, activation: Activation, *, bias: bool) -> list[Matrix]:
+def _mlp_matrices(
+    name: str, activation: Activation, *, bias: bool, size: int = _OUTPUTS
+) -> list[Matrix]:
     up, down = (
         Part(f"{name} {side}", shape, bias=f"{name} {side} bias" * bias)
         for side, shape in (
-            ("up", (_OUTPUTS * (1 + (activation in GATED)), _WIDTH)),
-            ("down", (_WIDTH, _OUTPUTS)),
+            ("up", (size * (1 + (activation in GATED)), _WIDTH)),
+            ("down", (_WIDTH, size)),
         )
     )
     return [Matrix((up,), activation), Matrix((down,))]
@@ -68,12 +94,31 @@ def _learned_positions(ops: Ops, step: range) -> Floats:
     return ops.to_numpy(out, len(step))
 
 
-def _experts(experts: ExpertsSpec, ops: Ops, steps: Sequence[range]) -> Floats:
+def _quantized(weights: Weights, ops: Ops, step: range) -> Floats:
+    """A product, and beside it a look-up in the same matrix."""
+    (weight,) = ops.matrices(weights, [Matrix((Part("weight", (ROWS, _WIDTH)),))])
+    ops.linear(_operand(ops, step), weight, product := ops.rows(len(step), ROWS), len(step))
+    ops.embed(weight, list(step), 1.0, embedded := ops.rows(len(step), _WIDTH))
+    return np.hstack([ops.to_numpy(own, len(step)) for own in (product, embedded)])
+
+
+def _experts(
+    experts: ExpertsSpec,
+    ops: Ops,
+    steps: Sequence[range],
+    weights: Weights = NOISE,
+    size: int = _OUTPUTS,
+) -> Floats:
     """The experts' weights repeat, since a model may have hundreds."""
-    kinds = [_mlp_matrices(str(own), experts.activation, bias=experts.bias) for own in range(3)]
+    kinds = [
+        _mlp_matrices(str(own), experts.activation, bias=experts.bias, size=size)
+        for own in range(3)
+    ]
     pairs = [kinds[own % 3] for own in range(experts.count)]
-    ups = ops.matrices(NOISE, [replace(up, clamp=experts.clamp) for up, _ in pairs])
-    downs = ops.matrices(NOISE, [replace(own[1], scale=1 + at % 2) for at, own in enumerate(pairs)])
+    ups = ops.matrices(weights, [replace(up, clamp=experts.clamp) for up, _ in pairs])
+    downs = ops.matrices(
+        weights, [replace(own[1], scale=1 + at % 2) for at, own in enumerate(pairs)]
+    )
     bias = NOISE.tensor("bias", experts.count) / 8 * experts.routing.sigmoid
     layer = ops.experts(ups, downs, experts.routing, bias.tolist(), 0)
     # Far enough apart that the two back ends choose alike.
@@ -100,3 +145,15 @@ def product_trials(spec: ModelSpec) -> Iterator[Trial]:
         yield Trial("experts", partial(_experts, experts))
     if spec.learned_positions:
         yield Trial("learned positions", by_step(_learned_positions))
+
+
+def format_trials(spec: ModelSpec, formats: Sequence[Format]) -> Iterator[Trial]:
+    """The reference ops do not round inputs to int8, so each product differs a little."""
+    for own in filter(is_packed, formats):
+        weights = _QuantizedNoise(own)
+        yield Trial(f"the product of {own.name} weights", by_step(partial(_quantized, weights)))
+        if spec.experts:
+            # Without a gate, whose steep slope would magnify that difference.
+            few = ExpertsSpec(3, STRIP, Routing(2), 0, "relu2")
+            run = partial(_experts, few, weights=weights, size=STRIP)
+            yield Trial(f"experts of {own.name} weights", run, tolerance=0.05)

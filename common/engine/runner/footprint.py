@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import groupby
 
 from common.engine.layers.parameters import matrices_of
 from common.engine.layers.site import Tensors
+from common.engine.ops.cuda.layout import Layout, is_packed
 from common.engine.ops.packing import layouts_of
 from common.engine.ops.quantized_packing import QuantizedLayout
 from common.engine.runner.decoder import Decoder
@@ -47,6 +49,18 @@ def native_weight_bytes(spec: ModelSpec, shard: Shard, format_of: FormatOf) -> i
     quantized = [layout for layout in layouts if isinstance(layout, QuantizedLayout)]
     replaced = sum(layout.matrix.outputs * layout.matrix.inputs for layout in quantized)
     return 2 * (weight_values(spec, shard) - replaced) + sum(layout.bytes for layout in quantized)
+
+
+def cuda_weight_bytes(spec: ModelSpec, shard: Shard, format_of: FormatOf) -> int:
+    """The shard's size on a GPU, where floats of every type become bfloat16."""
+    size = 2 * weight_values(spec, shard)
+    for matrix in matrices_of(_shard_tensors(spec, shard)):
+        for own, parts in groupby(matrix.parts, lambda part: part_format(part, format_of)):
+            if own and is_packed(own):
+                outputs, heads = sum(len(part.kept[0]) for part in parts), matrix.by_head.heads or 1
+                size += heads * Layout.of(own).bytes(outputs // heads, matrix.inputs)
+                size -= 2 * outputs * matrix.inputs
+    return size
 
 
 def formats_used(spec: ModelSpec, format_of: FormatOf) -> list[Format]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from common.engine.ops.interface import Floats
 from common.engine.runner.footprint import (
+    cuda_weight_bytes,
     formats_used,
     native_weight_bytes,
     tensor_names,
@@ -61,10 +62,12 @@ class StoredModel:
         return ", ".join(dict.fromkeys(own.name for own in self.formats if own.scale_type))
 
     def weight_bytes(self, shard: Shard, backend: str) -> int:
-        """Only the native ops keep weights quantised."""
+        """The torch ops expand every weight to float32."""
         if backend == "native":
             return native_weight_bytes(self.spec, shard, self.checkpoint.format)
-        return weight_values(self.spec, shard) * (4 if backend == "torch" else 2)
+        if backend == "cuda":
+            return cuda_weight_bytes(self.spec, shard, self.checkpoint.format)
+        return 4 * weight_values(self.spec, shard)
 
     def report_unused_tensors(self, used_modules: tuple[str, ...] = ()) -> None:
         """`used_modules` are those that something other than the model reads."""

@@ -5,24 +5,25 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from common.engine.ops.cuda.bfloat16 import Bfloat16Weight
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.experts import DeviceExperts
+from common.engine.ops.cuda.interface import Weight
+from common.engine.ops.cuda.layout import is_packed
+from common.engine.ops.cuda.mixed import LinkedWeight, TwoSidedWeight
+from common.engine.ops.cuda.quantized import QuantizedWeight
 from common.engine.ops.cuda.tiles import Tile
-from common.engine.ops.cuda.weights import DeviceWeight
+from common.engine.ops.quantized_packing import links_of
+from common.model.quantization.formats import Format
+from common.model.quantized_parts import RowReader, part_format
 from common.model.spec import Routing
 from common.model.tensors import Matrix
 from common.model.weights import Weights
 
 _LOADING_THREADS = 4
-
-
-class _Weight(DeviceWeight):
-    def _arranged(self, by_output: Tensor) -> Tensor:
-        moved = by_output.to(self._device.where)
-        return torch.stack(moved.chunk(2), 1).flatten(0, 1) if self.matrix.is_gated else moved
 
 
 class ProductOps(ABC):
@@ -34,38 +35,53 @@ class ProductOps(ABC):
     def _indices(self, rows: list[int]) -> Tensor:
         """These numbers of rows or tokens, on the device."""
 
-    def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[DeviceWeight]:
-        def load(matrix: Matrix) -> DeviceWeight:
-            matrix = replace(matrix, scale=matrix.read_scale(weights), learned_scale=None)
-            return _Weight(matrix, weights, self.device)
-
+    def matrices(self, weights: Weights, wanted: Sequence[Matrix]) -> list[Weight]:
         with ThreadPoolExecutor(_LOADING_THREADS) as pool:
-            return list(pool.map(load, wanted))
+            return list(pool.map(lambda matrix: self._weight(matrix, weights), wanted))
+
+    def _weight(self, matrix: Matrix, weights: Weights) -> Weight:
+        matrix = replace(matrix, scale=matrix.read_scale(weights), learned_scale=None)
+        if matrix.is_gated and _sides_differ(matrix, weights):
+            sides = (replace(matrix, parts=(part,), activation="") for part in matrix.parts)
+            return TwoSidedWeight(matrix, [self._link(own, weights) for own in sides], self.device)
+        links = [self._link(link, weights) for link in links_of(matrix, weights.format)]
+        return links[0] if len(links) == 1 else LinkedWeight(matrix, links, self.device)
+
+    def _link(self, matrix: Matrix, weights: Weights) -> Weight:
+        if self._packs(part_format(matrix.parts[0], weights.format)):
+            return QuantizedWeight(matrix, weights, self.device)
+        return self._float_weight(matrix, weights)
+
+    def _packs(self, format: Format | None) -> bool:
+        return is_packed(format)
+
+    def _float_weight(self, matrix: Matrix, weights: Weights) -> Weight:
+        return Bfloat16Weight(matrix, weights, self.device)
 
     def experts(
         self,
-        ups: list[DeviceWeight],
-        downs: list[DeviceWeight],
+        ups: list[Weight],
+        downs: list[Weight],
         routing: Routing,
         bias: list[float],
         first: int,
     ) -> DeviceExperts:
         return DeviceExperts((ups, downs), routing, bias, first, self.device)
 
-    def embed(self, table: DeviceWeight, tokens: list[int], scale: float, out: Tensor) -> None:
-        embedded = out[: len(tokens)].copy_(table.values.index_select(0, self._indices(tokens)))
+    def embed(self, table: Weight, tokens: list[int], scale: float, out: Tensor) -> None:
+        embedded = out[: len(tokens)].copy_(table.look_up(self._indices(tokens)))
         if scale != 1:
             embedded *= scale
 
-    def embed_add(self, table: DeviceWeight, tokens: list[int], out: Tensor) -> None:
-        out[: len(tokens)].add_(table.values.index_select(0, self._indices(tokens)))
+    def embed_add(self, table: Weight, tokens: list[int], out: Tensor) -> None:
+        out[: len(tokens)].add_(table.look_up(self._indices(tokens)))
 
-    def linear(self, x: Tensor, weight: DeviceWeight, out: Tensor, rows: int) -> None:
+    def linear(self, x: Tensor, weight: Weight, out: Tensor, rows: int) -> None:
         weight.multiply(x, out, rows, self.tiles)
 
     activate = linear  # the kernel rounds to the type of `out`
 
-    def linear_add(self, x: Tensor, weight: DeviceWeight, out: Tensor, rows: int) -> None:
+    def linear_add(self, x: Tensor, weight: Weight, out: Tensor, rows: int) -> None:
         weight.multiply(x, out, rows, self.tiles, add=True)
 
     def add_experts(
@@ -86,3 +102,13 @@ class ProductOps(ABC):
         is_here = (experts.held.start <= chosen[:rows]) & (chosen[:rows] < experts.held.stop)
         here_first = is_here.flatten().byte().argsort(descending=True, stable=True)
         terms[: len(here_first)] = all_terms.flatten(0, 1)[here_first]
+
+
+def _sides_differ(matrix: Matrix, weights: Weights) -> bool:
+    """Whether a gate and its up matrix differ in format, or in the order of their columns."""
+    gate, up = (part_format(matrix.parts[at], weights.format) for at in (0, -1))
+    if gate != up or not (gate and gate.reordered):
+        return gate != up
+    read, half = RowReader(weights, matrix.parts).read, matrix.outputs // 2
+    orders = (np.asarray(read(first, first + 1).order) for first in (0, half))
+    return not np.array_equal(*orders)

@@ -3,31 +3,7 @@
 import triton
 import triton.language as tl
 
-from common.engine.ops.cuda.kernels.arithmetic import store
-
-
-@triton.jit
-def _gelu(x: tl.tensor) -> tl.tensor:
-    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
-
-
-@triton.jit
-def _gated(
-    gate: tl.tensor,
-    up: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    SLOPE: tl.constexpr,
-    LIMIT: tl.constexpr,
-) -> tl.tensor:
-    if ACTIVATION == "swiglu":
-        return gate * tl.sigmoid(gate) * up
-    elif ACTIVATION == "geglu":
-        return _gelu(gate) * up
-    else:
-        # `where` lets a NaN through, so that it reaches the logits and is reported.
-        gate = tl.where(gate > LIMIT, LIMIT, gate)
-        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up))
-        return gate * tl.sigmoid(gate * SLOPE) * (up + 1)
+from common.engine.ops.cuda.kernels.elementary import activated, gated, store_operand
 
 
 @triton.jit
@@ -49,16 +25,34 @@ def finish(
     """
     if (ACTIVATION == "swiglu" or ACTIVATION == "geglu") or ACTIVATION == "clamped_swiglu":
         gate, up = tl.split(tl.reshape(total, (total.shape[0], total.shape[1] // 2, 2)))
-        total, outputs = _gated(gate, up, ACTIVATION, SLOPE, LIMIT), outputs // 2
-    elif ACTIVATION == "gelu":
-        total = _gelu(total)
-    elif ACTIVATION == "relu2":
-        total = tl.where(total < 0, 0.0, total * total)
-    elif ACTIVATION == "gelu_erf":
-        total *= 0.5 + 0.5 * tl.erf(total * 0.7071067811865476)
+        total, outputs = gated(gate, up, SLOPE, LIMIT, ACTIVATION), outputs // 2
+    else:
+        total = activated(total, ACTIVATION)
     columns = tile * total.shape[1] + tl.arange(0, total.shape[1])
     places = out_rows[:, None] + columns[None, :]
     mask = is_row[:, None] & (columns < outputs)[None, :]
     if ADD:
         total += tl.load(places, mask)
-    store(places, total, mask)
+    if ACTIVATION == "" and places.dtype.element_ty == tl.float32:
+        tl.store(places, total, mask)
+    else:
+        store_operand(places, total, mask)
+
+
+@triton.jit
+def gate_sides(
+    gates: tl.tensor,
+    ups: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    out_stride: tl.tensor,
+    slope: tl.tensor,
+    limit: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> None:
+    """A gated activation of two separate products. The grid is [row][part of it]."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
+    places, mask = row * size + columns, columns < size
+    gate, up = tl.load(gates + places, mask), tl.load(ups + places, mask)
+    store_operand(out + row * out_stride + columns, gated(gate, up, slope, limit, ACTIVATION), mask)

@@ -1,0 +1,289 @@
+"""Products with quantised weights. Integer formats give the very bits of csrc/spans.h.
+
+A tile is computed as [output][row], because a tensor core takes 16 of the first and only 8 of the
+second.
+
+Rounded inputs are in *octets* of 8 rows, as [octet][span][row]. A span has 32 codes, a scale, and
+the sum of its values. A span of 16 inputs has zeros for the other half of its group.
+"""
+
+import triton
+import triton.language as tl
+
+from common.engine.ops.cuda import layout
+from common.engine.ops.cuda.kernels.arithmetic import dot, new_total, widen
+from common.engine.ops.cuda.kernels.elementary import (
+    LEAST_BFLOAT16,
+    ROUNDER,
+    as_bits,
+    at_least,
+    fma,
+    from_bits,
+)
+from common.engine.ops.cuda.kernels.epilogue import finish
+from common.engine.ops.cuda.kernels.unpacking import GROUP, PANEL, factors, fp8_half, levels
+
+OCTET, STRIP = tl.constexpr(8), tl.constexpr(layout.STRIP)
+_ROUNDER_BITS = tl.constexpr(0x4B400000)
+
+
+@triton.jit
+def _first_spans(
+    octets: tl.tensor, lanes: tl.tensor, inputs: tl.tensor, SPAN: tl.constexpr
+) -> tl.tensor:
+    return octets.to(tl.int64) * tl.cdiv(inputs, STRIP) * (STRIP // SPAN * OCTET) + lanes
+
+
+@triton.jit(do_not_specialize=["rows", "first_expert", "experts"])
+def round_inputs(
+    x: tl.tensor,
+    rounded: tl.tuple,
+    orders: tl.tensor,
+    chosen: tl.tensor,
+    rows: tl.tensor,
+    first_expert: tl.tensor,
+    experts: tl.tensor,
+    inputs: tl.tensor,
+    x_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    COPIES: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """Rounds inputs to int8, in the weights' order of columns. The grid is [octet][strip][head].
+
+    If each expert has an order of its own, a row has a copy for each expert that it has `chosen`.
+    """
+    lanes, head = tl.arange(0, OCTET)[None, :, None], tl.program_id(2)
+    groups = tl.program_id(1) * (STRIP // GROUP) + tl.arange(0, STRIP // GROUP)[:, None, None]
+    row, within = tl.program_id(0) * OCTET + lanes, tl.arange(0, GROUP)[None, None, :]
+    columns = groups * GROUP + within
+    is_input = (row < rows) & (columns < inputs)
+    if orders is not None:
+        if chosen is not None:
+            expert = tl.load(chosen + row, row < rows, 0) - first_expert
+            orders += tl.where((expert >= 0) & (expert < experts), expert, 0) * inputs
+        columns = tl.load(orders + columns, is_input if chosen is not None else columns < inputs, 0)
+    x += (row // COPIES).to(tl.int64) * x_stride + head * x_head_stride
+    values = widen(tl.load(x + columns, is_input, 0.0))
+    # The largest is found among the bits, so that a NaN wins and reaches the product.
+    size = from_bits(tl.max(as_bits(values) & 0x7FFFFFFF, 2, keep_dims=True))
+    size = at_least(LEAST_BFLOAT16, size)
+    scale = tl.div_rn(size, 127.0)
+    codes = as_bits(fma(values, tl.div_rn(127.0, size), ROUNDER)) - _ROUNDER_BITS
+    octet = head * tl.num_programs(0) + tl.program_id(0)
+    for part in tl.static_range(GROUP // SPAN):
+        own = tl.where(within // SPAN == part, codes, 0)
+        spans = _first_spans(octet, lanes, inputs, SPAN) + (groups * (GROUP // SPAN) + part) * OCTET
+        tl.store(rounded[0] + spans * GROUP + within, own.to(tl.int8))
+        tl.store(rounded[1] + spans, scale)
+        if rounded[2] is not None:
+            tl.store(rounded[2] + spans, tl.sum(own, 2, keep_dims=True).to(tl.float32) * scale)
+
+
+@triton.jit
+def _multiply_integers(
+    rounded: tl.tuple,
+    first_spans: tl.tensor,
+    weight: tl.tuple,
+    outputs: tl.tuple,
+    inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    SPAN: tl.constexpr = LAYOUT.span
+    # A dot that starts from the bits of BASE ends as the bits of the float BASE + dot. That saves a
+    # conversion, and BASE's exponent undoes the levels' shift.
+    BASE: tl.constexpr = ROUNDER / (1 << LAYOUT.shift)
+    total = tl.zeros((outputs[0].shape[0], first_spans.shape[0]), tl.float32)
+    start = tl.full(total.shape, _ROUNDER_BITS - (LAYOUT.shift << 23), tl.int32)
+    all_codes = rounded[0] + first_spans[None, :] * GROUP + tl.arange(0, GROUP)[:, None]
+    for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
+        done = first // SPAN * OCTET
+        for at in tl.static_range(0, DEPTH, SPAN):
+            codes = tl.load(all_codes + done * GROUP + at // SPAN * OCTET * GROUP)
+            own = levels(weight, outputs, inputs, first, at, LAYOUT, EVEN)
+            based = from_bits(tl.dot(own, codes, start, out_dtype=tl.int32))
+            scale, offset = factors(weight, outputs, inputs, first, at, LAYOUT, DEPTH, EVEN)
+            if LAYOUT.scales.dtype == "float16":  # then scale * BASE is exact
+                scaled = fma(based, scale, scale * -BASE)
+            else:
+                scaled = (based - BASE) * scale
+            x_scale = tl.load(rounded[1] + first_spans + done + at // SPAN * OCTET)
+            total = fma(scaled, x_scale[None, :], total)
+            if rounded[2] is not None:
+                x_sum = tl.load(rounded[2] + first_spans + done + at // SPAN * OCTET)
+                total = fma(offset, x_sum[None, :], total)
+    return tl.trans(total)
+
+
+@triton.jit
+def _multiply_fp8(
+    x_rows: tl.tensor,
+    weight: tl.tuple,
+    outputs: tl.tuple,
+    inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Each span's sum is added with its scale. If a row has one scale, its whole sum is scaled."""
+    HALF: tl.constexpr = LAYOUT.span // 2
+    depths = tl.arange(0, HALF)[:, None]
+    total = tl.zeros((outputs[0].shape[0], x_rows.shape[0]), tl.float32)
+    sums = new_total(total.shape[0], total.shape[1])
+    for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
+        for at in tl.static_range(0, DEPTH, HALF):
+            places = x_rows[None, :] + depths + first + at
+            x = tl.load(places) if EVEN else tl.load(places, depths < inputs - first - at, 0.0)
+            sums = dot(fp8_half(weight, outputs, inputs, first, at, LAYOUT, EVEN), x, sums)
+            if at % LAYOUT.span != 0 and not LAYOUT.is_by_row:
+                scale, _ = factors(weight, outputs, inputs, first, at, LAYOUT, DEPTH, EVEN)
+                total, sums = fma(sums.to(tl.float32), scale, total), tl.zeros_like(sums)
+    if LAYOUT.is_by_row:
+        total = sums.to(tl.float32) * factors(weight, outputs, inputs, 0, 0, LAYOUT, STRIP, True)[0]
+    return tl.trans(total)
+
+
+@triton.jit
+def _outputs_of(
+    tile: tl.tensor, entry: tl.tensor, outputs: tl.tensor, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The panels and lanes of a tile of one head or expert. Its last panel repeats to fill it."""
+    columns, panels = tile * COLUMNS + tl.arange(0, COLUMNS), tl.cdiv(outputs, PANEL)
+    return entry * panels + tl.minimum(columns // PANEL, panels - 1), columns % PANEL
+
+
+@triton.jit
+def _with_bias(
+    total: tl.tensor, bias: tl.tensor, tile: tl.tensor, entry: tl.tensor, outputs: tl.tensor
+) -> tl.tensor:
+    if bias is not None:
+        columns = tile * total.shape[1] + tl.arange(0, total.shape[1])
+        total += tl.load(bias + entry * outputs + columns, columns < outputs, 0.0)[None, :]
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def quantized_linear(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tensor,
+    out: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    x_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    out_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    ADD: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head."""
+    tile, head = tl.program_id(1), tl.program_id(2)
+    tile_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    own = _outputs_of(tile, head, outputs, COLUMNS)
+    if LAYOUT.is_fp8:
+        x_rows = tl.minimum(tile_rows, rows - 1).to(tl.int64) * x_stride + head * x_head_stride
+        total = _multiply_fp8(x[0] + x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+    else:
+        count = tl.cdiv(rows, OCTET)
+        octets = head * count + tl.minimum(tile_rows // OCTET, count - 1)
+        spans = _first_spans(octets, tile_rows % OCTET, inputs, LAYOUT.span)
+        total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+    total = _with_bias(total, bias, tile, head, outputs) * scale
+    out_rows = out + tile_rows.to(tl.int64) * out_stride + head * out_head_stride
+    finish(total, out_rows, tile_rows < rows, tile, outputs, ACTIVATION, ADD, SLOPE, LIMIT)
+
+
+@triton.jit(do_not_specialize=["rows", "first_expert"])
+def quantized_experts(
+    x: tl.tuple,
+    weight: tl.tuple,
+    bias: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor,
+    counts: tl.tensor,
+    queues: tl.tensor,
+    rows: tl.tensor,
+    first_expert: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    out_stride: tl.tensor,
+    TERMS_PER_ROW: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """As `expert_linear` in experts.py."""
+    tile, entry = tl.program_id(0), tl.program_id(1)
+    expert, own = first_expert + entry, _outputs_of(tile, entry, outputs, COLUMNS)
+    count = tl.load(counts + expert)
+    for first in range(0, count, ROWS):
+        places = first + tl.arange(0, ROWS)
+        terms = tl.load(queues + expert * rows + places, places < count, 0).to(tl.int64)
+        row = terms // TERMS_PER_ROW
+        if LAYOUT.is_fp8:
+            x_rows = x[0] + row * inputs
+            total = _multiply_fp8(x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+        else:
+            spans = _first_spans(row // OCTET, row % OCTET, inputs, LAYOUT.span)
+            total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+        total = _with_bias(total, bias, tile, entry, outputs) * tl.load(scales + entry)
+        if weights is not None:
+            total *= tl.load(weights + terms)[:, None]
+        out_rows = out + terms * out_stride
+        finish(total, out_rows, places < count, tile, outputs, ACTIVATION, False, SLOPE, LIMIT)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def look_up(
+    weight: tl.tuple,
+    order: tl.tensor,
+    tokens: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Expands the tokens' rows of a table to float32. The grid is [tile of rows][strip]."""
+    tile_rows, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * STRIP
+    token = tl.load(tokens + tile_rows, tile_rows < rows, 0)
+    own = token // PANEL, token % PANEL
+    STEP: tl.constexpr = LAYOUT.span // 2 if LAYOUT.is_fp8 else LAYOUT.span
+    for at in tl.static_range(0, STRIP, STEP):
+        scale, offset = factors(weight, own, inputs, first, at, LAYOUT, STRIP, False)
+        if LAYOUT.is_fp8:
+            values = widen(fp8_half(weight, own, inputs, first, at, LAYOUT, False)) * scale
+            columns = first + at + tl.arange(0, STEP)[None, :]
+        else:
+            found = levels(weight, own, inputs, first, at, LAYOUT, False).to(tl.int32)
+            values = (found >> LAYOUT.shift).to(tl.float32) * scale
+            columns = first + at // GROUP * GROUP + tl.arange(0, GROUP)[None, :]
+        if weight[3] is not None:
+            values += offset
+        is_input = (columns < inputs) & (columns // LAYOUT.span == (first + at) // LAYOUT.span)
+        if order is not None:
+            columns = tl.load(order + columns, is_input, 0)
+        places = out + tile_rows.to(tl.int64)[:, None] * inputs + columns
+        tl.store(places, values, (tile_rows < rows)[:, None] & is_input)

@@ -1,0 +1,53 @@
+"""The tiles of quantised products. They differ in speed, and in no bit of any result."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from common.engine.ops.cuda.device import Device
+from common.engine.ops.cuda.layout import Layout
+from common.engine.ops.cuda.tiles import Tile
+from common.model.quantization.formats import GROUP
+
+# From the largest to the smallest.
+INTEGER_TILES = (
+    Tile(64, 128, 128, 8, 3),
+    Tile(32, 64, 256, 4, 4),
+    Tile(16, 32, 256, 4, 6),
+    Tile(8, 32, 256, 2, 6),
+)
+FP8_TILES = (
+    Tile(128, 128, 128, 8, 4),
+    Tile(64, 64, 128, 4, 5),
+    Tile(16, 32, 256, 4, 6),
+    Tile(8, 32, 256, 2, 6),
+)
+
+
+def choose_tile(
+    layout: Layout, float_tiles: Sequence[Tile], rows: int, outputs: int, device: Device
+) -> Tile:
+    """The largest tile that the rows mostly fill, and that keeps most multiprocessors busy.
+
+    Where the self-test has left bfloat16 products one tile, FP8's keep to one as well.
+    """
+    if layout.is_fp8 and len(float_tiles) == 1:
+        return FP8_TILES[1]
+    *larger, smallest = FP8_TILES if layout.is_fp8 else INTEGER_TILES
+    wanted = 0.7 * device.processors
+    fitting = (own for own in larger if own.rows < 2 * rows)
+    return next((own for own in fitting if own.programs(rows, outputs) >= wanted), smallest)
+
+
+def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:
+    depth = max(tile.depth, layout.least_depth)
+    row_bytes = 2 * depth if layout.is_fp8 else depth // layout.span * (GROUP + 8)
+    stage_bytes = tile.rows * row_bytes + layout.bytes(tile.columns, depth)
+    return {
+        "LAYOUT": layout,
+        "ROWS": tile.rows,
+        "COLUMNS": tile.columns,
+        "DEPTH": depth,
+        "EVEN": inputs % depth == 0,
+        "STAGES": min(tile.stages, device.shared_bytes // stage_bytes),
+        "num_warps": tile.warps,
+    }
