@@ -34,10 +34,14 @@ def assign_devices(
     chosen = {role: "cuda" if found[backend] else backend for role, backend in asked.items()}
     on_cpu = "native" if has_native_ops() else "torch"
     ops = {role: backend.replace("auto", on_cpu) for role, backend in chosen.items()}
-    if len(set(ops.values())) > 1 and not engine.mixed_numerics:
+    kinds = set(ops.values())
+    can_agree = kinds == {"cuda", "native"}
+    agree = len(kinds) == 1 or (can_agree and engine.gpu_numerics == "cpu")
+    if not (agree or engine.mixed_numerics):
         raise StartupError(
             f"prefill on {ops['prefill']} ops cannot feed decode on {ops['decode']} ops, since "
-            "their bits differ; pass --mixed-numerics, whose replies are not reproducible"
+            f"their bits differ; pass {'--gpu-numerics cpu, or ' * can_agree}--mixed-numerics, "
+            "whose replies are not reproducible"
         )
     gpus = max(found.values(), key=len)
     ranks = max((rank + 1 for role, rank in processes if found[asked[role]]), default=0)

@@ -162,6 +162,9 @@ class EngineSettings:
     mixed_numerics: Annotated[
         bool, Flag("Share KV between back ends. Replies are then not reproducible.")
     ] = False
+    gpu_numerics: Annotated[
+        Literal["fast", "cpu"], Flag("cpu gives a GPU the CPU's bits and fingerprint, more slowly.")
+    ] = "fast"
     gpu_memory_utilization: Annotated[
         float, Flag("The share of a GPU's memory that may be filled.", min=0, max=1)
     ] = 0.9

@@ -2,18 +2,24 @@
 
 import logging
 import time
+from collections.abc import Sequence
 
 from common.cluster.settings import EngineSettings
+from common.engine.gpu.exact_selftest import certify_native_bits
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.gpu.selftest import certify_kernels, certify_model
+from common.engine.ops.cuda.exact.ops import ExactOps
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.runner.decoder import Decoder
+from common.model.quantization.formats import Format
 from common.worker.gpu_memory import size_pages
 
 log = logging.getLogger(__name__)
 
 
-def prepare_card(decoder: Decoder, settings: EngineSettings, most_pages: int) -> tuple[int, str]:
+def prepare_card(
+    decoder: Decoder, settings: EngineSettings, most_pages: int, formats: Sequence[Format] = ()
+) -> tuple[int, str]:
     """Returns how many pages the decoder now has, and the digest of its arithmetic."""
     ops, began = decoder.ops, time.monotonic()
     assert isinstance(ops, CudaOps)
@@ -22,7 +28,10 @@ def prepare_card(decoder: Decoder, settings: EngineSettings, most_pages: int) ->
         "check this card with scripts/gpu-report, or pass --backend native"
     )
     log.info("testing %s; the first start also compiles its kernels", ops.device.name)
-    numerics = certify_kernels(ops, decoder.spec)
+    if isinstance(ops, ExactOps):
+        numerics = certify_native_bits(ops, decoder.spec, formats)
+    else:
+        numerics = certify_kernels(ops, decoder.spec)
     pages = size_pages(decoder, settings, most_pages)
     if isinstance(decoder, GraphDecoder):  # a rank cannot run a step before its group has formed
         certify_model(decoder)

@@ -47,6 +47,15 @@ def test_two_back_ends_need_mixed_numerics():
     assert mixed == [("cuda", "0", 0.9), ("native", None, 0.9)]
 
 
+def test_a_gpu_with_the_cpus_numerics_feeds_the_native_ops_and_no_others():
+    with pytest.raises(StartupError, match="pass --gpu-numerics cpu, or --mixed-numerics"):
+        assigned("0", PAIR, prefill="native")
+    exact = assigned("0", PAIR, prefill="native", gpu_numerics="cpu")
+    assert exact == [("native", None, 0.9), ("cuda", "0", 0.9)]
+    with pytest.raises(StartupError, match="pass --mixed-numerics"):
+        assigned("0", PAIR, prefill="torch", gpu_numerics="cpu")
+
+
 def test_gpus_keep_their_visible_names_and_old_ones_are_left_out():
     assert usable_gpus([(9, 0), (7, 5), (8, 6)], None).names == ("0", "2")
     assert usable_gpus([(9, 0), (9, 0)], "GPU-b2, 4").names == ("GPU-b2", "4")

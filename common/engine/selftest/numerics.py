@@ -12,7 +12,7 @@ from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Decoder
 from common.engine.selftest.formats import format_digest
-from common.engine.selftest.probes import probes_for
+from common.engine.selftest.probes import bits_of, probes_for
 from common.engine.selftest.tiny_model import CAPACITY, PAGES, SPEC, TOKENS, NoiseWeights
 from common.model.edits import with_experts, with_layers, with_mixers, with_windows
 from common.model.quantization.formats import Format
@@ -34,7 +34,7 @@ def model_numerics(shared: str, ops: Ops, spec: ModelSpec, formats: Sequence[For
     on a machine that really computes that kind differently. Formats are too many to have known
     results, so those that the model uses are always added.
     """
-    added = [format_digest(ops, own) for own in formats if ops.backend == "native"]
+    added = [format_digest(ops, own) for own in formats if bits_of(ops) == "native"]
     for probe in probes_for(spec, ops):
         if (digest := probe.digest(ops)) not in probe.known_digests:
             log.warning(
@@ -58,7 +58,7 @@ def _unlike_llama() -> ModelSpec:
 def _digest_of(spec: ModelSpec, ops: Ops) -> str:
     """Runs a tiny model's prompt, then samples from it in several ways."""
     decoder = Decoder(spec, NoiseWeights(), ops, CAPACITY)
-    digest = hashlib.sha256(f"{ops.backend} {ops.kv_dtype}".encode())
+    digest = hashlib.sha256(f"{bits_of(ops)} {ops.kv_dtype}".encode())
     tokens, start, history = TOKENS, 0, np.array(TOKENS, np.int32)
     adjustments = LogitAdjustments([(9, 1.5)], history, 200, 1.3, 0.2, 0.4, b"\x7b" * 32)
     for params in (

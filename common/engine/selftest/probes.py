@@ -51,10 +51,15 @@ class Probe:
         return hashlib.sha256(self.run(ops)).hexdigest()[:8]
 
 
+def bits_of(ops: Ops) -> str:
+    """The back end whose bits these ops compute: their own, unless they name another."""
+    return getattr(ops, "bits_of", ops.backend)
+
+
 def probes_for(spec: ModelSpec, ops: Ops) -> list[Probe]:
-    """Only the native ops have known answers. gpu/trials.py is what tests a card's kernels."""
+    """Only the native ops' bits have known answers. gpu/trials.py tests a card's own."""
     used = (probe for probe in PROBES if probe.is_used_by(spec))
-    return [probe for probe in used if probe.on_host or ops.backend == "native"]
+    return [probe for probe in used if probe.on_host or bits_of(ops) == "native"]
 
 
 class _ResidualDecoder(Decoder):
