@@ -26,11 +26,11 @@ from common.engine.layers.parameters import matrices_of
 from common.engine.ops.cuda.device import Device
 from common.engine.runner.decoder import Decoder
 from common.kv.blocks import BLOCK_TOKENS
-from common.kv.frames import MAX_FRAME_BYTES
-from common.kv.pieces import Grid
+from common.kv.pieces import MAX_COPY_BYTES, Grid, PieceSet
 from common.model.spec import ModelSpec
 from common.telemetry.logs import start_logging
 from common.worker.loading import load_model, new_runner
+from common.worker.page_copies import PageCopies
 from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 
@@ -106,19 +106,25 @@ class Loads:
 
 
 def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
-    """Bytes a second out of the pages and into them, a frame at a time."""
-    layout, pages, device = decoder.layout, decoder.pages, decoder.ops.device
-    whole = Grid(range(tokens // BLOCK_TOKENS), range(layout.pieces))
-    frames = [part.each_piece() for part in whole.split(MAX_FRAME_BYTES // layout.piece_bytes)]
-    data = [pages.read(*frame) for frame in frames]
+    """Bytes a second out of the pages and into them, with checksums, as through shared memory."""
+    layout, copies, device = decoder.layout, PageCopies(decoder.pages), decoder.ops.device
+    table = range(tokens // BLOCK_TOKENS)
+    parts = [
+        PieceSet(part.blocks, part.layers, part.blocks, layout.piece_bytes)
+        for part in Grid(table, range(layout.pieces)).split(MAX_COPY_BYTES // layout.piece_bytes)
+    ]
+    arena = memoryview(bytearray(len(table) * layout.block_bytes))
+    places = [
+        (own, arena, own.in_slots([layout.block_bytes * at for at in own.blocks])) for own in parts
+    ]
+    checksums = [copies.copy_out(table, *place) for place in places]
 
     def write() -> None:
-        for frame, frame_data in zip(frames, data, strict=True):
-            pages.write(*frame, frame_data)
+        for place, expected in zip(places, checksums, strict=True):
+            assert not copies.copy_in(table, *place, expected)
 
-    reading = best_seconds(device, lambda: [len(pages.read(*frame)) for frame in frames])
-    total = sum(map(len, data))
-    return total / reading, total / best_seconds(device, write)
+    reading = best_seconds(device, lambda: [copies.copy_out(table, *place) for place in places])
+    return len(arena) / reading, len(arena) / best_seconds(device, write)
 
 
 def prefill_operations(spec: ModelSpec, tokens: int) -> float:

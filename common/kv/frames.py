@@ -12,14 +12,13 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from common.kv.pieces import CHECKSUM_BYTES, Grid
+from common.kv.pieces import CHECKSUM_BYTES, MAX_COPY_BYTES, Grid
 from kvrelay.v1 import store_pb2 as pb
 
 # A message costs Python's gRPC about as much as a MiB of data does. From 4 MiB on, though, malloc
 # maps new pages for each copy: see keep_freed_memory.
 MAX_FRAME_BYTES = 3 << 20
-# The most that one message names in an arena. A job's pages are locked while that much is copied.
-MAX_PLACED_BYTES = 8 << 20
+MAX_PLACED_BYTES = MAX_COPY_BYTES  # the most that one message names in an arena
 NO_SLOT = -1
 
 Carrier = TypeVar("Carrier", pb.PushRequest, pb.PullResponse)

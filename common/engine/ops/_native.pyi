@@ -82,13 +82,9 @@ class KvKind(Enum):
 
 def compress_weights(weights: list[Weight], /) -> int: ...
 
-class Pages:
-    def __init__(
-        self, layers: int, count: int, kv_heads: int, head_dim: int, kind: KvKind, /
-    ) -> None: ...
-    def read(self, layers: list[int], pages: list[int]) -> bytes: ...
-    def write(self, layers: list[int], pages: list[int], data: bytes) -> None: ...
-    def can_copy(self) -> bool: ...
+MIN_CHECKSUM_BYTES: int
+
+class _Copies:
     def copy_out(
         self,
         first_layer: int,
@@ -110,6 +106,19 @@ class Pages:
         checksums: bytes,
         /,
     ) -> list[int]: ...
+
+class Pages(_Copies):
+    def __init__(
+        self, layers: int, count: int, kv_heads: int, head_dim: int, kind: KvKind, /
+    ) -> None: ...
+    def read(self, layers: list[int], pages: list[int]) -> bytes: ...
+    def write(self, layers: list[int], pages: list[int], data: bytes) -> None: ...
+    def can_copy(self) -> bool: ...
+
+class StagedPieces(_Copies):
+    def __init__(
+        self, memory: NDArray[np.uint8], piece_bytes: int, first_layer: int, layers: int, /
+    ) -> None: ...
 
 class Batch:
     def __init__(

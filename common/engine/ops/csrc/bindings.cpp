@@ -183,7 +183,8 @@ void write_pieces(Pages& kv, const std::vector<int>& layers, const std::vector<i
   }
 }
 
-nb::bytes copy_pieces_out(const Pages& kv, int first_layer, int layers, std::vector<int> pages,
+template <class Kv>
+nb::bytes copy_pieces_out(const Kv& kv, int first_layer, int layers, std::vector<int> pages,
                           std::vector<uint64_t> seeds, std::vector<size_t> offsets, Writable to) {
   std::vector<uint64_t> checksums;
   {
@@ -194,7 +195,8 @@ nb::bytes copy_pieces_out(const Pages& kv, int first_layer, int layers, std::vec
   return nb::bytes(checksums.data(), sizeof(uint64_t) * checksums.size());
 }
 
-std::vector<int> copy_pieces_in(Pages& kv, int first_layer, int layers, std::vector<int> pages,
+template <class Kv>
+std::vector<int> copy_pieces_in(Kv& kv, int first_layer, int layers, std::vector<int> pages,
                                 std::vector<uint64_t> seeds, std::vector<size_t> offsets,
                                 Readable from, nb::bytes packed_checksums) {
   std::vector<uint64_t> checksums(packed_checksums.size() / sizeof(uint64_t));
@@ -295,9 +297,21 @@ NB_MODULE(_native, module) {
       .def("read", read_pieces)
       .def("write", write_pieces)
       .def("can_copy", [](const Pages& self) { return self.piece_bytes() >= kMinChecksumBytes; })
-      .def("copy_out", copy_pieces_out, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg().noconvert())
-      .def("copy_in", copy_pieces_in);
+      .def("copy_out", copy_pieces_out<Pages>, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().noconvert())
+      .def("copy_in", copy_pieces_in<Pages>);
+  nb::class_<StagedPieces>(module, "StagedPieces")
+      .def(
+          "__init__",
+          [](StagedPieces* self, Writable memory, size_t piece_bytes, int first_layer, int layers) {
+            new (self) StagedPieces{reinterpret_cast<char*>(memory.data()), memory.size(),
+                                    piece_bytes, first_layer, layers};
+          },
+          nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), nb::keep_alive<1, 2>())
+      .def("copy_out", copy_pieces_out<StagedPieces>, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().noconvert())
+      .def("copy_in", copy_pieces_in<StagedPieces>);
+  module.attr("MIN_CHECKSUM_BYTES") = kMinChecksumBytes;
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<const std::vector<int>&, const std::vector<int>&,
                     std::vector<std::vector<int>>, const std::vector<bool>&>());

@@ -23,7 +23,24 @@ void check(const Copy& copy, size_t piece_bytes) {
 
 }  // namespace
 
-std::vector<uint64_t> copy_out(const Pages& kv, const Copy& copy) {
+char* StagedPieces::find(int layer, int page) const {
+  const size_t offset = (static_cast<size_t>(page) * layers + layer - first_layer) * each_bytes;
+  require(page >= 0 && first_layer <= layer && layer < first_layer + layers &&
+              offset + each_bytes <= bytes,
+          "no such piece");
+  return start + offset;
+}
+
+void StagedPieces::read(int layer, int page, char* piece) const {
+  std::memcpy(piece, find(layer, page), each_bytes);
+}
+
+void StagedPieces::write(int layer, int page, const char* piece) {
+  std::memcpy(find(layer, page), piece, each_bytes);
+}
+
+template <class Kv>
+std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy) {
   const size_t bytes = kv.piece_bytes();
   check(copy, bytes);
   std::vector<char> own(bytes);
@@ -44,7 +61,8 @@ std::vector<uint64_t> copy_out(const Pages& kv, const Copy& copy) {
   return checksums;
 }
 
-std::vector<int> copy_in(Pages& kv, const Copy& copy, const std::vector<uint64_t>& checksums) {
+template <class Kv>
+std::vector<int> copy_in(Kv& kv, const Copy& copy, const std::vector<uint64_t>& checksums) {
   const size_t bytes = kv.piece_bytes();
   check(copy, bytes);
   require(checksums.size() == copy.pages.size() * copy.layers, "a piece needs a checksum");
@@ -64,5 +82,10 @@ std::vector<int> copy_in(Pages& kv, const Copy& copy, const std::vector<uint64_t
   }
   return corrupt;
 }
+
+template std::vector<uint64_t> copy_out(const Pages&, const Copy&);
+template std::vector<uint64_t> copy_out(const StagedPieces&, const Copy&);
+template std::vector<int> copy_in(Pages&, const Copy&, const std::vector<uint64_t>&);
+template std::vector<int> copy_in(StagedPieces&, const Copy&, const std::vector<uint64_t>&);
 
 }  // namespace kvrelay

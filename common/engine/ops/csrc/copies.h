@@ -16,10 +16,26 @@ struct Copy {
   size_t memory_bytes;
 };
 
-// Returns the pieces' checksums, block by block.
-std::vector<uint64_t> copy_out(const Pages& kv, const Copy& copy);
+// Pieces that lie end to end, on their way to or from a GPU. A "page" is a block's place among them.
+struct StagedPieces {
+  char* start;
+  size_t bytes, each_bytes;
+  int first_layer, layers;
+
+  size_t piece_bytes() const { return each_bytes; }
+  void read(int layer, int page, char* piece) const;
+  void write(int layer, int page, const char* piece);
+
+ private:
+  char* find(int layer, int page) const;
+};
+
+// `Kv` is Pages or StagedPieces. Returns the pieces' checksums, block by block.
+template <class Kv>
+std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy);
 
 // Returns the places in `copy.pages` of blocks that have a corrupt piece. No such piece is written.
-std::vector<int> copy_in(Pages& kv, const Copy& copy, const std::vector<uint64_t>& checksums);
+template <class Kv>
+std::vector<int> copy_in(Kv& kv, const Copy& copy, const std::vector<uint64_t>& checksums);
 
 }  // namespace kvrelay

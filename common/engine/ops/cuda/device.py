@@ -36,7 +36,7 @@ class Device:
     def __init__(self, where: str = "cpu") -> None:
         self.where = torch.device(where)
         self._api: Any = torch.cuda if self.where.type == "cuda" else torch.cpu
-        self._side_stream = self._api.Stream()
+        self._side_stream = self._api.Stream(priority=-1)  # its short kernels go first
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Pinned host memory, which the device can copy to and from asynchronously."""

@@ -159,7 +159,9 @@ class Sampler:
             *(scores, best, self._upload(settings, np.float64), tokens, len(settings)),
             WIDTH=width,
             ROWS=rows,
-            COLUMNS=min(next_power_of_2(width), _SEARCHED_AT_ONCE),
+            COLUMNS=min(next_power_of_2(width), _SEARCHED_AT_ONCE)
+            if rows > 1
+            else _SEARCHED_AT_ONCE,
             num_warps=16,
         )
 

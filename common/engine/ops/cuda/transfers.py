@@ -2,17 +2,21 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from common.engine.ops import has_native_ops
 from common.engine.ops.cuda.device import Device, Event
 from common.kv.layout import KvLayout, StateLayout
+from common.kv.pieces import MAX_COPY_BYTES, Grid
 
-_STAGING_BYTES = 1 << 20  # a larger transfer goes in several parts
+if TYPE_CHECKING:
+    from common.engine.ops._native import StagedPieces
 
 
 class Planes(ABC):
@@ -33,7 +37,7 @@ class Planes(ABC):
         # For each run of pages, the event that ends the last step queued ahead to write to it.
         self._stored_ahead: dict[int, Event] = {}
 
-        self._lock, pieces = threading.Lock(), max(1, _STAGING_BYTES // piece_bytes)
+        self._lock, pieces = threading.Lock(), max(1, MAX_COPY_BYTES // piece_bytes)
         self._host = device.staging((pieces, piece_bytes), torch.uint8)
         self._host_places = device.staging((pieces,), torch.int64)
         self._wire = torch.empty_like(self._host, device=device.where)
@@ -71,28 +75,86 @@ class Planes(ABC):
         parts = []
         with self._lock:
             for part in self._parts(len(layers)):
-                count = len(layers[part])
-                with self._transfer(layers[part], pages[part]) as places:
-                    for plane, gathered, wire in zip(
-                        self._planes, self._gathered, self._wire_planes, strict=True
-                    ):
-                        torch.index_select(plane.flatten(0, 1), 0, places, out=gathered[:count])
-                        wire[:count].copy_(gathered[:count])
-                    self._host[:count].copy_(self._wire[:count], non_blocking=True)
-                parts.append(self._host.numpy()[:count].tobytes())
+                self._download(layers[part], pages[part])
+                parts.append(self._host.numpy()[: len(layers[part])].tobytes())
         return b"".join(parts)
 
     def write(self, layers: list[int], pages: list[int], data: bytes) -> None:
         pieces = np.frombuffer(data, np.uint8).reshape(len(layers), self.layout.piece_bytes)
         with self._lock:
             for part in self._parts(len(layers)):
-                count = len(layers[part])
-                self._host.numpy()[:count] = pieces[part]
-                ahead = {self._stored_ahead.get(page // self._run) for page in pages[part]}
-                with self._transfer(layers[part], pages[part], ahead) as places:
-                    self._wire[:count].copy_(self._host[:count], non_blocking=True)
-                    for plane, wire in zip(self._planes, self._wire_planes, strict=True):
-                        plane.flatten(0, 1).index_copy_(0, places, wire[:count])
+                self._host.numpy()[: len(layers[part])] = pieces[part]
+                self._upload(layers[part], pages[part])
+
+    def can_copy(self) -> bool:
+        if not has_native_ops():
+            return False
+        from common.engine.ops._native import MIN_CHECKSUM_BYTES
+
+        return self.layout.piece_bytes >= MIN_CHECKSUM_BYTES
+
+    def copy_out(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+    ) -> bytes:
+        """As ChecksummingPages has it. The pinned buffer has room for any one copy."""
+        with self._lock:
+            self._download(*Grid(pages, range(first_layer, first_layer + layers)).each_piece())
+            staged = self._staged(first_layer, layers)
+            return staged.copy_out(first_layer, layers, range(len(pages)), seeds, offsets, memory)
+
+    def copy_in(
+        self,
+        first_layer: int,
+        layers: int,
+        pages: Sequence[int],
+        seeds: Sequence[int],
+        offsets: Sequence[int],
+        memory: memoryview,
+        checksums: bytes,
+    ) -> list[int]:
+        with self._lock:
+            places = range(len(pages))
+            corrupt = self._staged(first_layer, layers).copy_in(
+                first_layer, layers, places, seeds, offsets, memory, checksums
+            )
+            if corrupt:  # the sound blocks close up
+                sound, staged = np.delete(places, corrupt), self._host.numpy()
+                runs = staged[: len(pages) * layers].reshape(len(pages), -1)
+                runs[: len(sound)], pages = runs[sound], [pages[at] for at in sound]
+            if pages:
+                self._upload(*Grid(pages, range(first_layer, first_layer + layers)).each_piece())
+        return corrupt
+
+    def _staged(self, first_layer: int, layers: int) -> "StagedPieces":
+        from common.engine.ops._native import StagedPieces
+
+        memory = self._host.numpy().reshape(-1)
+        return StagedPieces(memory, self.layout.piece_bytes, first_layer, layers)
+
+    def _download(self, layers: list[int], pages: list[int]) -> None:
+        """Brings these pieces to the start of the pinned buffer."""
+        count = len(layers)
+        with self._transfer(layers, pages) as places:
+            for plane, gathered, wire in zip(
+                self._planes, self._gathered, self._wire_planes, strict=True
+            ):
+                torch.index_select(plane.flatten(0, 1), 0, places, out=gathered[:count])
+                wire[:count].copy_(gathered[:count])
+            self._host[:count].copy_(self._wire[:count], non_blocking=True)
+
+    def _upload(self, layers: list[int], pages: list[int]) -> None:
+        """Stores the pieces that are at the start of the pinned buffer."""
+        count, ahead = len(layers), {self._stored_ahead.get(page // self._run) for page in pages}
+        with self._transfer(layers, pages, ahead) as places:
+            self._wire[:count].copy_(self._host[:count], non_blocking=True)
+            for plane, wire in zip(self._planes, self._wire_planes, strict=True):
+                plane.flatten(0, 1).index_copy_(0, places, wire[:count])
 
     def _parts(self, pieces: int) -> Iterator[slice]:
         room = len(self._host)
