@@ -126,6 +126,7 @@ FAMILIES = {
     "minimax_m2": {
         "head_dim": 24,
         "rotary_dim": 8,
+        "partial_rotary_factor": 1 / 3,  # transformers 5.17 does not read `rotary_dim`
         "num_local_experts": 6,
         "num_experts_per_tok": 2,
     },

@@ -150,7 +150,8 @@ OLDER_CONFIGS = {
         "rope_theta": 1e6,
         "max_position_embeddings": 99,
     },
-    "minimax_m2": FAMILIES["minimax_m2"] | {"max_position_embeddings": 99},
+    "minimax_m2": {"max_position_embeddings": 99}
+    | {key: own for key, own in FAMILIES["minimax_m2"].items() if key != "partial_rotary_factor"},
     "qwen3_next": FAMILIES["qwen3_next"] | {"partial_rotary_factor": 0.5, "rope_theta": 1e7},
     "granitemoehybrid": FAMILIES["granitemoehybrid"]
     | {"num_hidden_layers": 3, "position_embedding_type": "nope"},
