@@ -120,6 +120,10 @@ def main(arch, *names):
         if spec is _LLAMA and len(sizes) > 1:
             ops.attention = PagedAttention(device, one_shape=True)
             decoder.queue([ScheduledChunk([0], 0, [0], 1)])
+    report(device)
+
+
+def report(device):
     for kernel, constants in device.kernels.values():
         spills, in_loops = spills_in_innermost_loops(kernel.asm["cubin"])
         usage = {"shared": kernel.metadata.shared, "spills": spills, "in_loops": in_loops}

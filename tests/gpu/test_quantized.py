@@ -60,6 +60,13 @@ def test_every_tile_has_the_native_bits(name, tile, monkeypatch):
 
 
 @slow
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 32), (17, 2880)])
+def test_awkward_shapes_have_the_native_bits(outputs, inputs):
+    parts = parts_of("Q5_0", outputs=outputs, inputs=inputs)
+    assert_native_bits(parts, inputs_of(3, inputs), outputs)
+
+
+@slow
 @pytest.mark.parametrize("name", ["Q4_0", "Q5_1", "Q6_K", "IQ4_NL", "8 bits by row"])
 def test_the_largest_codes_and_inputs_overflow_nothing(name):
     (matrix,) = parts_of(name)

@@ -11,10 +11,11 @@ from triton import cdiv
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.interface import Queues
 from common.engine.ops.cuda.kernels import quantized as kernels
-from common.engine.ops.cuda.layout import STRIP, Layout
+from common.engine.ops.cuda.layout import PANEL, STRIP, Layout
 from common.engine.ops.cuda.packing import joined, pack
 from common.engine.ops.cuda.quantized_tiles import choose_tile, constants
 from common.engine.ops.cuda.tiles import Tile
+from common.engine.ops.cuda.weights import PREFETCHED_BYTES
 from common.model.quantization.formats import GROUP, Quantized
 from common.model.quantized_parts import RowReader
 from common.model.tensors import Matrix
@@ -58,18 +59,23 @@ class QuantizedWeight:
         by_head, device = self.matrix.by_head, self._device
         x = x[:, by_head.input_first :] if by_head.input_first else x
         tile = choose_tile(self.layout, tiles, rows, self._heads * self._outputs, device)
+        codes = self.arrays[0]
+        assert codes is not None
+        code_bytes, share = codes[0].nbytes // PANEL, PREFETCHED_BYTES // len(codes) // PANEL & -32
         device.launch(
             kernels.quantized_linear,
             (cdiv(rows, tile.rows), cdiv(self._outputs, tile.columns), self._heads),
             *(self.operand(x, rows, self.order), self.arrays, self.bias),
             out[:, by_head.output_first :] if by_head.output_first else out,
-            *(float(self.matrix.scale), rows, self._outputs, self._inputs),
+            *(float(self.matrix.scale), rows, self._outputs, self._inputs, code_bytes),
+            min(code_bytes, share) if rows <= tile.rows else 0,
             *(x.stride(0), by_head.input_stride, out.stride(0), by_head.output_stride),
             ACTIVATION=self.matrix.activation,
             ADD=add,
             SLOPE=float(self.matrix.clamp[0]),
             LIMIT=float(self.matrix.clamp[1]),
             **constants(tile, self.layout, self._inputs, device),
+            **device.early,
         )
 
     def operand(
@@ -91,6 +97,7 @@ class QuantizedWeight:
             *(x.stride(0), self.matrix.by_head.input_stride),
             COPIES=queues.terms_per_row if queues else 1,
             SPAN=self.layout.span,
+            **self._device.early,
         )
         return rounded
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.layout import Layout
+from common.engine.ops.cuda.layout import STRIP, Layout
 from common.engine.ops.cuda.tiles import Tile
 from common.model.quantization.formats import GROUP
 
@@ -39,7 +39,8 @@ def choose_tile(
 
 
 def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:
-    depth = max(tile.depth, layout.least_depth)
+    depth = tile.depth if inputs % tile.depth == 0 else min(tile.depth, STRIP)
+    depth = max(depth, layout.least_depth)
     row_bytes = 2 * depth if layout.is_fp8 else depth // layout.span * (GROUP + 8)
     stage_bytes = tile.rows * row_bytes + layout.bytes(tile.columns, depth)
     return {

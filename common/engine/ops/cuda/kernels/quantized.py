@@ -21,9 +21,27 @@ from common.engine.ops.cuda.kernels.elementary import (
     from_bits,
 )
 from common.engine.ops.cuda.kernels.epilogue import finish
-from common.engine.ops.cuda.kernels.unpacking import GROUP, PANEL, factors, fp8_half, levels
+from common.engine.ops.cuda.kernels.overlap import (
+    admit_next,
+    await_inputs,
+    begin_short_kernel,
+    prefetch,
+)
+from common.engine.ops.cuda.kernels.unpacking import (
+    GROUP,
+    PANEL,
+    fp8_half,
+    levels,
+    offsets,
+    read_step,
+    scales,
+    unstack,
+)
 
 OCTET, STRIP = tl.constexpr(8), tl.constexpr(layout.STRIP)
+# Tiles of this many outputs use Hopper's instruction, which reads each span's codes straight from
+# shared memory. They must then be loaded one by one.
+_WARPGROUP_OUTPUTS = tl.constexpr(64)
 _ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
@@ -48,11 +66,13 @@ def round_inputs(
     x_head_stride: tl.tensor,
     COPIES: tl.constexpr,
     SPAN: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Rounds inputs to int8, in the weights' order of columns. The grid is [octet][strip][head].
 
     If each expert has an order of its own, a row has a copy for each expert that it has `chosen`.
     """
+    begin_short_kernel(EARLY)
     lanes, head = tl.arange(0, OCTET)[None, :, None], tl.program_id(2)
     groups = tl.program_id(1) * (STRIP // GROUP) + tl.arange(0, STRIP // GROUP)[:, None, None]
     row, within = tl.program_id(0) * OCTET + lanes, tl.arange(0, GROUP)[None, None, :]
@@ -98,23 +118,31 @@ def _multiply_integers(
     BASE: tl.constexpr = ROUNDER / (1 << LAYOUT.shift)
     total = tl.zeros((outputs[0].shape[0], first_spans.shape[0]), tl.float32)
     start = tl.full(total.shape, _ROUNDER_BITS - (LAYOUT.shift << 23), tl.int32)
-    all_codes = rounded[0] + first_spans[None, :] * GROUP + tl.arange(0, GROUP)[:, None]
+    spans = first_spans[None, None, :] + tl.arange(0, DEPTH // SPAN)[:, None, None] * OCTET
+    within = tl.arange(0, GROUP)[:, None]
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
+        step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
         done = first // SPAN * OCTET
-        for at in tl.static_range(0, DEPTH, SPAN):
-            codes = tl.load(all_codes + done * GROUP + at // SPAN * OCTET * GROUP)
-            own = levels(weight, outputs, inputs, first, at, LAYOUT, EVEN)
+        x_scales = unstack(tl.load(rounded[1] + spans + done))
+        if rounded[2] is not None:
+            x_sums = unstack(tl.load(rounded[2] + spans + done))
+        if total.shape[0] < _WARPGROUP_OUTPUTS:
+            x_codes = unstack(tl.load(rounded[0] + spans * GROUP + within[None] + done * GROUP))
+        for span in tl.static_range(DEPTH // SPAN):
+            if total.shape[0] < _WARPGROUP_OUTPUTS:
+                codes = x_codes[span]
+            else:
+                places = rounded[0] + first_spans[None, :] * GROUP + within + done * GROUP
+                codes = tl.load(places + span * OCTET * GROUP)
+            own, scale = levels(step, span * SPAN, LAYOUT), scales(step, span * SPAN, LAYOUT)
             based = from_bits(tl.dot(own, codes, start, out_dtype=tl.int32))
-            scale, offset = factors(weight, outputs, inputs, first, at, LAYOUT, DEPTH, EVEN)
             if LAYOUT.scales.dtype == "float16":  # then scale * BASE is exact
                 scaled = fma(based, scale, scale * -BASE)
             else:
                 scaled = (based - BASE) * scale
-            x_scale = tl.load(rounded[1] + first_spans + done + at // SPAN * OCTET)
-            total = fma(scaled, x_scale[None, :], total)
+            total = fma(scaled, x_scales[span], total)
             if rounded[2] is not None:
-                x_sum = tl.load(rounded[2] + first_spans + done + at // SPAN * OCTET)
-                total = fma(offset, x_sum[None, :], total)
+                total = fma(offsets(step, span * SPAN, LAYOUT), x_sums[span], total)
     return tl.trans(total)
 
 
@@ -135,15 +163,17 @@ def _multiply_fp8(
     total = tl.zeros((outputs[0].shape[0], x_rows.shape[0]), tl.float32)
     sums = new_total(total.shape[0], total.shape[1])
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
+        step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
         for at in tl.static_range(0, DEPTH, HALF):
             places = x_rows[None, :] + depths + first + at
             x = tl.load(places) if EVEN else tl.load(places, depths < inputs - first - at, 0.0)
-            sums = dot(fp8_half(weight, outputs, inputs, first, at, LAYOUT, EVEN), x, sums)
+            sums = dot(fp8_half(step, at, LAYOUT), x, sums)
             if at % LAYOUT.span != 0 and not LAYOUT.is_by_row:
-                scale, _ = factors(weight, outputs, inputs, first, at, LAYOUT, DEPTH, EVEN)
-                total, sums = fma(sums.to(tl.float32), scale, total), tl.zeros_like(sums)
+                total = fma(sums.to(tl.float32), scales(step, at, LAYOUT), total)
+                sums = tl.zeros_like(sums)
     if LAYOUT.is_by_row:
-        total = sums.to(tl.float32) * factors(weight, outputs, inputs, 0, 0, LAYOUT, STRIP, True)[0]
+        step = read_step(weight, outputs, inputs, 0, LAYOUT, 2 * HALF, True)
+        total = sums.to(tl.float32) * scales(step, 0, LAYOUT)
     return tl.trans(total)
 
 
@@ -166,7 +196,7 @@ def _with_bias(
     return total
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "prefetched"])
 def quantized_linear(
     x: tl.tuple,
     weight: tl.tuple,
@@ -176,6 +206,8 @@ def quantized_linear(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
+    code_bytes: tl.tensor,
+    prefetched: tl.tensor,
     x_stride: tl.tensor,
     x_head_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -190,11 +222,19 @@ def quantized_linear(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
     STAGES: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
-    """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head."""
+    """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head.
+
+    The first `prefetched` of each output's `code_bytes` are fetched while earlier kernels end.
+    """
     tile, head = tl.program_id(1), tl.program_id(2)
     tile_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     own = _outputs_of(tile, head, outputs, COLUMNS)
+    if EARLY and prefetched > 0:
+        codes = weight[0].to(tl.int64) + own[0].to(tl.int64) * PANEL * code_bytes
+        prefetch(codes + own[1] * prefetched, prefetched)
+    await_inputs(EARLY)
     if LAYOUT.is_fp8:
         x_rows = tl.minimum(tile_rows, rows - 1).to(tl.int64) * x_stride + head * x_head_stride
         total = _multiply_fp8(x[0] + x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
@@ -203,6 +243,7 @@ def quantized_linear(
         octets = head * count + tl.minimum(tile_rows // OCTET, count - 1)
         spans = _first_spans(octets, tile_rows % OCTET, inputs, LAYOUT.span)
         total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+    admit_next(EARLY)
     total = _with_bias(total, bias, tile, head, outputs) * scale
     out_rows = out + tile_rows.to(tl.int64) * out_stride + head * out_head_stride
     finish(total, out_rows, tile_rows < rows, tile, outputs, ACTIVATION, ADD, SLOPE, LIMIT)
@@ -213,7 +254,7 @@ def quantized_experts(
     x: tl.tuple,
     weight: tl.tuple,
     bias: tl.tensor,
-    scales: tl.tensor,
+    gains: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
     counts: tl.tensor,
@@ -248,7 +289,7 @@ def quantized_experts(
         else:
             spans = _first_spans(row // OCTET, row % OCTET, inputs, LAYOUT.span)
             total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
-        total = _with_bias(total, bias, tile, entry, outputs) * tl.load(scales + entry)
+        total = _with_bias(total, bias, tile, entry, outputs) * tl.load(gains + entry)
         if weights is not None:
             total *= tl.load(weights + terms)[:, None]
         out_rows = out + terms * out_stride
@@ -269,19 +310,19 @@ def look_up(
     """Expands the tokens' rows of a table to float32. The grid is [tile of rows][strip]."""
     tile_rows, first = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * STRIP
     token = tl.load(tokens + tile_rows, tile_rows < rows, 0)
-    own = token // PANEL, token % PANEL
+    step = read_step(weight, (token // PANEL, token % PANEL), inputs, first, LAYOUT, STRIP, False)
     STEP: tl.constexpr = LAYOUT.span // 2 if LAYOUT.is_fp8 else LAYOUT.span
     for at in tl.static_range(0, STRIP, STEP):
-        scale, offset = factors(weight, own, inputs, first, at, LAYOUT, STRIP, False)
+        scale = scales(step, at, LAYOUT)
         if LAYOUT.is_fp8:
-            values = widen(fp8_half(weight, own, inputs, first, at, LAYOUT, False)) * scale
+            values = widen(fp8_half(step, at, LAYOUT)) * scale
             columns = first + at + tl.arange(0, STEP)[None, :]
         else:
-            found = levels(weight, own, inputs, first, at, LAYOUT, False).to(tl.int32)
+            found = levels(step, at, LAYOUT).to(tl.int32)
             values = (found >> LAYOUT.shift).to(tl.float32) * scale
             columns = first + at // GROUP * GROUP + tl.arange(0, GROUP)[None, :]
         if weight[3] is not None:
-            values += offset
+            values += offsets(step, at, LAYOUT)
         is_input = (columns < inputs) & (columns // LAYOUT.span == (first + at) // LAYOUT.span)
         if order is not None:
             columns = tl.load(order + columns, is_input, 0)

@@ -1,8 +1,7 @@
 """Reads packed weights, whose layout is in layout.py.
 
-`weight` is the arrays of a matrix. An output is named by its panel and its lane in that panel. An
-input is named by `first`, which is a multiple of `DEPTH`, and by `AT`, which is below `DEPTH`. The
-compiler merges the loads of one chunk or word that several values of `AT` make.
+`weight` is the arrays of a matrix, and `outputs` is the panels and lanes of some of its outputs.
+A *step* is what they have for `DEPTH` inputs. `AT` counts inputs from the step's start.
 
 Triton would unpack one byte at a time. On a card, PTX does four at once.
 """
@@ -17,17 +16,23 @@ from common.engine.ops.cuda.layout import Layout
 from common.model.quantization import formats
 
 GROUP, PANEL = tl.constexpr(formats.GROUP), tl.constexpr(layout.PANEL)
+_ARRAYS = tl.constexpr(6)  # two planes of codes, and then `Layout.factors`
 _EACH_BYTE = 0x01010101
 
 
 @triton.constexpr_function
-def _chunk_inputs(own: Layout, plane: int) -> int:
-    return own.chunk_inputs(own.planes[plane])
+def _piece_inputs(own: Layout, array: int) -> int:
+    """How many inputs a chunk or a word of this array covers."""
+    if array < 2:
+        return own.chunk_inputs(own.planes[array])
+    factor = own.factors[array - 2]
+    assert factor
+    return factor.word_inputs
 
 
 @triton.constexpr_function
-def _kind(own: Layout, factor: int) -> layout.Factor | None:
-    return own.factors[factor]
+def _factor_in(own: Layout, array: int) -> layout.Factor | None:
+    return own.factors[array - 2]
 
 
 @triton.constexpr_function
@@ -75,6 +80,11 @@ def _table_ptx(own: Layout, at: int) -> str:
 
 
 @triton.constexpr_function
+def _unpacking_ptx(own: Layout, at: int) -> str:
+    return (_table_ptx if own.table else _levels_ptx)(own, at)
+
+
+@triton.constexpr_function
 def _fp8_ptx(half: int) -> str:
     """An E4M3's bits, moved into a bfloat16, stand for 2 ** -120 times its value."""
     return f"""{{ .reg .b32 code, size, gain, zero;
@@ -85,26 +95,64 @@ def _fp8_ptx(half: int) -> str:
 
 
 @triton.jit
-def _piece(
-    array: tl.tensor,
+def unstack(stack: tl.tensor) -> tl.tuple:
+    """The matrices along the first axis. On a card this only renames registers.
+
+    One load of a stack is better than several of matrices, since only 63 can be awaited in turn.
+    """
+    if stack.shape[0] == 1:
+        return (tl.reshape(stack, (stack.shape[1], stack.shape[2])),)
+    else:
+        halves = tl.reshape(stack, (2, stack.shape[0] // 2, stack.shape[1], stack.shape[2]))
+        front, back = tl.split(tl.permute(halves, (1, 2, 3, 0)))
+        return unstack(front) + unstack(back)
+
+
+@triton.jit
+def _read_array(
+    weight: tl.tuple,
     outputs: tl.tuple,
     inputs: tl.tensor,
     first: tl.tensor,
-    AT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    SIZE: tl.constexpr,
+    ARRAY: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
-) -> tl.tensor:
-    """Each output's chunk or word, which has `SIZE` elements for `INPUTS` inputs."""
-    panels, lanes = outputs
-    places = array + (panels.to(tl.int64) * tl.cdiv(inputs, INPUTS) * PANEL + lanes) * SIZE
-    if SIZE > 1:
-        places = places[:, None] + tl.arange(0, SIZE)[None, :]
-    places = places + first // INPUTS * (PANEL * SIZE) + AT // INPUTS * (PANEL * SIZE)
+) -> tl.tuple:
+    INPUTS: tl.constexpr = _piece_inputs(LAYOUT, ARRAY)
+    SIZE: tl.constexpr = 1 if ARRAY >= 2 else LAYOUT.span // 2 if LAYOUT.is_fp8 else GROUP
+    count, pieces = tl.cdiv(inputs, INPUTS), tl.arange(0, (DEPTH + INPUTS - 1) // INPUTS)
+    starts = (outputs[0].to(tl.int64) * count * PANEL + outputs[1])[:, None] * SIZE
+    places = weight[ARRAY] + (starts + tl.arange(0, SIZE)[None, :])[None, :, :]
+    places = places + pieces[:, None, None] * (PANEL * SIZE) + first // INPUTS * (PANEL * SIZE)
     if EVEN:
-        return tl.load(places)
+        stack = tl.load(places)
     else:
-        return tl.load(places, first < inputs - AT // INPUTS * INPUTS, 0)
+        stack = tl.load(places, pieces[:, None, None] < count - first // INPUTS, 0)
+    if ARRAY >= 2 and INPUTS > DEPTH:
+        FACTOR: tl.constexpr = _factor_in(LAYOUT, ARRAY)
+        stack >>= first % INPUTS // FACTOR.covers * FACTOR.bits
+    return unstack(stack)
+
+
+@triton.jit
+def read_step(
+    weight: tl.tuple,
+    outputs: tl.tuple,
+    inputs: tl.tensor,
+    first: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+) -> tl.tuple:
+    """Each array's chunks or words from input `first` on, as [output][element]."""
+    step = ()
+    for array in tl.static_range(_ARRAYS):
+        if weight[array] is None:
+            step += ((),)
+        else:
+            step += (_read_array(weight, outputs, inputs, first, array, LAYOUT, DEPTH, EVEN),)
+    return step
 
 
 @triton.jit
@@ -113,26 +161,17 @@ def _moved(chunk: tl.tensor, MOVE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def levels(
-    weight: tl.tuple,
-    outputs: tl.tuple,
-    inputs: tl.tensor,
-    first: tl.tensor,
-    AT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
+def levels(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """A group's int8 levels, times `2 ** LAYOUT.shift`, as [output][input]."""
-    low = _piece(weight[0], outputs, inputs, first, AT, _chunk_inputs(LAYOUT, 0), GROUP, EVEN)
-    high = low
-    if weight[1] is not None:
-        high = _piece(weight[1], outputs, inputs, first, AT, _chunk_inputs(LAYOUT, 1), GROUP, EVEN)
+    LAST: tl.constexpr = 1 if len(step[1]) > 0 else 0
+    low, high = (
+        step[0][AT // _piece_inputs(LAYOUT, 0)],
+        step[LAST][AT // _piece_inputs(LAYOUT, LAST)],
+    )
     if LAYOUT.bits == 8:
         return low.to(tl.int8, bitcast=True)
     elif INTERPRETED:
-        codes = _moved(low, _move(LAYOUT, 0, AT))
-        if weight[1] is not None:
-            codes |= _moved(high, _move(LAYOUT, 1, AT))
+        codes = _moved(low, _move(LAYOUT, 0, AT)) | _moved(high, _move(LAYOUT, LAST, AT))
         found = codes
         for code, level in enumerate(LAYOUT.table):
             found = tl.where(codes == code, level, found)
@@ -142,25 +181,11 @@ def levels(
         return tl.inline_asm_elementwise(PTX, "=r,r,r", [low, high], tl.int8, True, 4)
 
 
-@triton.constexpr_function
-def _unpacking_ptx(own: Layout, at: int) -> str:
-    ptx: str = (_table_ptx if own.table else _levels_ptx)(own, at)
-    return ptx
-
-
 @triton.jit
-def fp8_half(
-    weight: tl.tuple,
-    outputs: tl.tuple,
-    inputs: tl.tensor,
-    first: tl.tensor,
-    AT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tl.tensor:
+def fp8_half(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
     """Half a span's codes, exactly, as bfloat16 [output][input]."""
-    pairs = _piece(weight[0], outputs, inputs, first, AT, LAYOUT.span, LAYOUT.span // 2, EVEN)
     HALF: tl.constexpr = 2 * AT // LAYOUT.span % 2
+    pairs = step[0][AT // LAYOUT.span]
     if INTERPRETED:
         code = pairs.to(tl.int32) >> 8 * HALF
         return narrow(from_bits((code & 0x80) << 24 | (code & 0x7F) << 20) * 2.0**120, tl.bfloat16)
@@ -170,21 +195,13 @@ def fp8_half(
 
 @triton.jit
 def _factor(
-    words: tl.tensor,
-    outputs: tl.tuple,
-    inputs: tl.tensor,
-    first: tl.tensor,
-    AT: tl.constexpr,
-    FACTOR: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
+    step: tl.tuple, AT: tl.constexpr, ARRAY: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    word = _piece(words, outputs, inputs, first, AT, FACTOR.word_inputs, 1, EVEN)
-    if FACTOR.word_inputs > DEPTH:
-        word >>= first % FACTOR.word_inputs // FACTOR.covers * FACTOR.bits
+    FACTOR: tl.constexpr = _factor_in(LAYOUT, ARRAY)
+    word = step[ARRAY][AT // FACTOR.word_inputs]
     word >>= AT % FACTOR.word_inputs // FACTOR.covers * FACTOR.bits
     if FACTOR.dtype == "float32":
-        return from_bits(word)
+        return word.to(tl.float32, bitcast=True)
     elif FACTOR.dtype == "bfloat16":
         return from_bits(word << 16)
     elif FACTOR.dtype == "float16":
@@ -196,28 +213,19 @@ def _factor(
 
 
 @triton.jit
-def factors(
-    weight: tl.tuple,
-    outputs: tl.tuple,
-    inputs: tl.tensor,
-    first: tl.tensor,
-    AT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EVEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Columns of scales and offsets, such that a span's weights are `scale * level + offset`.
+def scales(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    """A column, such that a span's weights are `scale * level + offset`."""
+    scale = _factor(step, AT, 2, LAYOUT)
+    if len(step[4]) > 0:
+        scale *= _factor(step, AT, 4, LAYOUT)
+    return scale
 
-    The offsets mean nothing if the layout has none.
-    """
-    scale = _factor(weight[2], outputs, inputs, first, AT, _kind(LAYOUT, 0), DEPTH, EVEN)
-    offset = scale
-    if weight[3] is not None:
-        offset = _factor(weight[3], outputs, inputs, first, AT, _kind(LAYOUT, 1), DEPTH, EVEN)
-        if LAYOUT.offsets.dtype == "int8":
-            offset = 0.0 - scale * offset
-    if weight[4] is not None:
-        scale *= _factor(weight[4], outputs, inputs, first, AT, _kind(LAYOUT, 2), DEPTH, EVEN)
-    if weight[5] is not None:
-        offset *= _factor(weight[5], outputs, inputs, first, AT, _kind(LAYOUT, 3), DEPTH, EVEN)
-    return scale[:, None], offset[:, None]
+
+@triton.jit
+def offsets(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
+    offset = _factor(step, AT, 3, LAYOUT)
+    if LAYOUT.offsets.dtype == "int8":
+        offset = 0.0 - _factor(step, AT, 2, LAYOUT) * offset
+    if len(step[5]) > 0:
+        offset *= _factor(step, AT, 5, LAYOUT)
+    return offset
