@@ -23,10 +23,6 @@ def prepare_card(
     """Returns how many pages the decoder now has, and the digest of its arithmetic."""
     ops, began = decoder.ops, time.monotonic()
     assert isinstance(ops, CudaOps)
-    log.warning(
-        "the cuda back end has been run only in Triton's interpreter, never on a GPU; "
-        "check this card with scripts/gpu-report, or pass --backend native"
-    )
     log.info("testing %s; the first start also compiles its kernels", ops.device.name)
     if isinstance(ops, ExactOps):
         numerics = certify_native_bits(ops, decoder.spec, formats)

@@ -10,7 +10,8 @@ prefill: &worker
   resources:
     requests: {cpu: 4, memory: 32Gi}
     limits: {cpu: 4, memory: 32Gi}
-  # Not `auto`, with which a pod that cannot see its GPU would serve on its CPUs.
+  # Not `auto`, with which a pod that cannot see its GPU would serve on its CPUs. To share KV
+  # and replies with workers on CPUs, add `KVRELAY_GPU_NUMERICS: cpu`.
   env: {KVRELAY_BACKEND: cuda}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
