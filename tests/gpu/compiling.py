@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -22,7 +23,14 @@ from common.engine.ops.cuda.device import Card, Device
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.runner.decoder import Capacity, Decoder
-from common.model.spec import ExpertsSpec, LatentAttentionSpec, Rope, Routing
+from common.model.spec import (
+    ExpertsSpec,
+    GatedDeltaSpec,
+    LatentAttentionSpec,
+    Mamba2Spec,
+    Rope,
+    Routing,
+)
 from tests.specs import changed, llama_spec
 
 # Multiprocessors, and the shared memory that a program may use: an A100, an L40S and an H100.
@@ -31,7 +39,20 @@ CARDS = {80: (108, 166_912), 89: (142, 101_376), 90: (132, 232_448)}
 _LLAMA = llama_spec(1024, 4096, 14_336, 32, 8, 128, 5e5)
 _SMALL = changed(_LLAMA, hidden_size=768, size=3072, heads=12, kv_heads=12, head_dim=64)
 _GROUPED = Routing(8, sigmoid=True, groups=8, groups_per_token=4)
+_CLAMPED = ExpertsSpec(16, 768, Routing(4), 0, "clamped_swiglu", (1.702, 7), bias=True)
 _EVERY_SIZE = (1, 24, 64, 128, 256, 512, 2048)
+
+
+def _beside(spec, **changes):
+    """Its layers, and as many again with these changes."""
+    other = changed(spec, **changes)
+    return replace(other, layers=(*spec.layers, *other.layers))
+
+
+_WIDE_HEADS, _SINKS = (
+    changed(_SMALL, head_dim=256),
+    changed(_SMALL, sinks=True, heads=24, kv_heads=3),
+)
 # Each with the sizes of its steps, and whether its KV is int8.
 MODELS = {
     "llama": (_LLAMA, _EVERY_SIZE, False),
@@ -46,6 +67,16 @@ MODELS = {
     "odd": (changed(_SMALL, hidden_size=576, size=1000, head_dim=80), (1, 2048), False),
     "wide heads": (changed(_SMALL, kv_heads=2, head_dim=256), (1, 64), False),
     "experts": (changed(_SMALL, feed_forward=ExpertsSpec(16, 768, Routing(8))), _EVERY_SIZE, False),
+    "windows": (_beside(_WIDE_HEADS, window=1024, keeps_only_windows=True), (1, 64), False),
+    "sinks": (_beside(_SINKS, window=128, keeps_only_windows=True), (1, 64), False),
+    "heads of 512": (changed(_SMALL, kv_heads=2, head_dim=512), (1, 64), False),
+    "delta rule": (
+        _beside(changed(_SMALL, gated=True), mixer=GatedDeltaSpec(32, 16, 128, 128, 4)),
+        (1, 64),
+        False,
+    ),
+    "mamba": (_beside(_SMALL, mixer=Mamba2Spec(48, 1, 128, 64, 4)), (1, 64), False),
+    "clamped experts": (changed(_SMALL, feed_forward=_CLAMPED), (1, 2048), False),
     "latent": (
         changed(
             _SMALL,

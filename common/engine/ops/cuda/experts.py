@@ -55,7 +55,7 @@ class DeviceExperts:
         for first, stack in self._downs:
             own = Queues(chosen, counts, queues, first, 1, weights)
             stack.multiply(activated, terms, own, tiles)
-        return chosen, terms.unflatten(0, chosen.shape)
+        return chosen, terms.view(*chosen.shape, -1)
 
     def add(self, terms: Tensor, out: Tensor) -> None:
         rows, per_token, width = terms.shape

@@ -43,7 +43,7 @@ def _pack_rows(rows: Quantized, layout: Layout, where: torch.device) -> Arrays:
     own, codes = rows.format, _upload(rows.codes, where)
     planes: list[Tensor | None] = [None, None]
     if layout.is_fp8:
-        halves = _panels(codes, layout.span).unflatten(-1, (2, -1))
+        halves = torch.unflatten(_panels(codes, layout.span), -1, (2, -1))
         planes[0] = halves.transpose(-1, -2).flatten(-2).contiguous().view(torch.int16)
     else:
         codes = codes ^ own.zero  # this makes `code - zero` of it, in two's complement
@@ -83,7 +83,7 @@ def _merged(fields: Tensor, axis: int, width: int) -> Tensor:
 
 def _plane(codes: Tensor, plane: Plane) -> Tensor:
     bits = codes >> plane.below & (1 << plane.width) - 1
-    groups = _panels(bits, 8 // plane.width * GROUP).unflatten(-1, (-1, GROUP))
+    groups = torch.unflatten(_panels(bits, 8 // plane.width * GROUP), -1, (-1, GROUP))
     return _merged(groups, -2, plane.width)
 
 
@@ -94,5 +94,5 @@ def _words(
         values = values[:, np.arange(0, inputs, factor.covers) // block]
     entries = _upload(values, where)
     if factor.bits == 4:
-        return _merged(_panels(entries, 8).unflatten(-1, (4, 2)), -1, 4).view(torch.int32)
+        return _merged(torch.unflatten(_panels(entries, 8), -1, (4, 2)), -1, 4).view(torch.int32)
     return _panels(entries, 4).contiguous().view(torch.int32)

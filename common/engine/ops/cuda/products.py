@@ -110,5 +110,5 @@ def _sides_differ(matrix: Matrix, weights: Weights) -> bool:
     if gate != up or not (gate and gate.reordered):
         return gate != up
     read, half = RowReader(weights, matrix.parts).read, matrix.outputs // 2
-    orders = (np.asarray(read(first, first + 1).order) for first in (0, half))
-    return not np.array_equal(*orders)
+    gate_order, up_order = (np.asarray(read(first, first + 1).order) for first in (0, half))
+    return not np.array_equal(gate_order, up_order)

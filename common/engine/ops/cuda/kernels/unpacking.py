@@ -81,7 +81,7 @@ def _table_ptx(own: Layout, at: int) -> str:
 
 @triton.constexpr_function
 def _unpacking_ptx(own: Layout, at: int) -> str:
-    return (_table_ptx if own.table else _levels_ptx)(own, at)
+    return str((_table_ptx if own.table else _levels_ptx)(own, at))
 
 
 @triton.constexpr_function
@@ -146,7 +146,7 @@ def read_step(
     EVEN: tl.constexpr,
 ) -> tl.tuple:
     """Each array's chunks or words from input `first` on, as [output][element]."""
-    step = ()
+    step: tl.tuple = ()
     for array in tl.static_range(_ARRAYS):
         if weight[array] is None:
             step += ((),)
