@@ -70,7 +70,11 @@ def test_a_probe_gives_the_cpus_answer(probe):
 
 @pytest.mark.parametrize(
     ("family", "quantization", "kv"),
-    [("llama", None, "auto"), ("qwen3", "q4_0", "int8"), ("gpt2", None, "auto")],
+    [
+        ("qwen3", "q4_0", "int8"),
+        *((own, None, "auto") for own in ("llama", "gpt2", "gpt_oss", "qwen3_next", "idefics3")),
+        ("deepseek_v3", "q8_0", "auto"),
+    ],
 )
 def test_a_worker_has_the_cpus_fingerprint(family, quantization, kv, tmp_path):
     folder = save_tiny(family, tmp_path)
