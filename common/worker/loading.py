@@ -200,7 +200,7 @@ def _prepare_backend(
     if decoder.ops.backend == "cuda":
         from common.worker.gpu_start import prepare_card  # which brings in torch
 
-        pages, shared = prepare_card(decoder, engine, MOST_PAGES)
+        pages, shared = prepare_card(decoder, engine, MOST_PAGES, formats)
     else:
         commit_pages(decoder)
         pages, shared = decoder.capacity.pages, numerics_digest(decoder.ops)

@@ -62,10 +62,22 @@ def test_prefill_feeds_decode(llama, tmp_path, prefill, decode):
                 assert ("libtorch" in mapped) == (backend == "cuda")
 
 
-def test_pipeline_of_two_feeds_a_tensor_parallel_pair_and_no_bit_changes(tmp_path):
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_5_text"])
+@pytest.mark.parametrize(
+    ("prefill", "decode"), [("cuda", "native"), ("native", "cuda"), ("cuda", "cuda")]
+)
+def test_windows_and_states_are_handed_over_too(tmp_path, family, prefill, decode):
+    folder, mixed = save_tiny(family, tmp_path / "model"), ["MIXED_NUMERICS"] * (prefill != decode)
+    with Launcher(tmp_path, tmp_path / "cache", folder) as launch:
+        cluster = serve(launch, *mixed, prefill_backend=prefill, decode_backend=decode)
+        check_hand_off(cluster, folder, reproducible=not mixed)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "lfm2", "gemma3_text"])
+def test_pipeline_of_two_feeds_a_tensor_parallel_pair_and_no_bit_changes(tmp_path, family):
     if ON_CARD and torch.cuda.device_count() < 2:
         pytest.skip("a sharded worker needs two GPUs")
-    folder = save_tiny("mixtral", tmp_path / "model")
+    folder = save_tiny(family, tmp_path / "model")
     with Launcher(tmp_path, tmp_path / "cache", folder) as launch:
         shards = {"prefill_pipeline_parallel_size": 2, "decode_tensor_parallel_size": 2}
         sharded = serve(launch, backend="cuda", overlap_tokens=50, **shards)

@@ -26,10 +26,10 @@ from tests.engine.decoders import (
     logits_after,
     native_ops,
     random_tokens,
-    read_kv,
+    read_needed,
     rms,
     step,
-    write_kv,
+    write_needed,
 )
 from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
 from tests.engine.test_sampler import DRAWS
@@ -79,18 +79,22 @@ def test_streams_drafts_and_prompts_share_a_step(model, family):  # noqa: F811
 
 @slow
 @pytest.mark.parametrize(
-    ("family", "int8"), [("llama", False), ("mistral", True), ("deepseek_v3", False)]
+    ("family", "int8"),
+    [
+        *(("llama", False), ("mistral", True), ("deepseek_v3", False)),
+        *(("gemma4_text", False), ("gpt_oss", True), ("qwen3_5_text", False)),
+    ],
 )
 def test_kv_goes_to_and_from_the_native_ops(model, family, int8):  # noqa: F811
     folder, expected = model(family)
     for order in (1, -1):
         both = (native_ops(int8=int8), cuda_ops(int8=int8))[::order]
         giver, taker = (load_decoder(folder, ops) for ops in both)
-        last_logits(giver, TOKENS)
-        write_kv(taker, PAGES[:37], kv := read_kv(giver, list(range(37))))
-        assert read_kv(taker, PAGES[:37]) == kv
+        last_logits(giver, TOKENS[:592])
+        write_needed(taker, PAGES[:37], needed := read_needed(giver, list(range(37))))
+        assert read_needed(taker, PAGES[:37]) == needed
         assert errors(last_logits(taker, TOKENS, start=592, pages=PAGES), expected[-1]) < 0.04
-        write_kv(taker, PAGES[:37], kv[: taker.layout.block_bytes] * 37)
+        write_needed(taker, PAGES[:37], [needed[0][: taker.layout.block_bytes] * 37, *needed[1:]])
         assert errors(last_logits(taker, TOKENS, start=592, pages=PAGES), expected[-1]) > 0.04
 
 
@@ -147,7 +151,10 @@ class NoValues(Device):
         assert all(own.is_meta for own in arguments if isinstance(own, torch.Tensor))
 
 
-@pytest.mark.parametrize(("family", "int8"), [("qwen2", True), ("deepseek_v3", False)])
+@pytest.mark.parametrize(
+    ("family", "int8"),
+    [("qwen2", True), ("deepseek_v3", False), ("gemma4_text", False), ("nemotron_h", False)],
+)
 def test_step_and_its_sampling_never_look_at_a_value_on_the_host(model, family, int8):  # noqa: F811
     files, device = ModelFiles(model(family)[0], ""), NoValues()
     spec, weights = (

@@ -10,9 +10,11 @@ from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings
 from common.engine.ops.cuda.device import Memory
 from common.engine.runner.decoder import Decoder
 from common.machine.errors import StartupError
+from common.model.families import FAMILIES
 from common.worker.gpu_memory import kv_budget
 from common.worker.loading import load_model
 from tests.gpu.devices import ON_CARD, ChosenDevice, slow
+from tests.tiny_families import save_tiny
 
 GIB, MIB = 1 << 30, 1 << 20
 WIDE_PAGE_BYTES = 16 * 6144
@@ -59,6 +61,21 @@ def test_pool_is_sized_after_the_largest_steps_and_the_log_says_what_runs(
     assert loaded.decoder.graphs
     assert "passed the self-test in" in caplog.text
     assert f"with {loaded.decoder.ops.attention.name}" in caplog.text
+
+
+@slow
+@pytest.mark.parametrize("family", FAMILIES if ON_CARD else ["lfm2"])
+def test_every_family_passes_the_self_test_and_its_groups_share_the_memory(
+    family, tmp_path, caplog
+):
+    with caplog.at_level(logging.WARNING):
+        loaded = load(save_tiny(family, tmp_path), kv_cache_memory="4MiB", max_num_seqs=2)
+    assert loaded.identity.reproducible and loaded.decoder.graphs
+    assert "slower" not in caplog.text and "not using" not in caplog.text
+    groups, capacity = loaded.decoder.own_pages.values(), loaded.decoder.capacity
+    assert 3.5 * MIB < sum(own.count * own.layout.block_bytes for own in groups) <= 4 * MIB
+    counts = zip(groups, (loaded.pages, *capacity.tail_pages), strict=True)
+    assert all(count <= own.count < count + 16 for own, count in counts)
 
 
 @slow

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -10,6 +11,7 @@ from common.engine.core.page_pool import PagePool
 from common.engine.core.scheduler import Limits, Scheduler
 from common.engine.core.sequence import ScheduledSequence, Sequence, State
 from common.engine.core.tails import Tails, least_pages
+from common.engine.core.wide_pool import WidePool
 from common.engine.goals import Fill, Generation
 from common.engine.sharding.microbatches import split_step
 from common.kv.blocks import BLOCK_TOKENS, tail_hash
@@ -18,16 +20,21 @@ from common.kv.tails import needed, resume_point
 
 WINDOW = 40
 LAYOUTS = {"window": WindowLayout(KvLayout(1, 1, 2, "int8"), WINDOW), "state": StateLayout(1, 16)}
+POOLS = {
+    "single": PagePool,
+    "wide": partial(WidePool, copy=lambda source, target, count: None),
+    "wide without copies": partial(WidePool, copy=None),
+}
 both_kinds = pytest.mark.parametrize("kind", LAYOUTS)
 
 
 class Engine:
     """Checks that every token of every step reads just what the tokens before it wrote."""
 
-    def __init__(self, kind, extra_pages=200, step_tokens=100, pages=2000, seed=0):
+    def __init__(self, kind, extra_pages=200, step_tokens=100, pages=2000, seed=0, pool=PagePool):
         size = least_pages(LAYOUTS[kind], 10_000, step_tokens) + extra_pages
         tails = Tails([(LAYOUTS[kind], size)], step_tokens)
-        self.scheduler = Scheduler(PagePool(pages), Limits(step_tokens, 8), tails)
+        self.scheduler = Scheduler(pool(pages), Limits(step_tokens, 8), tails)
         (self.group,), self.kind, self.rng = tails.groups, kind, random.Random(seed)
         self.memory, self.ends, self.computed = {}, {}, Counter()
 
@@ -121,11 +128,16 @@ def text(length, seed):
 
 
 @both_kinds
+@pytest.mark.parametrize("pool", POOLS)
 @pytest.mark.parametrize("seed", range(12))
-def test_any_history_reads_the_right_pages_leaks_none_and_finishes(kind, seed):
+def test_any_history_reads_the_right_pages_leaks_none_and_finishes(kind, pool, seed):
     rng = random.Random(seed)
-    sizes = rng.choice((0, 3, 30)), rng.choice((7, 50, 300)), rng.choice((45, 400))
-    engine = Engine(kind, *sizes, seed)
+    sizes = (
+        rng.choice((0, 3, 30)),
+        rng.choice((7, 50, 300)),
+        rng.choice((45 if pool == "single" else 64, 400)),
+    )
+    engine = Engine(kind, *sizes, seed, POOLS[pool])
     unclaimed, pinned = engine.group.unclaimed, []
     for _ in range(150):
         if rng.random() < 0.15:
@@ -146,6 +158,18 @@ def test_any_history_reads_the_right_pages_leaks_none_and_finishes(kind, seed):
     engine.group.pool.release(pinned)
     engine.finish_all()
     assert engine.group.unclaimed == unclaimed
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("pool", "pages", "cost"),
+    [("wide", 64, 300 - 288), ("wide without copies", 64, 300 - 256), ("wide", 32, 300 - 256)],
+)
+def test_tails_go_on_only_from_a_prefix_that_wide_pages_can_give(kind, pool, pages, cost):
+    """The smallest pool evicts the prefix's end to make room for the second prompt."""
+    engine = Engine(kind, pages=pages, pool=POOLS[pool])
+    assert engine.cost(text(290, 1)) == 290
+    assert engine.cost(text(290, 1) + text(10, 2)) == cost
 
 
 @both_kinds

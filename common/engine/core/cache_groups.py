@@ -78,7 +78,7 @@ def history_floats(mixer: RecurrentSpec) -> int:
     return (mixer.taps - 1) * whole_vectors(mixer.channels)
 
 
-def _state_floats(mixer: RecurrentSpec) -> int:
+def state_floats(mixer: RecurrentSpec) -> int:
     """A recurrence's matrices follow, [head][vector of value columns][key dimension][lane]."""
     if not isinstance(mixer, RecurrenceSpec):
         return max(history_floats(mixer), LANES)
@@ -91,7 +91,7 @@ def _layout(spec: ModelSpec, group: Group, dtype: str, shard: Shard) -> KvLayout
 
     def layout_of(mixer: MixerSpec | None) -> KvLayout | TailLayout:
         if isinstance(mixer, RecurrentSpec):
-            return StateLayout(count, _state_floats(mixer))
+            return StateLayout(count, state_floats(mixer))
         assert mixer
         kv = kv_layout(mixer, dtype, count, shard.columns)
         if group == "window" and isinstance(mixer, AttentionSpec):

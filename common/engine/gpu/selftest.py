@@ -15,7 +15,7 @@ from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.gpu.graphs import GraphDecoder
 from common.engine.gpu.product_trials import MATMUL
 from common.engine.gpu.trial import Trial
-from common.engine.gpu.trials import attention_trials, other_trials
+from common.engine.gpu.trials import attention_trials, has_sinks, other_trials
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
 from common.engine.ops.cuda.ops import CudaOps
@@ -23,7 +23,7 @@ from common.engine.ops.cuda.tiles import SAFE_TILE
 from common.engine.ops.interface import Floats
 from common.engine.ops.reference import TorchOps
 from common.machine.errors import StartupError
-from common.model.spec import AttentionSpec, ModelSpec
+from common.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +96,7 @@ class _KernelTest:
 
     def _flash_attentions(self, spec: ModelSpec) -> Iterator[Attention]:
         reason = why_not_flash(block_layout(spec, self._ops.kv_dtype).kv)
-        if any(isinstance(own, AttentionSpec) and own.sinks for own in spec.attentions):
+        if any(map(has_sinks, spec.attentions)):
             reason = "flash-attn is not used for attention with sinks"
         if reason:
             log.info("%s", reason)

@@ -75,6 +75,7 @@ class PagedAttention:
             GROUP=group,
             CAUSAL=sequences.causal,
             **constants,
+            **device.early,
         )
         if are_streams:
             width = next_power_of_2(layout.head_dim)
@@ -86,6 +87,7 @@ class PagedAttention:
                 DIM=layout.head_dim,
                 WIDTH=width,
                 HEADS=merged,
+                **device.early,
             )
 
 

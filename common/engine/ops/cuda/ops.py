@@ -110,6 +110,7 @@ class CudaOps(ProductOps, RecurrentOps):
             VECTORS=vectors,
             PADDED=padded,
             num_warps=8,
+            **self.device.early,
         )
 
     def rms_norm(self, x: Tensor, gain: Tensor, eps: float, out: Tensor, rows: int) -> None:
@@ -149,6 +150,7 @@ class CudaOps(ProductOps, RecurrentOps):
             ROWS=PROGRAM_VALUES // columns,
             COLUMNS=columns,
             num_warps=8,
+            **self.device.early,
         )
 
     def _rope(
@@ -169,6 +171,7 @@ class CudaOps(ProductOps, RecurrentOps):
             VECTORS=vectors,
             PADDED=padded,
             num_warps=8,
+            **self.device.early,
         )
 
     def rotate(self, x: Tensor, rope: Tensor, head_dim: int, batch: DeviceBatch) -> None:

@@ -47,6 +47,7 @@ class RecurrentOps:
             COLUMNS=_CHANNELS,
             ROWS=_PROMPT_ROWS if legs.longest >= _PROMPT_ROWS else 1,
             num_warps=_CHANNELS // 32,
+            **self.device.early,
         )
         self._unrecorded.add((states, layer))
 
@@ -71,6 +72,7 @@ class RecurrentOps:
             STEPS=shape.steps,
             STRENGTHS=shape.strengths,
             PAIRS=_GATE_PAIRS,
+            **self.device.early,
         )
         matrices = states.layers[layer][:, shape.state_first :]
         self.device.launch(
@@ -90,5 +92,6 @@ class RecurrentOps:
             COLUMNS=_COLUMNS,
             AHEAD=_PROMPT_ROWS if legs.longest >= _PROMPT_ROWS else 0,
             num_warps=_COLUMNS * kernels.CHAINS.value // 32,
+            **self.device.early,
         )
         self._unrecorded.add((states, layer))

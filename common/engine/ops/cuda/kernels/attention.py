@@ -11,7 +11,8 @@ import triton.language as tl
 
 from common.engine.core.wide_pool import WIDE_TOKENS
 from common.engine.ops.cuda.batch import SEGMENT_TOKENS
-from common.engine.ops.cuda.kernels.arithmetic import dot, narrow, store, widen
+from common.engine.ops.cuda.kernels.arithmetic import INTERPRETED, dot, narrow, store, widen
+from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 from common.kv.blocks import BLOCK_TOKENS
 
 # A partial result is a head's weighted values, followed by a trailer of this many floats. The
@@ -33,7 +34,21 @@ def _load(
     dims = first + tl.arange(0, WIDTH)
     mask = mask[:, None] & (dims < DIM)[None, :] if DIM % WIDTH else mask[:, None]
     values = tl.load(starts[:, None] + dims[None, :], mask, 0.0)
-    return values if values.dtype == tl.bfloat16 else narrow(values.to(tl.float32), tl.bfloat16)
+    if values.dtype != tl.bfloat16:
+        values = _of_unknown_origin(narrow(values.to(tl.float32), tl.bfloat16))
+    return values
+
+
+@triton.jit
+def _of_unknown_origin(values: tl.tensor) -> tl.tensor:
+    """Hides from the compiler that these values were int8.
+
+    It would otherwise deal a product's terms to the tensor cores in another order, in short tiles.
+    """
+    if not INTERPRETED:
+        copy: tl.constexpr = "mov.b32 $0, $1;"
+        values = tl.inline_asm_elementwise(copy, "=r,r", [values], tl.bfloat16, False, pack=2)
+    return values
 
 
 @triton.jit
@@ -98,6 +113,7 @@ def attend(
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Attends one tile of queries to its sequence's keys.
 
@@ -107,6 +123,7 @@ def attend(
     every `splits`-th segment and writes each segment's result to `partials`. With
     `first_blocks`, the table has single pages from each sequence's first block on.
     """
+    begin_short_kernel(EARLY)
     kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * SLICE
     # The last query tiles see the most keys and take longest, so they are started first.
     turn = tl.num_programs(1) - 1 - tl.program_id(1)
@@ -223,8 +240,10 @@ def merge_segments(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Merges a stream's partial results in order. The grid is [tile of heads][stream token]."""
+    begin_short_kernel(EARLY)
     row, tile_heads = tl.program_id(1), tl.program_id(0) * HEADS + tl.arange(0, HEADS)
     is_head, dims = tile_heads < heads, tl.arange(0, WIDTH)
     length, first_partial = tl.load(lengths + row), tl.load(partial_starts + row)

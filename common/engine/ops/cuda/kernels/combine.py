@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from common.engine.ops.cuda.kernels.elementary import exp, gelu, sigmoid, silu
+from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -19,8 +20,10 @@ def combine(
     ONE_COLUMN: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Changes `count` rows of `x` in place. `y_rows`, if given, has each one's row of `y`."""
+    begin_short_kernel(EARLY)
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     is_row = rows < count

@@ -21,14 +21,13 @@ from common.engine.ops.cuda.kernels.elementary import (
     softplus,
     zero_below,
 )
+from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 
 CHAINS = tl.constexpr(4)  # a sum over a key is made in this many interleaved chains
 
-Tensors = tuple[tl.tensor, ...]
-
 
 @triton.jit
-def _leg(legs: tl.tensor, number: tl.tensor) -> Tensors:
+def _leg(legs: tl.tensor, number: tl.tensor) -> tl.tuple:
     """Its first row, how many rows it has, and the pages that it goes from and to."""
     leg = legs + 4 * number
     row, source, target = tl.load(leg), tl.load(leg + 2), tl.load(leg + 3)
@@ -49,11 +48,13 @@ def convolve(
     SILU: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Convolves in place. The grid is [tile of channels][sequence].
 
     `ROWS` rows are loaded before any is stored, so that their loads overlap.
     """
+    begin_short_kernel(EARLY)
     first, end = tl.load(leg_starts + tl.program_id(1)), tl.load(leg_starts + tl.program_id(1) + 1)
     if first == end:
         return
@@ -100,8 +101,10 @@ def recurrence_gates(
     STEPS: tl.constexpr,
     STRENGTHS: tl.constexpr,
     PAIRS: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """Writes a decay and a strength for each of `count` pairs of a row and a head."""
+    begin_short_kernel(EARLY)
     pairs = tl.program_id(0) * PAIRS + tl.arange(0, PAIRS)
     is_pair, heads = pairs < count, pairs % HEADS
     x += (pairs // HEADS).to(tl.int64) * STRIDE + heads
@@ -116,7 +119,7 @@ def recurrence_gates(
 @triton.jit
 def _load_chains(
     starts: tl.tensor, mask: tl.tensor, chains: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr
-) -> Tensors:
+) -> tl.tuple:
     """Each chain's share of `DIM` values. The first chain also has those that are left over."""
     values = ()
     for turn in tl.static_range(DIM // CHAINS):
@@ -128,17 +131,17 @@ def _load_chains(
 
 @triton.jit
 def _store_state(
-    starts: tl.tensor, state: Tensors, mask: tl.tensor, chains: tl.tensor, DIM: tl.constexpr
+    starts: tl.tensor, state: tl.tuple, mask: tl.tensor, chains: tl.tensor, DIM: tl.constexpr
 ) -> None:
     for turn in tl.static_range(DIM // CHAINS):
         tl.store(starts + chains * LANES + turn * CHAINS * LANES, state[turn], mask)
-    for left in tl.static_range(DIM % CHAINS):
+    for left in tl.static_range(len(state) - DIM // CHAINS):
         place = starts + (DIM // CHAINS * CHAINS + left) * LANES
         tl.store(place, state[DIM // CHAINS + left], mask & (chains == 0))
 
 
 @triton.jit
-def _product(vector: Tensors, state: Tensors) -> tl.tensor:
+def _product(vector: tl.tuple, state: tl.tuple) -> tl.tensor:
     """Every chain of a column gets the column's whole sum."""
     sums = tl.zeros_like(state[0])
     for turn in tl.static_range(len(state)):
@@ -176,12 +179,14 @@ def recur(
     DELTA: tl.constexpr,
     COLUMNS: tl.constexpr,
     AHEAD: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
     """The delta rule, or else Mamba-2. The grid is [tile of all heads' value columns][sequence].
 
     A thread has one chain of one column. With `AHEAD`, each row is loaded while the one before it
     is computed, and is fetched into the cache that many rows earlier.
     """
+    begin_short_kernel(EARLY)
     first, end = tl.load(leg_starts + tl.program_id(1)), tl.load(leg_starts + tl.program_id(1) + 1)
     if first == end:
         return
@@ -226,14 +231,14 @@ def recur(
 
 @triton.jit
 def _load_row(
-    places: Tensors,
+    places: tl.tuple,
     row: tl.tensor,
     is_value: tl.tensor,
     chains: tl.tensor,
     STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
-) -> tuple[Tensors, Tensors, tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tuple, tl.tensor, tl.tensor, tl.tensor]:
     """Its query, key, value, decay and strength."""
     query = _load_chains(places[0] + row * STRIDE, chains >= 0, chains, KEY_DIM, 1)
     key = _load_chains(places[1] + row * STRIDE, chains >= 0, chains, KEY_DIM, 1)
