@@ -47,7 +47,8 @@ def assert_native_bits(parts, x, outputs, **options):
 @pytest.mark.parametrize("name", one_quick("Q4_K", *(own for own in INTEGERS if own != "Q4_K")))
 def test_an_integer_product_has_the_native_bits(name):
     parts = parts_of(name, outputs=40, inputs=(width := width_for(FORMATS[name])))
-    assert_native_bits(parts, inputs_of(ROWS, width), 40)
+    for rows in (1, ROWS):
+        assert_native_bits(parts, inputs_of(rows, width), 40)
 
 
 @slow

@@ -14,6 +14,7 @@ INTEGER_TILES = (
     Tile(32, 64, 256, 4, 4),
     Tile(16, 32, 256, 4, 6),
     Tile(8, 32, 256, 2, 6),
+    Tile(1, 32, 256, 2, 6),
 )
 FP8_TILES = (
     Tile(128, 128, 128, 8, 4),
@@ -32,10 +33,11 @@ def choose_tile(
     """
     if layout.is_fp8 and len(float_tiles) == 1:
         return FP8_TILES[1]
-    *larger, smallest = FP8_TILES if layout.is_fp8 else INTEGER_TILES
+    tiles = FP8_TILES if layout.is_fp8 else INTEGER_TILES
     wanted = 0.7 * device.processors
-    fitting = (own for own in larger if own.rows < 2 * rows)
-    return next((own for own in fitting if own.programs(rows, outputs) >= wanted), smallest)
+    least = min((own.rows for own in tiles if own.rows >= min(rows, 8)), default=tiles[0].rows)
+    fitting = [own for own in tiles if least <= own.rows < max(2 * rows, least + 1)]
+    return next((own for own in fitting if own.programs(rows, outputs) >= wanted), fitting[-1])
 
 
 def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:

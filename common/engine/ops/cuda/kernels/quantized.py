@@ -101,7 +101,72 @@ def round_inputs(
 
 
 @triton.jit
-def _multiply_integers(
+def _no_dots(shape: tl.tuple, LAYOUT: tl.constexpr) -> tl.tensor:
+    """Integers that are added to these bits make the bits of a float, with no conversion.
+
+    The float is a base plus the sum. Its exponent also undoes the levels' shift.
+    """
+    return tl.full(shape, _ROUNDER_BITS - (LAYOUT.shift << 23), tl.int32)
+
+
+@triton.jit
+def _scaled(dots: tl.tensor, scale: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    BASE: tl.constexpr = ROUNDER / (1 << LAYOUT.shift)
+    if LAYOUT.scales.dtype == "float16":  # then scale * BASE is exact
+        return fma(from_bits(dots), scale, scale * -BASE)
+    else:
+        return (from_bits(dots) - BASE) * scale
+
+
+@triton.jit
+def _columns(matrix: tl.tensor) -> tl.tuple:
+    return unstack(tl.trans(matrix)[:, :, None])
+
+
+@triton.jit
+def _multiply_row(
+    rounded: tl.tuple,
+    first_spans: tl.tensor,
+    weight: tl.tuple,
+    outputs: tl.tuple,
+    inputs: tl.tensor,
+    LAYOUT: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EVEN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """For one row. The tensor core's 8 columns take a span each, so 8 spans are scaled at once."""
+    SPAN: tl.constexpr = LAYOUT.span
+    total = tl.zeros((outputs[0].shape[0], 1), tl.float32)
+    numbers = tl.arange(0, DEPTH // SPAN)[:, None, None]
+    spans = first_spans[None, None, :] + numbers * OCTET
+    is_own = numbers % OCTET == tl.arange(0, OCTET)[None, None, :]
+    places = rounded[0] + spans * GROUP + tl.arange(0, GROUP)[None, :, None]
+    places = tl.broadcast_to(places, (DEPTH // SPAN, GROUP, OCTET))
+    for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
+        step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
+        done = first // SPAN * OCTET
+        x_codes = unstack(tl.load(places + done * GROUP, is_own, 0))
+        x_scales = unstack(tl.load(rounded[1] + spans + done))
+        if rounded[2] is not None:
+            x_sums = unstack(tl.load(rounded[2] + spans + done))
+        for batch in tl.static_range(0, DEPTH // SPAN, OCTET):
+            dots = _no_dots((total.shape[0], OCTET), LAYOUT)
+            for span in tl.static_range(batch, batch + OCTET):
+                own = levels(step, span * SPAN, LAYOUT)
+                dots = tl.dot(own, x_codes[span], dots, out_dtype=tl.int32)
+            scaled = _columns(_scaled(dots, scales(step, batch * SPAN, LAYOUT, OCTET), LAYOUT))
+            if rounded[2] is not None:
+                by_span = _columns(offsets(step, batch * SPAN, LAYOUT, OCTET))
+            for span in tl.static_range(OCTET):
+                total = fma(scaled[span], x_scales[batch + span], total)
+                if rounded[2] is not None:
+                    total = fma(by_span[span], x_sums[batch + span], total)
+    return tl.trans(total)
+
+
+@triton.jit
+def _multiply_rows(
     rounded: tl.tuple,
     first_spans: tl.tensor,
     weight: tl.tuple,
@@ -113,11 +178,7 @@ def _multiply_integers(
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     SPAN: tl.constexpr = LAYOUT.span
-    # A dot that starts from the bits of BASE ends as the bits of the float BASE + dot. That saves a
-    # conversion, and BASE's exponent undoes the levels' shift.
-    BASE: tl.constexpr = ROUNDER / (1 << LAYOUT.shift)
     total = tl.zeros((outputs[0].shape[0], first_spans.shape[0]), tl.float32)
-    start = tl.full(total.shape, _ROUNDER_BITS - (LAYOUT.shift << 23), tl.int32)
     spans = first_spans[None, None, :] + tl.arange(0, DEPTH // SPAN)[:, None, None] * OCTET
     within = tl.arange(0, GROUP)[:, None]
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
@@ -134,12 +195,9 @@ def _multiply_integers(
             else:
                 places = rounded[0] + first_spans[None, :] * GROUP + within + done * GROUP
                 codes = tl.load(places + span * OCTET * GROUP)
-            own, scale = levels(step, span * SPAN, LAYOUT), scales(step, span * SPAN, LAYOUT)
-            based = from_bits(tl.dot(own, codes, start, out_dtype=tl.int32))
-            if LAYOUT.scales.dtype == "float16":  # then scale * BASE is exact
-                scaled = fma(based, scale, scale * -BASE)
-            else:
-                scaled = (based - BASE) * scale
+            own = levels(step, span * SPAN, LAYOUT)
+            dots = tl.dot(own, codes, _no_dots(total.shape, LAYOUT), out_dtype=tl.int32)
+            scaled = _scaled(dots, scales(step, span * SPAN, LAYOUT), LAYOUT)
             total = fma(scaled, x_scales[span], total)
             if rounded[2] is not None:
                 total = fma(offsets(step, span * SPAN, LAYOUT), x_sums[span], total)
@@ -241,8 +299,9 @@ def quantized_linear(
     else:
         count = tl.cdiv(rows, OCTET)
         octets = head * count + tl.minimum(tile_rows // OCTET, count - 1)
+        MULTIPLY: tl.constexpr = _multiply_row if ROWS == 1 else _multiply_rows
         spans = _first_spans(octets, tile_rows % OCTET, inputs, LAYOUT.span)
-        total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+        total = MULTIPLY(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
     admit_next(EARLY)
     total = _with_bias(total, bias, tile, head, outputs) * scale
     out_rows = out + tile_rows.to(tl.int64) * out_stride + head * out_head_stride
@@ -278,6 +337,7 @@ def quantized_experts(
     """As `expert_linear` in experts.py."""
     tile, entry = tl.program_id(0), tl.program_id(1)
     expert, own = first_expert + entry, _outputs_of(tile, entry, outputs, COLUMNS)
+    MULTIPLY: tl.constexpr = _multiply_row if ROWS == 1 else _multiply_rows
     count = tl.load(counts + expert)
     for first in range(0, count, ROWS):
         places = first + tl.arange(0, ROWS)
@@ -288,7 +348,7 @@ def quantized_experts(
             total = _multiply_fp8(x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
         else:
             spans = _first_spans(row // OCTET, row % OCTET, inputs, LAYOUT.span)
-            total = _multiply_integers(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+            total = MULTIPLY(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
         total = _with_bias(total, bias, tile, entry, outputs) * tl.load(gains + entry)
         if weights is not None:
             total *= tl.load(weights + terms)[:, None]

@@ -195,11 +195,15 @@ def fp8_half(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _factor(
-    step: tl.tuple, AT: tl.constexpr, ARRAY: tl.constexpr, LAYOUT: tl.constexpr
+    step: tl.tuple, AT: tl.constexpr, SPANS: tl.constexpr, ARRAY: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
     FACTOR: tl.constexpr = _factor_in(LAYOUT, ARRAY)
-    word = step[ARRAY][AT // FACTOR.word_inputs]
-    word >>= AT % FACTOR.word_inputs // FACTOR.covers * FACTOR.bits
+    INPUTS: tl.constexpr = FACTOR.word_inputs
+    at = AT + tl.arange(0, SPANS)[None, :] * LAYOUT.span if SPANS > 1 else AT
+    word = step[ARRAY][AT // INPUTS]
+    for later in tl.static_range(AT // INPUTS + 1, (AT + (SPANS - 1) * LAYOUT.span) // INPUTS + 1):
+        word = tl.where(at // INPUTS == later, step[ARRAY][later], word)
+    word >>= at % INPUTS // FACTOR.covers * FACTOR.bits
     if FACTOR.dtype == "float32":
         return word.to(tl.float32, bitcast=True)
     elif FACTOR.dtype == "bfloat16":
@@ -213,19 +217,23 @@ def _factor(
 
 
 @triton.jit
-def scales(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    """A column, such that a span's weights are `scale * level + offset`."""
-    scale = _factor(step, AT, 2, LAYOUT)
+def scales(
+    step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr, SPANS: tl.constexpr = 1
+) -> tl.tensor:
+    """[output][span], such that a span's weights are `scale * level + offset`."""
+    scale = _factor(step, AT, SPANS, 2, LAYOUT)
     if len(step[4]) > 0:
-        scale *= _factor(step, AT, 4, LAYOUT)
+        scale *= _factor(step, AT, SPANS, 4, LAYOUT)
     return scale
 
 
 @triton.jit
-def offsets(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tensor:
-    offset = _factor(step, AT, 3, LAYOUT)
+def offsets(
+    step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr, SPANS: tl.constexpr = 1
+) -> tl.tensor:
+    offset = _factor(step, AT, SPANS, 3, LAYOUT)
     if LAYOUT.offsets.dtype == "int8":
-        offset = 0.0 - _factor(step, AT, 2, LAYOUT) * offset
+        offset = 0.0 - _factor(step, AT, SPANS, 2, LAYOUT) * offset
     if len(step[5]) > 0:
-        offset *= _factor(step, AT, 5, LAYOUT)
+        offset *= _factor(step, AT, SPANS, 5, LAYOUT)
     return offset
