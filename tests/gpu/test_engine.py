@@ -163,7 +163,7 @@ async def test_out_of_memory_preempts_and_shrinks_steps_and_no_reply_is_lost(lla
     monkeypatch.setattr("common.engine.core.pressure._STEPS_TO_DOUBLE", 6)
     prompts, device = [TEXT[:300], TEXT[1:90], TEXT[2:9]], Cramped()
     async with on_graphs(llama, ops=cuda_ops(device), step_tokens=256) as engine:
-        device.room = 70
+        device.room, engine.decoder.mixed_graphs = 70, {}  # a graph needs no more memory
         jobs = [job_for(prompt) for prompt in prompts]
         await assert_right(llama, prompts, await generate_together(engine, jobs))
         assert engine.scheduler.preemptions == engine.counters["out_of_memory"] > 0

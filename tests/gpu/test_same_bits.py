@@ -1,6 +1,7 @@
 """On the cuda ops too, the decoder's bits depend on the tokens and on nothing else."""
 
 import random
+from functools import partial
 
 import pytest
 
@@ -62,5 +63,27 @@ def test_padding_of_a_graph_stores_nothing_and_goes_to_no_expert(model):  # noqa
     assert len(replayed) == 1
     assert sum(decoder.routed_tokens()[0]) == 3 * 2
     assert not any(read_kv(decoder, [page for page in range(128) if page != 16]))
-    decoder.graphs = {}
+    decoder.graphs, decoder.mixed_graphs = {}, {}
     assert same_bits(logits_after(decoder, TOKENS, [3], pages=pages_of(2)), found[2:])
+
+
+@slow
+@pytest.mark.parametrize("family", FAMILIES if ON_CARD else ["gemma4_text", "lfm2"])
+def test_streams_and_prompts_share_a_graph_and_no_bit_changes(model, family):  # noqa: F811
+    plain, busy = load_decoder(model(family)[0], cuda_ops()), graph_decoder(model(family)[0])
+    replayed = []
+    for rows, graph in busy.mixed_graphs.items():
+        noted = partial(lambda own: (replayed.append(own.room.rows), own.replay()), graph)
+        busy.mixed_graphs[rows] = graph._replace(replay=noted)
+    # Each sequence's tokens in the step, and how many of them want logits.
+    steps = [[(3, 0), (19, 0), (20, 2)], [(1, 1), (10, 1), (0, 0)], [(2, 2), (18, 0), (1, 1)]]
+    starts = [0, 0, 0]
+    for step_sizes in steps:
+        chunks = []
+        for at, (count, logits) in enumerate(step_sizes):
+            tokens = random_tokens(50, at)[starts[at] : starts[at] + count]
+            chunks += [ScheduledChunk(tokens, starts[at], pages_of(at + 1), logits)] * bool(count)
+            starts[at] += count
+        assert same_bits(step(busy, chunks), step(plain, chunks))
+    assert replayed == [48, 32, 32]
+    assert read_needed(busy, pages_of(2)[:2]) == read_needed(plain, pages_of(2)[:2])

@@ -1,13 +1,14 @@
-"""A decoder that queues a step of streams with one call, in place of one for each kernel."""
+"""A decoder that queues a short step with one call, in place of one for each kernel."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from common.engine.core.cache_groups import Group, kept_window
-from common.engine.core.chunk import ScheduledChunk
+from common.engine.core.chunk import ScheduledChunk, logit_rows
 from common.engine.layers.image_rope import text_positions
 from common.engine.layers.stack import legs_of
-from common.engine.ops.cuda.batch import BatchPlan, PaddedBatch, PaddedLegs
+from common.engine.ops.cuda.batch import BatchPlan, PaddedBatch, PaddedLegs, Room
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.interface import Batch, Ops
 from common.engine.runner.decoder import Capacity, Decoder
@@ -16,9 +17,13 @@ from common.model.weights import Weights
 
 # A step is padded to the next of these, which changes no bit of its own rows.
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_LEAST_MIXED_ROWS = 32
+# Each unused place costs a few idle programs in every layer.
+_MIXED_STREAMS, _MIXED_PROMPTS = 128, 4
 
 
 class Graph(NamedTuple):
+    room: Room
     batches: dict[Group, Batch]
     replay: Callable[[], None]
 
@@ -28,50 +33,62 @@ class GraphDecoder(Decoder):
 
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops, capacity: Capacity) -> None:
         super().__init__(spec, weights, ops, capacity)
-        self.graphs: dict[int, Graph] = {}  # by their rows, in rising order
+        # Both are by their rows, in rising order. The first are for steps of streams, and end with
+        # the head. The second also take prompts, and end with the layers.
+        self.graphs: dict[int, Graph] = {}
+        self.mixed_graphs: dict[int, Graph] = {}
         self._window = kept_window(spec)
 
     def capture_graphs(self) -> None:
         """The pages must not move after this."""
-        most = min(self.capacity.step_tokens, self._logit_rows)
-        sizes = {min(size, most) for size in _SIZES}
+        most = self.capacity.step_tokens
+        rooms = {Room(rows, rows) for rows in (min(own, most, self._logit_rows) for own in _SIZES)}
+        if self.ops.attention is self.ops.own_attention:  # flash-attn takes no padded prompts
+            sizes = (min(own, most) for own in _SIZES if own >= _LEAST_MIXED_ROWS)
+            streams = min(_MIXED_STREAMS, self._logit_rows)
+            rooms |= {Room(rows, min(rows, streams), _MIXED_PROMPTS) for rows in sizes}
         # The largest first, so that the others fit in its memory.
-        graphs = [(rows, self._capture(rows)) for rows in sorted(sizes, reverse=True)]
-        self.graphs = dict(reversed(graphs))
+        graphs = [self._capture(room) for room in sorted(rooms, reverse=True)][::-1]
+        self.graphs = {own.room.rows: own for own in graphs if not own.room.prompts}
+        self.mixed_graphs = {own.room.rows: own for own in graphs if own.room.prompts}
 
-    def _capture(self, rows: int) -> Graph:
+    def _capture(self, room: Room) -> Graph:
         context, device = self.capacity.context, self.ops.device
-        batches: dict[Group, Batch] = {"full": PaddedBatch(rows, context, device)}
+        batches: dict[Group, Batch] = {"full": PaddedBatch(room, context, device)}
         if self._window:
-            batches["window"] = PaddedBatch(rows, context, device, self._window)
+            batches["window"] = PaddedBatch(room, context, device, self._window)
         if "state" in self.own_pages:
-            batches["state"] = PaddedLegs(rows, device)
+            batches["state"] = PaddedLegs(room, device)
 
         def queue() -> None:
-            self._space.row_angles = None
-            for _ in self._stack.run(
-                [ScheduledChunk([0] * rows, 0, [], 0)], batches, all_rows=True
-            ):
+            self._space.row_angles, chunk = None, ScheduledChunk([0] * room.rows, 0, [], 0)
+            for _ in self._stack.run([chunk], batches, all_rows=True):
                 pass
-            self._queue_head(rows)
+            if not room.prompts:
+                self._queue_head(room.rows)
 
-        return Graph(batches, self.ops.capture(batches["full"], queue))
+        return Graph(room, batches, self.ops.capture(batches["full"], queue))
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[int]:
-        """Replays a captured pass if one fits the step. That is one call, and yields no layer."""
-        if graph := self._filled_graph(chunks):
-            self._read_input(chunks)
-            self._stack.look_up(chunks)
-            graph.replay()
-        else:
+        """Replays a captured pass if one fits the step. That queues all its layers at once."""
+        if not (graph := self._filled_graph(chunks)):
             yield from super().forward(chunks)
+            return
+        self._read_input(chunks)
+        self._stack.look_up(chunks)
+        graph.replay()
+        if graph.room.prompts:
+            self.ops.keep_rows(self._space.residual, wanted := logit_rows(chunks))
+            self._queue_head(len(wanted))
+            yield self.layout.pieces - 1
 
     def _filled_graph(self, chunks: Sequence[ScheduledChunk]) -> Graph | None:
-        if any(chunk.logits < len(chunk.tokens) or chunk.features for chunk in chunks):
+        counts = [len(chunk.tokens) for chunk in chunks]
+        if sum(counts) > _SIZES[-1] or any(chunk.features for chunk in chunks):
             return None
-        plan = BatchPlan(chunks, causal=True)
-        graph = next((own for rows, own in self.graphs.items() if rows >= plan.rows), None)
-        if not graph or plan.stream_rows < plan.rows:
+        plan, wants_all = BatchPlan(chunks, causal=True), counts == [own.logits for own in chunks]
+        graphs = chain(self.graphs.values() if wants_all else (), self.mixed_graphs.values())
+        if not (graph := next((own for own in graphs if own.room.holds(plan)), None)):
             return None
         plans = {"full": plan}
         if self._window:

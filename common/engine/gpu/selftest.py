@@ -122,13 +122,17 @@ def certify_model(decoder: GraphDecoder) -> None:
     probe = ScheduledChunk(list(range(count)), 0, list(range(WIDE_PAGES)), count)
     room = min(capacity.context, WIDE_TOKENS) - count
 
-    def logits(rows: int, chunk_tokens: int) -> bytes:
-        """The probe's logits, in a step padded to `rows` with other chunks on its own pages."""
+    def logits(rows: int, chunk_tokens: int, *, last: bool = False) -> bytes:
+        """The probe's logits, in a step padded to `rows` with other chunks on its own pages.
+
+        After a prompt, the probe counts as a prompt too.
+        """
         sizes = [min(chunk_tokens, rows - done) for done in range(count, rows, chunk_tokens)]
         company = [
-            ScheduledChunk([1] * size, count, probe.pages, int(chunk_tokens == 1)) for size in sizes
+            ScheduledChunk([1] * size, count, probe.pages, int(chunk_tokens == 1 and not last))
+            for size in sizes
         ]
-        decoder.queue([probe, *company])
+        decoder.queue([*company, probe] if last else [probe, *company])
         return decoder.ops.to_numpy(decoder.logits, count).tobytes()
 
     alone = logits(count, room)
@@ -136,10 +140,12 @@ def certify_model(decoder: GraphDecoder) -> None:
         if logits(rows, room) != alone:
             raise SelfTestError(f"the model gives a token other bits in a step of {rows}")
     decoder.capture_graphs()
-    for rows in decoder.graphs:
-        if logits(rows, 1) != alone:
+    steps = [(rows, 1, False) for rows in decoder.graphs]
+    steps += ((rows, room, last) for rows in decoder.mixed_graphs for last in (False, True))
+    for rows, chunk_tokens, last in steps:
+        if logits(rows, chunk_tokens, last=last) != alone:
             log.warning("the graph of %d rows gives other bits; using none, which is slower", rows)
-            decoder.graphs = {}
+            decoder.graphs, decoder.mixed_graphs = {}, {}
             return
 
 

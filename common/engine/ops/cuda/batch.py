@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -76,8 +76,18 @@ class BatchPlan:
         has_room = partial_starts[row_starts[1:]] <= MOST_PARTIALS
         self.streams = int(((self.counts <= _FEW_QUERIES) & has_room & self.causal).cumprod().sum())
         self.stream_rows = rows = int(row_starts[self.streams])
-        self.stream_owners, self.partial_starts = owners[:rows], partial_starts[:rows]
-        self.stream_lengths = self.positions[:rows] + 1
+        self._owners, self._partial_starts = owners[:rows], partial_starts[:rows]
+        self._lengths = self.positions[:rows] + 1
+
+    def stream_arrays(self) -> list[Ints]:
+        """In the order of their fields in `Sequences`."""
+        table, firsts = self.table[self._owners], self.first_blocks[self._owners]
+        return [table, np.arange(self.stream_rows + 1), self._lengths, self._partial_starts, firsts]
+
+    def prompt_arrays(self, runs: slice, first_row: int) -> list[Ints]:
+        """As `stream_arrays`, for a call whose rows begin at `first_row`."""
+        starts = self.row_starts[runs.start :][: len(self.ends[runs]) + 1] - first_row
+        return [self.table[runs], starts, self.ends[runs], self.first_blocks[runs]]
 
     def prompt_calls(self) -> list[slice]:
         """The runs after the streams, cut wherever a bidirectional tile begins or ends."""
@@ -97,19 +107,14 @@ def upload_batch(
     chunks: Sequence[ScheduledChunk], causal: bool, device: Device, window: int = 0
 ) -> DeviceBatch:
     plan = BatchPlan(chunks, causal, window)
-    rows, owners, prompts = plan.stream_rows, plan.stream_owners, plan.prompt_calls()
-    arrays = [plan.positions, plan.slots, plan.table[owners], np.arange(rows + 1)]
-    arrays += plan.stream_lengths, plan.partial_starts, plan.first_blocks[owners]
-    for runs in prompts:
-        arrays += plan.table[runs], _running_sums(plan.counts[runs])
-        arrays += plan.ends[runs], plan.first_blocks[runs]
+    prompts = [(runs, int(plan.row_starts[runs.start])) for runs in plan.prompt_calls()]
+    arrays = [plan.positions, plan.slots, *plan.stream_arrays()]
+    arrays += (array for runs, first in prompts for array in plan.prompt_arrays(runs, first))
     positions, slots, *tensors = _unpack(device.upload(_pack(arrays)), arrays)
-    calls = [_streams(rows, tensors[:5], window)] if rows else []
-    for runs, at in zip(prompts, range(5, len(tensors), 4), strict=True):
-        own_rows = slice(int(plan.row_starts[runs.start]), int(plan.row_starts[runs.stop]))
-        kind = own_rows, plan.causal[runs.start], int(plan.counts[runs].max())
-        table, query_starts, lengths, firsts = tensors[at : at + 4]
-        calls += [Sequences(*kind, table, query_starts, lengths, None, firsts if window else None)]
+    calls = [_streams(plan.stream_rows, tensors[:5], window)] if plan.streams else []
+    for (runs, first), at in zip(prompts, range(5, len(tensors), 4), strict=True):
+        rows, most = slice(first, int(plan.row_starts[runs.stop])), int(plan.counts[runs].max())
+        calls.append(_prompts(rows, plan.causal[runs.start], most, tensors[at : at + 4], window))
     return DeviceBatch(plan.rows, positions, slots, calls)
 
 
@@ -117,30 +122,58 @@ def _streams(rows: int, tensors: Sequence[Tensor], window: int) -> Sequences:
     return Sequences(slice(0, rows), True, 1, *tensors[: 5 if window else 4])
 
 
-class PaddedBatch(DeviceBatch):
-    """A batch of streams, padded to `rows`, in memory that never moves, as a CUDA graph needs."""
+def _prompts(
+    rows: slice, causal: bool, most: int, tensors: Sequence[Tensor], window: int
+) -> Sequences:
+    table, starts, lengths, firsts = tensors
+    return Sequences(rows, causal, most, table, starts, lengths, None, firsts if window else None)
 
-    def __init__(self, rows: int, context: int, device: Device, window: int = 0) -> None:
-        self.rows, self._width, self._device = rows, -(-context // WIDE_TOKENS), device
+
+class Room(NamedTuple):
+    """The largest step that a CUDA graph takes."""
+
+    rows: int
+    streams: int  # counted in tokens
+    prompts: int = 0
+
+    def holds(self, plan: BatchPlan) -> bool:
+        prompts = plan.causal[plan.streams :]
+        fits = plan.rows <= self.rows and plan.stream_rows <= self.streams
+        return fits and len(prompts) <= self.prompts and all(prompts)
+
+
+class PaddedBatch(DeviceBatch):
+    """A batch in memory that never moves, as a CUDA graph needs. Unused sequences are empty.
+
+    The prompts' call comes second and spans all rows, since the streams' call writes to all of its
+    own rows, used or not.
+    """
+
+    def __init__(self, room: Room, context: int, device: Device, window: int = 0) -> None:
+        self.rows, self._room, self._device = room.rows, room, device
+        self._width = -(-context // WIDE_TOKENS)
         if window:
-            self._width = blocks_covering(min(window + _FEW_QUERIES, context)) + 1
+            longest = room.rows if room.prompts else _FEW_QUERIES
+            self._width = blocks_covering(min(window + longest, context)) + 1
         arrays = self._padding()
         self._packed = device.upload(_pack(arrays))
         self.positions, self.slots, *tensors = _unpack(self._packed, arrays)
-        self.calls = [_streams(rows, tensors, window)]
+        self.calls = [_streams(room.streams, tensors[:5], window)]
+        if room.prompts:
+            self.calls.append(_prompts(slice(0, room.rows), True, room.rows, tensors[5:], window))
 
     def _padding(self) -> list[Ints]:
-        positions, slots, *by_sequence = np.zeros((5, self.rows), np.int32)
-        table = np.zeros((self.rows, self._width), np.int32)
-        return [positions, slots - 1, table, np.arange(self.rows + 1), *by_sequence]
+        (rows, streams, prompts), zeros = self._room, partial(np.zeros, dtype=np.int32)
+        arrays = [zeros(rows), zeros(rows) - 1]
+        arrays += zeros((streams, self._width)), np.arange(streams + 1), *zeros((3, streams))
+        return [*arrays, zeros((prompts, self._width)), zeros(prompts + 1), *zeros((2, prompts))]
 
     def fill(self, plan: BatchPlan) -> None:
-        positions, slots, table, _, lengths, partial_starts, firsts = arrays = self._padding()
-        used, owners = slice(plan.rows), plan.stream_owners
-        positions[used], slots[used] = plan.positions, plan.slots
-        table[used, : plan.table.shape[1]] = plan.table[owners]
-        lengths[used], firsts[used] = plan.stream_lengths, plan.first_blocks[owners]
-        partial_starts[used] = plan.partial_starts
+        arrays, runs = self._padding(), slice(plan.streams, None)
+        arrays[-3][:] = plan.rows  # where the unused prompts' queries start and end
+        used = [plan.positions, plan.slots, *plan.stream_arrays(), *plan.prompt_arrays(runs, 0)]
+        for array, values in zip(arrays, used, strict=True):
+            array[tuple(map(slice, values.shape))] = values
         self._packed.copy_(self._device.upload(_pack(arrays)))
 
 
@@ -170,14 +203,15 @@ def upload_legs(legs: Legs, device: Device) -> DeviceLegs:
 class PaddedLegs(DeviceLegs):
     """The legs of a `PaddedBatch`. The sequences that pad it have none."""
 
-    def __init__(self, rows: int, device: Device) -> None:
-        self.rows, self.sequences, self.longest, self._device = rows, rows, 1, device
+    def __init__(self, room: Room, device: Device) -> None:
+        self.rows, self.sequences, self._device = room.rows, room.streams + room.prompts, device
+        self.longest = room.rows if room.prompts else 1
         self._packed = device.upload(_pack(arrays := self._padded([])))
         self.starts, self.legs = _unpack(self._packed, arrays)
 
     def _padded(self, legs: Legs) -> list[Ints]:
         starts, used = _leg_arrays(legs + [[]] * (self.sequences - len(legs)))
-        return [starts, np.concatenate([used, np.zeros((self.sequences - len(used), 4), np.int32)])]
+        return [starts, np.concatenate([used, np.zeros((self.rows - len(used), 4), np.int32)])]
 
     def fill(self, legs: Legs) -> None:
         self._packed.copy_(self._device.upload(_pack(self._padded(legs))))

@@ -74,20 +74,23 @@ class CudaOps(ProductOps, RecurrentOps):
         return upload_batch(chunks, True, self.device, window)
 
     def capture(self, batch: PaddedBatch, queue: Callable[[], None]) -> Callable[[], None]:
-        """Captures the ops that `queue` issues on this batch, and returns their graph's replay.
-
-        A replay records no event for its layers, so only a wait for the whole device shows that its
-        KV is stored.
-        """
+        """Captures the ops that `queue` issues on this batch, and returns their graph's replay."""
+        stored: set[tuple[Planes, int]] = set()
 
         def queue_padded() -> None:
-            self._padded_slots, unrecorded = batch.slots, set(self._unrecorded)
+            unrecorded, self._padded_slots, self._unrecorded = self._unrecorded, batch.slots, stored
             try:
                 queue()
             finally:
                 self._padded_slots, self._unrecorded = None, unrecorded
 
-        return self.device.capture(queue_padded)
+        graph = self.device.capture(queue_padded)
+
+        def replay() -> None:
+            graph()
+            self._unrecorded |= stored
+
+        return replay
 
     def _indices(self, rows: list[int]) -> Tensor:
         if rows[0] == JUST_SAMPLED:
