@@ -34,7 +34,7 @@ def replies_of(cluster):
     greedy = cluster.client.generate(PROMPTS[0], max_tokens=8, temperature=0, ignore_eos=True)
     cluster.assert_untroubled()
     assert not any(worker.get("problem") for worker in cluster.workers())
-    return [(bits(reply), reply.system_fingerprint) for reply in (*replies, greedy)]
+    return [(bits(reply), reply.system_fingerprint) for reply in replies], greedy.token_ids
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,10 @@ import numpy as np
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from common.engine.ops.cuda.attention import PagedAttention
 from common.engine.ops.cuda.batch import MOST_PARTIALS, Sequences
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.exact import attention_kernels as kernels
+from common.engine.ops.cuda.exact.kernels import attention as kernels
 from common.engine.ops.cuda.kernels.elementary import LANES, LOG2_E
 from common.engine.ops.cuda.pages import DevicePages
 
@@ -16,11 +17,10 @@ _TILE_VALUES = 4096  # how many output values one program keeps in its registers
 _MOST_ROWS = 32
 
 
-class ChainedAttention:
-    name = "the CPU's attention"
-
+class ChainedAttention(PagedAttention):
     def __init__(self, device: Device) -> None:
-        self._device = device
+        super().__init__(device)
+        self.name = "the CPU's order of attention"
 
     def __call__(
         self,

@@ -5,8 +5,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
-from common.engine.ops.cuda.exact import rowwise_kernels as kernels
 from common.engine.ops.cuda.exact.attention import ChainedAttention
+from common.engine.ops.cuda.exact.kernels import rowwise as kernels
 from common.engine.ops.cuda.exact.sampling import HostSampler
 from common.engine.ops.cuda.exact.weights import ChainedWeight
 from common.engine.ops.cuda.ops import CudaOps

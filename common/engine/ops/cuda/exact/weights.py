@@ -12,7 +12,7 @@ from torch import Tensor
 from triton import cdiv
 
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.exact.matmul_kernel import chained_linear
+from common.engine.ops.cuda.exact.kernels.matmul import chained_linear
 from common.engine.ops.cuda.interface import Queues
 from common.engine.ops.cuda.kernels.elementary import LEAST_BFLOAT16
 from common.engine.ops.cuda.tiles import Tile
@@ -72,7 +72,7 @@ class ChainedWeight:
         for name in ("_values", "_span_scales", "_biases", "_scales"):
             if getattr(self, name) is not None:
                 setattr(stacked, name, joined := torch.cat([getattr(own, name) for own in weights]))
-                for weight, view in zip(weights, joined.split(1), strict=True):
+                for weight, view in zip(weights, joined[:, None], strict=True):
                     setattr(weight, name, view)
         return _Stack(stacked)
 

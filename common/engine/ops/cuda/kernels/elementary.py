@@ -16,7 +16,8 @@ ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this rounds to an integer
 LEAST_BFLOAT16, LEAST_FLOAT32 = tl.constexpr(2.0**-56), tl.constexpr(2.0**-40)
 
 if INTERPRETED:
-    from common.engine.ops.cuda.kernels.interpreted import fma, fma_chain
+    from common.engine.ops.cuda.kernels.interpreted import fma as fma
+    from common.engine.ops.cuda.kernels.interpreted import fma_chain as fma_chain
 else:
 
     @triton.jit

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from common.engine.core.wide_pool import WIDE_TOKENS
 from common.engine.ops.cuda.batch import SEGMENT_TOKENS
-from common.engine.ops.cuda.exact.matmul_kernel import swap_pairs
+from common.engine.ops.cuda.exact.kernels.matmul import swap_pairs
 from common.engine.ops.cuda.kernels.arithmetic import widen
 from common.engine.ops.cuda.kernels.elementary import (
     LANES,

@@ -1,0 +1,1 @@
+"""Triton kernels that follow the order of csrc/, sum for sum."""
