@@ -10,7 +10,7 @@ from common.engine.core.cache_groups import history_floats, state_floats
 from common.engine.gpu.trial import NOISE, ROWS, Trial
 from common.engine.ops.interface import Batch, Floats, Ops, Pages, RecurrenceShape, Rows
 from common.kv.layout import StateLayout
-from common.model.spec import GatedDeltaSpec, ModelSpec, RecurrenceSpec, RecurrentSpec
+from common.model.spec import GatedDeltaSpec, Mamba2Spec, ModelSpec, RecurrenceSpec, RecurrentSpec
 
 _PAGES = 4  # the last is another sequence's
 _TOLERANCE = 1e-3
@@ -48,7 +48,7 @@ def _convolution(spec: RecurrentSpec, ops: Ops, steps: Sequence[range]) -> Float
     return _through_steps(spec, NOISE.tensor("x", ROWS, 32 + spec.channels), convolve, ops, steps)
 
 
-def _recurrence(spec: RecurrenceSpec, ops: Ops, steps: Sequence[range]) -> Floats:
+def _recurrence(spec: GatedDeltaSpec | Mamba2Spec, ops: Ops, steps: Sequence[range]) -> Floats:
     keys, heads = spec.key_heads * spec.key_dim, spec.heads
     *firsts, strengths, width = accumulate((keys, keys, spec.width, heads, heads), initial=0)
     strengths = strengths if isinstance(spec, GatedDeltaSpec) else -1
@@ -57,7 +57,9 @@ def _recurrence(spec: RecurrenceSpec, ops: Ops, steps: Sequence[range]) -> Float
     inputs = NOISE.tensor("x", ROWS, width).copy()
     inputs[:, : 2 * keys] /= np.sqrt(spec.key_dim) * inputs.std()  # as the delta rule needs
     # Slow decays, so that a wrong state shows many rows later.
-    constants = ops.constant(NOISE.tensor("heads", 3, heads) - np.float32([[3], [0], [0]]))
+    constants = ops.constant(
+        NOISE.tensor("heads", 3, heads) - np.array([[3], [0], [0]], np.float32)
+    )
 
     def recur(x: Rows, states: Pages, legs: Batch, rows: int) -> Floats:
         ops.recur(x, shape, constants, states, 0, legs, out := ops.rows(rows, spec.width))
@@ -70,5 +72,5 @@ def recurrent_trials(spec: ModelSpec) -> Iterator[Trial]:
     for mixer in spec.mixers:
         if isinstance(mixer, RecurrentSpec):
             yield Trial("convolution", partial(_convolution, mixer), tolerance=_TOLERANCE)
-        if isinstance(mixer, RecurrenceSpec):
+        if isinstance(mixer, GatedDeltaSpec | Mamba2Spec):
             yield Trial("recurrence", partial(_recurrence, mixer), tolerance=_TOLERANCE)
