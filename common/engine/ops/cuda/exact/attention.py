@@ -36,9 +36,9 @@ class ChainedAttention(PagedAttention):
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
         heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
         group, width = heads // layout.kv_heads, max(next_power_of_2(layout.head_dim), LANES.value)
-        rows, partials, splits = min(_TILE_VALUES // width, _MOST_ROWS), None, 1
+        tile = _tile(width, group if sequences.partial_starts is not None else None)
+        rows, partials, splits = tile["ROWS"], None, 1
         if sequences.partial_starts is not None:
-            rows = min(rows, next_power_of_2(group))
             most = MOST_PARTIALS * kernels.SEGMENTS_PER_PARTIAL.value
             partials = qkv.new_empty(most, heads, layout.head_dim + kernels.TRAILER.value)
             programs = count * layout.kv_heads * cdiv(group, rows)
@@ -59,9 +59,7 @@ class ChainedAttention(PagedAttention):
             WIDTH=width,
             LATENT=layout.latent,
             CAUSAL=sequences.causal,
-            ROWS=rows,
-            num_warps=8 if rows * width > 1024 else 4,
-            num_stages=3 if width <= 256 else 1,
+            **tile,
             **device.early,
         )
         if partials is not None:
@@ -75,3 +73,15 @@ class ChainedAttention(PagedAttention):
                 HEADS=merged,
                 **device.early,
             )
+
+
+def _tile(width: int, stream_queries: int | None) -> dict[str, int]:
+    """Each sum is one thread's chain, so none of this changes a bit."""
+    rows = min(_TILE_VALUES // width, _MOST_ROWS, next_power_of_2(stream_queries or _MOST_ROWS))
+    return {
+        "ROWS": rows,
+        "DEPTH": 16,
+        "KEYS": 16,
+        "num_warps": 8 if rows * width > 1024 else 4,
+        "num_stages": 3 if width <= 256 else 1,
+    }

@@ -25,11 +25,14 @@ _ALIGNMENT = 16  # of a row of outputs, so that it is loaded in whole vectors
 _FLOAT8_GAIN = 256  # see `_levels` in the kernel
 # From the largest to the smallest. Each output is one thread's chain, so no tile changes a bit.
 CHAIN_TILES = (
-    Tile(128, 128, 16, 8, 3),
-    Tile(64, 64, 32, 4, 3),
-    Tile(16, 64, 32, 4, 4),
-    Tile(4, 32, 64, 4, 4),
-    Tile(1, 32, 64, 1, 6),
+    Tile(64, 128, 16, 4, 3),
+    Tile(32, 64, 64, 4, 4),
+    Tile(16, 128, 32, 4, 4),
+    Tile(16, 32, 128, 4, 4),
+    Tile(4, 64, 64, 4, 6),
+    Tile(4, 32, 128, 4, 6),
+    Tile(1, 128, 64, 4, 4),
+    Tile(1, 32, 256, 4, 4),
 )
 
 

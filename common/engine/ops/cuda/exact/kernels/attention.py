@@ -102,6 +102,15 @@ def _slots(
         return tl.load(table + entries, mask, 0).to(tl.int64) * _BLOCK + keys % _BLOCK
 
 
+@triton.jit
+def _keys(
+    places: tl.tensor, keys: tl.tensor, begin: tl.tensor, end: tl.tensor, is_dim: tl.tensor
+) -> tl.tensor:
+    """Loads some dimensions of these keys, as [dimension in the chain's order][key]."""
+    mask = ((begin <= keys) & (keys < end))[:, None] & is_dim
+    return tl.trans(swap_pairs(widen(tl.load(places, mask, 0.0))))
+
+
 @triton.jit(do_not_specialize=["table_stride", "window", "splits"])
 def attend_chained(
     queries: tl.tensor,
@@ -128,6 +137,8 @@ def attend_chained(
     LATENT: tl.constexpr,
     CAUSAL: tl.constexpr,
     ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    KEYS: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> None:
     """Attends one tile of queries to its sequence's keys. `scale` is for scores in base 2.
@@ -160,16 +171,22 @@ def attend_chained(
         start = segment * SEGMENT
         keys = start + (tl.arange(0, SEGMENT) ^ 1)  # in the order of the values' chain
         is_key = (begin <= keys) & (keys < end)  # another slot may hold NaN, so it is not read
-        key_heads = _slots(table, first_blocks, segment, keys, is_key) * STORED_HEADS + kv_head
+        evens = start + 2 * tl.arange(0, SEGMENT // 2)
+        is_pair = (begin <= evens + 1) & (evens < end)
+        even_heads = _slots(table, first_blocks, segment, evens, is_pair) * STORED_HEADS + kv_head
         scores = tl.zeros((ROWS, SEGMENT), tl.float32)
-        for done in range(0, DIM, LANES):
-            depths = done + lanes[None, :]
+        for done in range(0, DIM, DEPTH):
+            depths = done + tl.arange(0, DEPTH)[None, :]
             query = tl.load(queries + depths, is_query & (depths < DIM), 0.0)
             query = swap_pairs(rounded_for(query, out.dtype.element_ty))
-            key = pages + key_heads[:, None] * DIM + depths
-            key = swap_pairs(widen(tl.load(key, is_key[:, None] & (depths < DIM), 0.0)))
-            scores = fma_chain(query, key.T, scores)
+            # Joining the odd keys and the even ones puts a tile in shared memory with its keys
+            # adjacent. With its dimensions adjacent, all of a warp's reads would meet in one bank.
+            even = pages + even_heads[:, None] * DIM + depths
+            odd = _keys(even + STORED_HEADS * DIM, evens + 1, begin, end, depths < DIM)
+            both = tl.join(odd, _keys(even, evens, begin, end, depths < DIM))
+            scores = fma_chain(query, tl.reshape(both, (DEPTH, SEGMENT)), scores)
         if scales is not None:
+            key_heads = _slots(table, first_blocks, segment, keys, is_key) * STORED_HEADS + kv_head
             scores *= widen(tl.load(scales + key_heads, is_key, 0.0))[None, :]
         is_seen = (keys[None, :] > positions - window) & is_key[None, :]
         if CAUSAL:
@@ -181,15 +198,16 @@ def attend_chained(
         tl.debug_barrier()
 
         _, masses, total = _empty_softmax(ROWS, WIDTH)
-        for block in range(
-            tl.maximum(begin - start, 0) // LANES, tl.cdiv(tl.minimum(end - start, SEGMENT), LANES)
-        ):
-            own = start + block * LANES + (lanes ^ 1)
+        # `sum_lanes` gives the same bits with each pair of lanes swapped, as they are here.
+        for done in tl.static_range(0, SEGMENT, LANES):
+            masses += tl.load(scratch + done + lanes[None, :], is_query, 0.0)
+        first_key = tl.maximum(begin - start, 0) // KEYS * KEYS
+        for done in range(first_key, tl.minimum(end - start, SEGMENT), KEYS):
+            own = start + done + (tl.arange(0, KEYS) ^ 1)
             is_value = (begin <= own) & (own < end)
             value_heads = _slots(table, first_blocks, segment, own, is_value) * STORED_HEADS
             value_heads += TO_VALUES + kv_head
-            shares = tl.load(scratch + block * LANES + lanes[None, :], is_query, 0.0)
-            masses += shares  # `sum_lanes` gives the same bits with each pair of lanes swapped
+            shares = tl.load(scratch + done + tl.arange(0, KEYS)[None, :], is_query, 0.0)
             if scales is not None:
                 shares *= widen(tl.load(scales + value_heads, is_value, 0.0))[None, :]
                 shares = rounded_for(shares, tl.bfloat16)

@@ -10,17 +10,19 @@ from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 @triton.jit
 def _mean(
     starts: tl.tensor,
-    mask: tl.tensor,
     centre: tl.tensor,
     WIDTH: tl.constexpr,
     SQUARES: tl.constexpr,
 ) -> tl.tensor:
     """Of each vector's distances from `centre`, or of their squares. Each lane has its own sum."""
     sums = tl.zeros((starts.shape[0], LANES), tl.float32)
-    for first in tl.range(0, WIDTH, LANES, loop_unroll_factor=32):
+    for first in tl.range(0, WIDTH, LANES, loop_unroll_factor=128):
         columns = first + tl.arange(0, LANES)[None, :]
-        is_value = mask & (columns < WIDTH) if WIDTH % LANES.value else mask
-        values = tl.where(is_value, tl.load(starts + columns, is_value) - centre, 0.0)
+        if WIDTH % LANES.value:
+            is_value = columns < WIDTH
+            values = tl.where(is_value, tl.load(starts + columns, is_value) - centre, 0.0)
+        else:
+            values = tl.load(starts + columns) - centre
         sums = fma(values, values, sums) if SQUARES else sums + values
     return tl.div_rn(sum_lanes(sums), 1.0 * WIDTH)
 
@@ -43,14 +45,15 @@ def lane_norm(
     """Takes the arguments of `kernels.rowwise.norm`. Without `out`, it works in place."""
     begin_short_kernel(EARLY)
     vectors = (tl.program_id(0) * VECTORS + tl.arange(0, VECTORS)).to(tl.int64)[:, None]
-    starts, is_vector = vectors // HEADS * stride + vectors % HEADS * WIDTH, vectors < count
+    is_vector, vectors = vectors < count, tl.minimum(vectors, count - 1)
+    starts = vectors // HEADS * stride + vectors % HEADS * WIDTH
     columns = tl.arange(0, PADDED)[None, :]
     mask = is_vector & (columns < WIDTH)
     values, gains = tl.load(x + starts + columns, mask), tl.load(gain + columns, columns < WIDTH)
     mean = tl.zeros((VECTORS, 1), tl.float32)
     if CENTRED:
-        mean = _mean(x + starts, is_vector, mean, WIDTH, False)
-    root = tl.sqrt_rn(_mean(x + starts, is_vector, mean, WIDTH, True) + eps)
+        mean = _mean(x + starts, mean, WIDTH, False)
+    root = tl.sqrt_rn(_mean(x + starts, mean, WIDTH, True) + eps)
     values = (values - mean) * tl.div_rn(1.0, root) * gains
     if CENTRED:
         values += tl.load(gain + WIDTH + columns, columns < WIDTH)
