@@ -27,6 +27,11 @@ def one_quick(first, *others):
     return [first, *(pytest.param(*own, marks=slow) for own in as_tuples)]
 
 
+def by_name(kernel, arguments, constants):
+    """A launch's arguments."""
+    return dict(zip(kernel.arg_names, arguments, strict=False)) | constants
+
+
 def cuda_ops(device=None, **options):
     return CudaOps(device or ChosenDevice(), 1, **options)
 

@@ -2,10 +2,16 @@
 
 import random
 from dataclasses import replace
+from functools import cache
+from inspect import getsource
 
 import numpy as np
 import pytest
 import torch
+from transformers.models.gpt_oss import modeling_gpt_oss
+from transformers.models.granitemoehybrid.modeling_granitemoehybrid import (
+    GraniteMoeHybridRMSNormGated,
+)
 
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import SamplingParams
@@ -31,12 +37,34 @@ from tests.engine.decoders import (
     step,
     write_needed,
 )
-from tests.engine.test_families import ENDS, TOKENS, model  # noqa: F401 (a fixture)
+from tests.engine.test_accuracy import transformers_logits
+from tests.engine.test_families import ENDS, TOKENS
 from tests.engine.test_sampler import DRAWS
 from tests.gpu.devices import SMALL_SPEC, cuda_ops, pages_of, slow
 from tests.specs import changed
+from tests.tiny_families import save_tiny, tiny_config
 
 PAGES = pages_of(5, 0, 3)
+
+
+def _options_that_transformers_follows(family):
+    """Version 5.17, which a GPU machine may have, ignores some of the tiny models' options."""
+    if family == "gpt_oss" and "config.swiglu_limit" not in getsource(modeling_gpt_oss):
+        return {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+    if family == "granitemoehybrid" and "group_size" not in getsource(GraniteMoeHybridRMSNormGated):
+        return {"mamba_n_groups": 1}
+    return {}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    @cache
+    def make(family):
+        config = tiny_config(family, **_options_that_transformers_follows(family))
+        folder = save_tiny(family, tmp_path_factory.mktemp(family), config=config)
+        return folder, transformers_logits(folder, TOKENS, ENDS)
+
+    return make
 
 
 def errors(ours, expected):
@@ -47,7 +75,7 @@ def errors(ours, expected):
 @pytest.mark.parametrize(
     ("family", "int8"), [*((own, False) for own in FAMILIES), ("qwen2", True), ("gpt_oss", True)]
 )
-def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
+def test_every_family_matches_transformers(model, family, int8):
     """The bar is the native ops', which test_families shows to be tight."""
     folder, expected = model(family)
     decoder = load_decoder(folder, cuda_ops(int8=int8))
@@ -60,7 +88,7 @@ def test_every_family_matches_transformers(model, family, int8):  # noqa: F811
 
 @slow
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_streams_drafts_and_prompts_share_a_step(model, family):  # noqa: F811
+def test_streams_drafts_and_prompts_share_a_step(model, family):
     folder, expected = model(family)
     decoder = load_decoder(folder, cuda_ops(), pages=20 * 16)
     # How much of the text each has had, and will have after the step.
@@ -82,10 +110,10 @@ def test_streams_drafts_and_prompts_share_a_step(model, family):  # noqa: F811
     ("family", "int8"),
     [
         *(("llama", False), ("mistral", True), ("deepseek_v3", False)),
-        *(("gemma4_text", False), ("gpt_oss", True), ("qwen3_5_text", False)),
+        *(("gemma3_text", False), ("gpt_oss", True), ("qwen3_5_text", False)),
     ],
 )
-def test_kv_goes_to_and_from_the_native_ops(model, family, int8):  # noqa: F811
+def test_kv_goes_to_and_from_the_native_ops(model, family, int8):
     folder, expected = model(family)
     for order in (1, -1):
         both = (native_ops(int8=int8), cuda_ops(int8=int8))[::order]
@@ -99,7 +127,7 @@ def test_kv_goes_to_and_from_the_native_ops(model, family, int8):  # noqa: F811
 
 
 @slow
-def test_vision_encoder_gives_the_native_ops_features(model):  # noqa: F811
+def test_vision_encoder_gives_the_native_ops_features(model):
     files = ModelFiles(model("idefics3")[0], "")
     spec = read_spec(files.json("config.json"))
     weights, levels = Checkpoint(files.weight_files(), files.folder), np.linspace(-1, 1, 256)
@@ -121,7 +149,7 @@ def test_vision_encoder_gives_the_native_ops_features(model):  # noqa: F811
 
 
 @slow
-def test_routed_tokens_are_counted_as_on_the_native_ops(model):  # noqa: F811
+def test_routed_tokens_are_counted_as_on_the_native_ops(model):
     counts = []
     for ops in (native_ops(), cuda_ops()):
         last_logits(decoder := load_decoder(model("qwen3_moe")[0], ops), TOKENS)
@@ -155,7 +183,7 @@ class NoValues(Device):
     ("family", "int8"),
     [("qwen2", True), ("deepseek_v3", False), ("gemma4_text", False), ("nemotron_h", False)],
 )
-def test_step_and_its_sampling_never_look_at_a_value_on_the_host(model, family, int8):  # noqa: F811
+def test_step_and_its_sampling_never_look_at_a_value_on_the_host(model, family, int8):
     files, device = ModelFiles(model(family)[0], ""), NoValues()
     spec, weights = (
         read_spec(files.json("config.json")),

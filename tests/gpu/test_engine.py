@@ -25,7 +25,7 @@ from tests.engine.test_engine import (
     running,
     score_reply,
 )
-from tests.gpu.devices import ON_CARD, ChosenDevice, cuda_ops, graph_decoder, slow
+from tests.gpu.devices import ON_CARD, ChosenDevice, by_name, cuda_ops, graph_decoder, slow
 
 on_a_loop = partial(test_engine.on_a_loop, seconds=290)  # for the interpreter
 
@@ -150,7 +150,7 @@ class Cramped(ChosenDevice):
     room = 1000
 
     def launch(self, kernel, grid, *arguments, **constants):
-        if constants.get("ADD") and arguments[5] > self.room:
+        if constants.get("ADD") and by_name(kernel, arguments, constants)["rows"] > self.room:
             if ON_CARD:
                 torch.empty(1 << 42, dtype=torch.uint8, device=self.where)
             raise torch.OutOfMemoryError

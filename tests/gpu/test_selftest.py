@@ -15,23 +15,22 @@ from common.engine.runner.decoder import Capacity
 from common.engine.selftest.tiny_model import NoiseWeights
 from common.kv.layout import KvLayout
 from common.machine.errors import StartupError
-from tests.gpu.devices import ON_CARD, SMALL_SPEC, ChosenDevice, cuda_ops, slow
+from tests.gpu.devices import ON_CARD, SMALL_SPEC, ChosenDevice, by_name, cuda_ops, slow
 from tests.specs import changed
-
-RESULTS = {"linear": 3, "norm": 2, "merge_segments": 1}  # which argument of each is its output
 
 
 class Faulty(ChosenDevice):
     """Multiplies some launches' results by a factor."""
 
-    def __init__(self, name, factor, when=lambda arguments, constants: True):
+    def __init__(self, name, factor, when=lambda given: True):
         super().__init__()
         self._name, self._factor, self._when = name, factor, when
 
     def launch(self, kernel, grid, *arguments, **constants):
         super().launch(kernel, grid, *arguments, **constants)
-        if kernel.__name__ == self._name and self._when(arguments, constants):
-            arguments[RESULTS[self._name]].mul_(self._factor)
+        given = by_name(kernel, arguments, constants)
+        if kernel.__name__ == self._name and self._when(given):
+            given["out"].mul_(self._factor)
 
 
 @pytest.fixture(autouse=True)
@@ -67,14 +66,14 @@ def test_kernel_that_is_wrong_or_does_not_run_is_refused_by_name():
 
 @slow
 def test_kernel_that_varies_with_the_step_and_has_no_safe_path_is_refused_by_name():
-    device = Faulty("norm", 1 + 2**-7, lambda arguments, _: arguments[4] == 1)
+    device = Faulty("norm", 1 + 2**-7, lambda given: given["count"] == 1)
     with pytest.raises(StartupError, match="norm gives a row other bits in another step"):
         certify_kernels(cuda_ops(device), SMALL_SPEC)
 
 
 @slow
 def test_card_whose_tiles_disagree_serves_from_one(caplog):
-    ops = cuda_ops(Faulty("linear", 1 + 2**-20, lambda _, constants: constants["ROWS"] == 16))
+    ops = cuda_ops(Faulty("linear", 1 + 2**-20, lambda given: given["ROWS"] == 16))
     certify_kernels(ops, SMALL_SPEC)
     assert ops.reproducible and ops.tiles == (SAFE_TILE,)
     assert "matmul gives other bits in tiles of another shape" in caplog.text
@@ -86,7 +85,7 @@ def test_card_whose_attentions_disagree_gives_streams_the_shape_of_prompts(caplo
         def launch(self, kernel, grid, *arguments, **constants):
             super().launch(kernel, grid, *arguments, **constants)
             if kernel.__name__ == "attend" and constants["ROWS"] == 16:
-                arguments[2][..., :16].mul_(1 + 2**-9)
+                by_name(kernel, arguments, constants)["partials"][..., :16].mul_(1 + 2**-9)
 
     certify_kernels(ops := cuda_ops(LowTilesDiffer()), SMALL_SPEC)
     assert ops.reproducible and ops.attention.name.endswith("in one shape")
@@ -103,11 +102,18 @@ def test_real_weights_are_tried_in_every_size_of_step_and_in_every_graph(caplog)
     assert list(sound.graphs) == [1, 2, 4, 8, 16, 24] and not caplog.text
 
     with pytest.raises(StartupError, match="other bits in a step of 24"):
-        certify_model(small_model(Faulty("linear", 1.01, lambda arguments, _: arguments[5] == 24)))
+        certify_model(small_model(Faulty("linear", 1.01, lambda given: given["rows"] == 24)))
 
-    in_one_graph = Faulty("linear", 1.01, lambda arguments, _: arguments[5] == 8)
+    in_one_graph = Faulty("linear", 1.01, lambda given: given["rows"] == 8)
     certify_model(decoder := small_model(in_one_graph))
     assert not decoder.graphs and "the graph of 8 rows gives other bits" in caplog.text
+
+    # Only a graph that takes prompts has four places for them.
+    in_mixed = Faulty(
+        "attend", 1.01, lambda given: given["partials"] is None and len(given["lengths"]) == 4
+    )
+    certify_model(decoder := small_model(in_mixed))
+    assert not decoder.mixed_graphs and "the graph of 24 rows gives other bits" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ _NO_WINDOW = 1 << 30
 _LEAST_SIDE = 16  # the smallest matrix side that a tensor core multiplies
 # The streams' segments are spread over about this many programs for each multiprocessor.
 _STREAM_PROGRAMS = 16
+_HOPPER_SHARED_BYTES = 227 << 10
 _MERGED_VALUES = 512  # how many output values one program of `merge_segments` handles
 
 
@@ -96,7 +97,7 @@ def _kernel_constants(layout: KvLayout, short_tile: bool, shared_bytes: int) -> 
     """The attention kernel's compile-time constants.
 
     Only `KEYS` and the cut into `FRONT` and `BACK` affect a result's bits, so those depend on the
-    head size alone, and never on the batch or the card.
+    head size and the card's architecture alone, and never on the batch.
     """
     dim = layout.head_dim
     padded = max(next_power_of_2(dim), _LEAST_SIDE)
@@ -107,6 +108,9 @@ def _kernel_constants(layout: KvLayout, short_tile: bool, shared_bytes: int) -> 
     if dim < padded <= 128:  # the masks of a padded head need registers too
         keys = 32
     rows, values = _LEAST_SIDE if short_tile else tall, min(padded, 128)
+    if padded >= 256 and shared_bytes >= _HOPPER_SHARED_BYTES:
+        keys, tall = 2 * keys, 2 * tall
+        rows, values = (_LEAST_SIDE, 256) if short_tile else (tall, 128)
     room = shared_bytes - 2 * rows * (front + back) - 4096
     return {
         "KV_HEADS": layout.kv_heads,

@@ -13,8 +13,9 @@ from common.engine.ops.cuda.transfers import Planes
 from common.engine.ops.interface import Legs, RecurrenceShape
 
 # No bit depends on these. The interpreter's time goes by programs, so it gets few wide ones.
-_CHANNELS, _COLUMNS = (512, 256) if INTERPRETED else (64, 32)  # of one program
-_PROMPT_ROWS = 16  # how far ahead a prompt's rows are fetched
+_COLUMNS = 256 if INTERPRETED else 32  # of one program of the recurrence
+_AHEAD = 8  # how many rows ahead it fetches a prompt
+_STREAM_TILE, _PROMPT_TILE = (1, 256), (64, 256 if INTERPRETED else 32)  # of the convolution
 _GATE_PAIRS = 128
 
 
@@ -35,18 +36,19 @@ class RecurrentOps:
         layer: int,
         legs: DeviceLegs,
     ) -> None:
+        rows, columns = _PROMPT_TILE if legs.longest > _AHEAD else _STREAM_TILE
         self.device.launch(
             kernels.convolve,
-            (cdiv(weights.shape[1], _CHANNELS), legs.sequences),
+            (cdiv(weights.shape[1], columns), legs.sequences),
             *(x[:, first_column:], weights, states.layers[layer], legs.starts, legs.legs),
             STRIDE=x.stride(0),
             FLOATS=states.layout.floats,
             CHANNELS=weights.shape[1],
             EARLIER=len(weights) - 2,
             SILU=silu,
-            COLUMNS=_CHANNELS,
-            ROWS=_PROMPT_ROWS if legs.longest >= _PROMPT_ROWS else 1,
-            num_warps=_CHANNELS // 32,
+            COLUMNS=columns,
+            ROWS=rows,
+            num_warps=8 if rows > 1 else 4,
             **self.device.early,
         )
         self._unrecorded.add((states, layer))
@@ -90,7 +92,7 @@ class RecurrentOps:
             VALUES=shape.values,
             DELTA=shape.strengths >= 0,
             COLUMNS=_COLUMNS,
-            AHEAD=_PROMPT_ROWS if legs.longest >= _PROMPT_ROWS else 0,
+            AHEAD=_AHEAD if legs.longest > _AHEAD else 0,
             num_warps=_COLUMNS * kernels.CHAINS.value // 32,
             **self.device.early,
         )

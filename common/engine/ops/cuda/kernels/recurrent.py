@@ -1,8 +1,8 @@
 """Kernels of the layers that carry a state from token to token, in csrc/recurrent.h's order.
 
-A program takes its part of one sequence's state through the rows one at a time, in a prompt too,
-and holds it in registers meanwhile. It leaves a copy in a page at the end of each leg. Every sum is
-written out, so no bit depends on the shape of a tile.
+A program takes its part of one sequence's state through the rows in order, and holds it in
+registers meanwhile. It leaves a copy in a page at the end of each leg. Every sum is written out, so
+no bit depends on the shape of a tile.
 """
 
 import triton
@@ -35,6 +35,17 @@ def _leg(legs: tl.tensor, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def _input(
+    first_row: tl.tensor, rows: tl.tensor, mask: tl.tensor, history: tl.tuple, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """These rows, counted from `first_row`. Earlier ones are overwritten, and are in `history`."""
+    values = tl.load(first_row + rows * STRIDE, mask & (rows >= 0), 0.0)
+    for at in tl.static_range(len(history)):
+        values = tl.where(rows == at - len(history), history[at], values)
+    return values
+
+
+@triton.jit
 def convolve(
     x: tl.tensor,
     weights: tl.tensor,
@@ -50,16 +61,14 @@ def convolve(
     ROWS: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> None:
-    """Convolves in place. The grid is [tile of channels][sequence].
-
-    `ROWS` rows are loaded before any is stored, so that their loads overlap.
-    """
+    """Convolves in place, `ROWS` rows at a time. The grid is [tile of channels][sequence]."""
     begin_short_kernel(EARLY)
     first, end = tl.load(leg_starts + tl.program_id(1)), tl.load(leg_starts + tl.program_id(1) + 1)
     if first == end:
         return
     KEPT: tl.constexpr = (CHANNELS + LANES - 1) // LANES * LANES
-    channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    channels = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    rows = tl.arange(0, ROWS)[:, None]
     is_channel, source = channels < CHANNELS, _leg(legs, first)[2]
     states += channels
     taps, history = (), ()
@@ -72,18 +81,16 @@ def convolve(
     for number in range(first, end):
         row, count, _source, target = _leg(legs, number)
         for done in range(0, count, ROWS):
-            places, inputs = x + (row + done) * STRIDE + channels, history
-            for at in tl.static_range(ROWS):
-                inputs += (tl.load(places + at * STRIDE, is_channel & (done + at < count), 0.0),)
-            for at in tl.static_range(ROWS):
-                total, moved = taps[EARLIER + 1], ()
-                for back in tl.static_range(EARLIER + 1):
-                    total = fma(inputs[at + EARLIER - back], taps[EARLIER - back], total)
-                is_row = done + at < count
-                tl.store(places + at * STRIDE, silu(total) if SILU else total, is_channel & is_row)
-                for tap in tl.static_range(EARLIER):
-                    moved += (tl.where(is_row, inputs[at + tap + 1], history[tap]),)
-                history = moved
+            places, used = x + (row + done) * STRIDE + channels, tl.minimum(count - done, ROWS)
+            mask, total, latest = is_channel & (rows < used), taps[EARLIER + 1], ()
+            for back in tl.static_range(EARLIER + 1):
+                inputs = _input(places, rows - back, mask, history, STRIDE)
+                total = fma(inputs, taps[EARLIER - back], total)
+            for tap in tl.static_range(EARLIER):
+                latest += (_input(places, used - EARLIER + tap, is_channel, history, STRIDE),)
+            history = latest
+            tl.debug_barrier()  # all threads must read their inputs before any is overwritten
+            tl.store(places + rows * STRIDE, silu(total) if SILU else total, mask)
         for tap in tl.static_range(EARLIER):
             tl.store(states + target * FLOATS + tap * KEPT, history[tap], channels < KEPT)
 
