@@ -8,6 +8,7 @@ from tests.engine.decoders import native_ops
 from tests.engine.test_sampler import (  # noqa: F401 (they run again here, with this file's `ops`)
     DRAWS,
     random_logits,
+    sample,
     test_distribution_is_that_of_transformers_processors,
     test_huge_temperature_is_uniform_over_what_is_not_suppressed,
     test_logits_that_are_not_finite_give_no_token,
@@ -58,3 +59,18 @@ def test_batch_of_every_kind_of_draw_is_the_native_samplers_in_one_copy(vocabula
         assert found.logprob == pytest.approx(expected.logprob, abs=1e-4)
         assert list(dict(found.top)) == list(dict(expected.top))
         assert dict(found.top) == pytest.approx(dict(expected.top), abs=1e-4)
+
+
+@pytest.mark.parametrize("step", [0.0, 0.5, 1e-6])
+def test_draws_among_thousands_of_ties_and_near_ties_are_the_native_samplers(step):
+    """With a step of 1e-6 all scores share one bucket. The others put many tokens on one score."""
+    logits = np.float32(step) * np.random.default_rng(0).integers(-4, 4, 5003).astype(np.float32)
+    draws = [
+        SamplingParams(1.0, top_k, top_p, number)
+        for top_k, top_p in ((0, 1.0), (3001, 1.0), (0, 0.61), (4000, 0.9))
+        for number in (0.0, 0.37, 0.99999)
+    ]
+    ours, native = (
+        [own.token for own in sample(ops, logits, draws)] for ops in (cuda_ops(), native_ops())
+    )
+    assert ours == native and len(set(ours)) > 6

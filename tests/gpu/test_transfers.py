@@ -31,7 +31,11 @@ def block(pages, page, layers=(1, 2)):
 
 @pytest.mark.parametrize("damaged", [[], [0], [2], [0, 2, 3]])
 @pytest.mark.parametrize(("kind", "layout"), KINDS)
-def test_sound_blocks_arrive_and_a_damaged_one_leaves_its_page_as_it_was(kind, layout, damaged):
+@pytest.mark.parametrize("thread_bytes", [1, 1 << 20])
+def test_sound_blocks_arrive_and_a_damaged_one_leaves_its_page_as_it_was(
+    kind, layout, damaged, thread_bytes, monkeypatch
+):
+    monkeypatch.setattr("common.engine.ops.cuda.transfers._THREAD_BYTES", thread_bytes)
     giver, taker, before = (filled(kind, layout, seed) for seed in (0, 1, 1))
     pieces = PieceSet([0, 2, 3], range(1, 3), [11, 12, 13], layout.piece_bytes)
     offsets = [at * (pieces.run_bytes + 8) for at in (2, 0, 1)]

@@ -17,7 +17,8 @@ from common.engine.core.sampling import NOT_FINITE, NOTHING_ALLOWED, Sample, Sam
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import sampling as kernels
 
-_SUMMED_AT_ONCE, _SEARCHED_AT_ONCE = 8192, 4096
+_SUMMED_AT_ONCE = 8192
+_AT_ONCE = 4096  # how many of a row's scores the random choice reads at a time
 
 
 class Sampler:
@@ -152,17 +153,22 @@ class Sampler:
         ]
         if not settings:
             return
-        rows = min(next_power_of_2(len(settings)), self._device.sampled_rows)
-        self._device.launch(
+        count, launch = len(settings), self._device.launch
+        rows = min(next_power_of_2(count), self._device.sampled_rows)
+        columns = min(next_power_of_2(width), _AT_ONCE) if rows > 1 else _AT_ONCE
+        tallies = tokens.new_zeros(count, kernels.TALLY.value)
+        shared = scores, best, self._upload(settings, np.float64), tallies
+        constants = {"WIDTH": width, "ROWS": rows, "COLUMNS": columns, "num_warps": 16}
+        grid = -(-count // rows), -(-width // columns)
+        launch(kernels.tally_scores, grid, *shared, count, **constants)
+        launch(
             kernels.pick,
-            (-(-len(settings) // rows),),
-            *(scores, best, self._upload(settings, np.float64), tokens, len(settings)),
-            WIDTH=width,
-            ROWS=rows,
-            COLUMNS=min(next_power_of_2(width), _SEARCHED_AT_ONCE)
-            if rows > 1
-            else _SEARCHED_AT_ONCE,
-            num_warps=16,
+            grid[:1],
+            *shared,
+            tokens.new_empty(count, width),
+            tokens,
+            count,
+            **constants,
         )
 
 

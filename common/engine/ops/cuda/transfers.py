@@ -2,9 +2,11 @@
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from itertools import chain
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import torch
@@ -13,10 +15,16 @@ from torch import Tensor
 from common.engine.ops import has_native_ops
 from common.engine.ops.cuda.device import Device, Event
 from common.kv.layout import KvLayout, StateLayout
-from common.kv.pieces import MAX_COPY_BYTES, Grid
+from common.kv.pieces import CHECKSUM_BYTES, MAX_COPY_BYTES, Grid
 
 if TYPE_CHECKING:
     from common.engine.ops._native import StagedPieces
+
+T = TypeVar("T")
+
+# One core copies and checksums far less than the bus carries, so a copy is shared among several.
+_THREAD_BYTES = 2 << 20
+_copiers = ThreadPoolExecutor(MAX_COPY_BYTES // _THREAD_BYTES, "kv-staging")
 
 
 class Planes(ABC):
@@ -105,8 +113,13 @@ class Planes(ABC):
         """As ChecksummingPages has it. The pinned buffer has room for any one copy."""
         with self._lock:
             self._download(*Grid(pages, range(first_layer, first_layer + layers)).each_piece())
-            staged = self._staged(first_layer, layers)
-            return staged.copy_out(first_layer, layers, range(len(pages)), seeds, offsets, memory)
+            staged, places = self._staged(first_layer, layers), range(len(pages))
+
+            def copy(own: slice) -> bytes:
+                where = places[own], seeds[own], offsets[own]
+                return staged.copy_out(first_layer, layers, *where, memory)
+
+            return b"".join(self._share_out(copy, len(pages), layers))
 
     def copy_in(
         self,
@@ -119,17 +132,31 @@ class Planes(ABC):
         checksums: bytes,
     ) -> list[int]:
         with self._lock:
-            places = range(len(pages))
-            corrupt = self._staged(first_layer, layers).copy_in(
-                first_layer, layers, places, seeds, offsets, memory, checksums
-            )
+            staged, places = self._staged(first_layer, layers), range(len(pages))
+
+            def copy(own: slice) -> list[int]:
+                where, size = (places[own], seeds[own], offsets[own]), CHECKSUM_BYTES * layers
+                expected = checksums[own.start * size : own.stop * size]
+                found = staged.copy_in(first_layer, layers, *where, memory, expected)
+                return [own.start + at for at in found]
+
+            corrupt = list(chain(*self._share_out(copy, len(pages), layers)))
             if corrupt:  # the sound blocks close up
-                sound, staged = np.delete(places, corrupt), self._host.numpy()
-                runs = staged[: len(pages) * layers].reshape(len(pages), -1)
+                sound = np.delete(places, corrupt)
+                runs = self._host.numpy()[: len(pages) * layers].reshape(len(pages), -1)
                 runs[: len(sound)], pages = runs[sound], [pages[at] for at in sound]
             if pages:
                 self._upload(*Grid(pages, range(first_layer, first_layer + layers)).each_piece())
         return corrupt
+
+    def _share_out(self, copy: Callable[[slice], T], blocks: int, layers: int) -> list[T]:
+        """Calls `copy` on runs of the blocks, on several threads, and waits for them all."""
+        step = -(-_THREAD_BYTES // (layers * self.layout.piece_bytes))
+        if blocks <= step:
+            return [copy(slice(0, blocks))]
+        runs = [_copiers.submit(copy, slice(at, at + step)) for at in range(0, blocks, step)]
+        wait(runs)
+        return [run.result() for run in runs]
 
     def _staged(self, first_layer: int, layers: int) -> "StagedPieces":
         from common.engine.ops._native import StagedPieces
