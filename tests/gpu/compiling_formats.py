@@ -34,7 +34,8 @@ def main(arch, name):
     experts = ops.experts([up], [down], Routing(1), [0.0], 0)
     x, out = ops.operand(1, _WIDTH), ops.rows(1, _WIDTH)
     ops.embed(down, [0], 1.0, out)
-    for tile in quantized_tiles.FP8_TILES if own.float_codes else quantized_tiles.INTEGER_TILES:
+    ops.apply_activation(ops.rows(1, 2 * _WIDTH), up, x, 1)
+    for tile in quantized_tiles.tiles_for(up.layout):
         with mock.patch.object(quantized, "choose_tile", return_value=tile):
             ops.activate(x, up, x, 1)
             ops.add_experts(x, ops.rows(1, 1), experts, out, 1)

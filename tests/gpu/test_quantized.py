@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from common.engine.gpu.product_trials import format_trials
-from common.engine.ops.cuda import quantized_tiles
+from common.engine.gpu.trial import read_operand
+from common.engine.ops.cuda import quantized, quantized_tiles
 from common.engine.ops.cuda.layout import is_packed
 from common.engine.selftest.formats import GivenWeights, noise_matrix
 from common.model.quantization.formats import Format, Quantized
@@ -15,6 +16,7 @@ from common.model.tensors import ByHead, Matrix, Part
 from tests.engine.decoders import KERNELS, native_ops, same_bits
 from tests.gpu.checks import NOISE, assert_close, check
 from tests.gpu.devices import ON_CARD, SMALL_SPEC, cuda_ops, one_quick, slow
+from tests.gpu.exact import exact_ops
 from tests.quantization.test_kernels import FORMATS as ALL_FORMATS
 from tests.quantization.test_kernels import inputs_of, load, product, width_for
 from tests.specs import changed
@@ -52,10 +54,10 @@ def test_an_integer_product_has_the_native_bits(name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q6_K", "Q8_0", "MXFP4", "act-order"])
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_K", "Q5_K", "Q6_K", "Q8_0", "MXFP4", "act-order"])
 @pytest.mark.parametrize("tile", quantized_tiles.INTEGER_TILES, ids=str)
 def test_every_tile_has_the_native_bits(name, tile, monkeypatch):
-    monkeypatch.setattr(quantized_tiles, "INTEGER_TILES", (tile,))
+    monkeypatch.setattr(quantized, "choose_tile", lambda *_: tile)
     inputs = 2304 if ON_CARD else 256
     assert_native_bits(parts_of(name, outputs=70, inputs=inputs), inputs_of(ROWS, inputs), 70)
 
@@ -100,7 +102,7 @@ def test_fp8_is_right_and_the_same_in_every_tile(name, inputs, monkeypatch):
     first = product(ops, weight, x, 70)
     assert_close(first, x.astype("d") @ matrix.values().T, 1e-5)
     for tile in quantized_tiles.FP8_TILES:
-        monkeypatch.setattr(quantized_tiles, "FP8_TILES", (tile,))
+        monkeypatch.setattr(quantized, "choose_tile", lambda *_, own=tile: own)
         assert same_bits(product(ops, weight, x[::-1].copy(), 70)[::-1], first), tile
         assert same_bits(product(ops, weight, x[7:8], 70), first[7:8]), tile
 
@@ -144,12 +146,39 @@ def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(poison):
     assert not np.isfinite(found[1]).any() and same_bits(found[::2], expected[::2])
 
 
+@slow
+@pytest.mark.parametrize("make_ops", [cuda_ops, exact_ops])
+@pytest.mark.parametrize(
+    ("names", "activation"),
+    [
+        (("F16", "F16"), "swiglu"),
+        (("Q4_K", "Q4_K"), "geglu"),
+        (("FP8", "FP8"), "swiglu"),
+        (("Q4_0", "F16"), "swiglu"),
+        (("Q4_0", "Q8_0"), "gelu"),
+    ],
+    ids=str,
+)
+def test_an_activation_apart_from_its_product_has_the_same_bits(make_ops, names, activation):
+    ops, x = make_ops(), inputs_of(3, 256) / 64
+    parts = [noise_matrix(str(at), ALL_FORMATS[own], 48, 256) for at, own in enumerate(names)]
+    weight = load(ops, *parts, activation=activation)
+    size = 48 if weight.matrix.is_gated else 96
+    ops.to_operand(ops.constant(x), operand := ops.operand(3, 256), 3)
+    ops.preactivate(operand, weight, plain := ops.rows(3, 96), 3)
+    ops.apply_activation(plain, weight, activated := ops.operand(3, size), 3)
+    fused = product(ops, weight, x, size, activate=True)
+    assert same_bits(read_operand(ops, activated, 3, size), fused) and fused.any()
+    first = ops.to_numpy(plain, 3)[:, slice(0, 96, 2) if size == 48 else slice(48)]
+    assert_close(first, x @ parts[0].values().T, 0.02)
+
+
 class BiasedWeights(GivenWeights):
     def tensor(self, name, *shape, index=None):
         return super().tensor(name) if name in self.matrices else NOISE.tensor(name, *shape)
 
 
-def expert_terms(formats, held, ops):
+def expert_terms(formats, held, ops, rows=ROWS):
     """`formats` has each expert's gate, up and down formats."""
     shapes = {"gate": (64, 256), "up": (64, 256), "down": (256, 64)}
     parts, matrices = [], {}
@@ -163,13 +192,13 @@ def expert_terms(formats, held, ops):
     downs = [Matrix((own[2],), scale=1 + at) for at, own in enumerate(parts)]
     sides = [ops.matrices(weights, own) for own in (ups, downs)]
     experts = ops.experts(*sides, Routing(2), [0.0] * len(formats), held.start)
-    values = ops.constant(inputs_of(ROWS, 256) / 256)
-    ops.to_operand(values, x := ops.operand(ROWS, 256), ROWS)
-    scores = ops.constant(NOISE.tensor("scores", ROWS, len(formats)))
+    values = ops.constant(inputs_of(rows, 256) / 256)
+    ops.to_operand(values, x := ops.operand(rows, 256), rows)
+    scores = ops.constant(NOISE.tensor("scores", rows, len(formats)))
     ops.expert_terms(
-        x, scores, experts, chosen := ops.rows(ROWS, 2), terms := ops.rows(2 * ROWS, 256), ROWS
+        x, scores, experts, chosen := ops.rows(rows, 2), terms := ops.rows(2 * rows, 256), rows
     )
-    return ops.to_numpy(terms, int(np.isin(ops.to_numpy(chosen, ROWS), held).sum()))
+    return ops.to_numpy(terms, int(np.isin(ops.to_numpy(chosen, rows), held).sum()))
 
 
 @slow
@@ -185,6 +214,14 @@ def expert_terms(formats, held, ops):
 )
 def test_integer_experts_have_the_native_bits(formats, held):
     found, expected = on_both(lambda ops: expert_terms(formats, held, ops))
+    assert same_bits(found, expected) and found.any()
+
+
+@slow
+@pytest.mark.parametrize("rows", [1, 3])
+def test_fewer_terms_than_experts_have_the_native_bits(rows):
+    formats = [("Q4_0",) * 3] * 9
+    found, expected = on_both(lambda ops: expert_terms(formats, range(1, 8), ops, rows))
     assert same_bits(found, expected) and found.any()
 
 

@@ -27,6 +27,8 @@ MODELS = [
 @slow
 @pytest.mark.parametrize(("family", "kind"), MODELS)
 def test_logits_are_near_the_native_ones_and_the_same_in_any_step(model, family, kind):  # noqa: F811
+    if kind == "mixed":
+        pytest.importorskip("compressed_tensors", reason="it writes this checkpoint")
     path, choice = model(family, kind)
     decoder = load_decoder(path, cuda_ops(), kind=GraphDecoder, quantization=choice)
     alone = logits_after(decoder, TOKENS, EACH, pages=pages_of(0))

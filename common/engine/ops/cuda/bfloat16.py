@@ -39,9 +39,9 @@ class _Stack:
         tile = choose_tile(tiles, rows, busy * outputs, self._device)
         self._device.launch(
             expert_linear,
-            (cdiv(outputs, tile.columns), held),
+            (cdiv(outputs, tile.columns), busy),
             *(x, self._values, self._bias, self._scales, out),
-            *(queues.weights, queues.counts, queues.terms, len(queues.chosen), queues.first),
+            *queues.arguments(held),
             *(outputs, inputs, out.stride(0)),
             TERMS_PER_ROW=queues.terms_per_row,
             ACTIVATION=self._matrix.activation,

@@ -24,6 +24,11 @@ class Queues(NamedTuple):
         terms = self.chosen.numel()
         return -(-terms // len(self.counts)), min(held, terms)
 
+    def arguments(self, held: int) -> tuple[object, ...]:
+        """For a grouped product whose grid has a program for each expert that can have work."""
+        choices = self.chosen if self.chosen.numel() < held else None
+        return self.weights, (choices, self.counts, self.terms), len(self.chosen), self.first, held
+
 
 class Stack(Protocol):
     """The weights of consecutive experts."""
@@ -33,6 +38,8 @@ class Stack(Protocol):
 
 
 class Weight(Protocol):
+    """Gate and up outputs alternate. The activation is read from `matrix` at each product."""
+
     matrix: Matrix
 
     @property

@@ -1,22 +1,23 @@
 """How quantised weights lie on a GPU. This imports neither torch nor Triton.
 
-Outputs are in panels of 16, and every array is [panel][chunk or word][output in the panel].
+Outputs are in panels of 16, and every array is [panel][part or word][output in the panel].
 
 Integer codes are cut into planes of 8, 4, 2 and 1 bits. A plane's *chunk* is 32 bytes. Its byte k
 has input k of as many consecutive groups as fit, the first in its lowest bits. So a shift and a
 mask turn a chunk into a group's operand, with no byte changing its place. FP8's chunk is one span,
-in which the first half's inputs alternate with the second half's.
+in which the first half's inputs alternate with the second half's. A chunk lies in *parts* of 16
+bytes, which tensor cores can read from shared memory with no conflict between its banks.
 
 Each kind of factor, such as the scales, is an array of 32-bit words that hold consecutive entries.
 """
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from common.model.quantization.formats import GROUP, Format
 
 PANEL = 16
+PART_BYTES = 16
 STRIP = 256  # inputs. No factor covers more, and no step of a kernel takes more.
 _FP8_SPAN = 128
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "uint4": 4}
@@ -41,9 +42,11 @@ class Factor:
         return 32 // self.bits * self.covers
 
 
-class Plane(NamedTuple):
-    width: int
+@dataclass(frozen=True)
+class Plane:
+    bits: int
     below: int  # how many of a code's bits are in earlier planes
+    covers = GROUP
 
 
 @dataclass(frozen=True)
@@ -94,15 +97,10 @@ class Layout:
         return [Plane(width, sum(widths[:at])) for at, width in enumerate(widths)]
 
     def chunk_inputs(self, plane: Plane) -> int:
-        return self.span if self.is_fp8 else 8 // plane.width * GROUP
-
-    @property
-    def least_depth(self) -> int:
-        """The fewest inputs that are whole chunks of every plane."""
-        return max(map(self.chunk_inputs, self.planes))
+        return self.span if self.is_fp8 else 8 // plane.bits * GROUP
 
     def bytes(self, outputs: int, inputs: int) -> int:
-        chunks = ((self.chunk_inputs(own), own.width) for own in self.planes)
+        chunks = ((self.chunk_inputs(own), own.bits) for own in self.planes)
         codes = sum(math.ceil(inputs / size) * size * width // 8 for size, width in chunks)
         words = sum(math.ceil(inputs / own.word_inputs) for own in self.factors if own)
         return math.ceil(outputs / PANEL) * PANEL * (codes + 4 * words)

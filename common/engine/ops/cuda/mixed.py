@@ -1,14 +1,15 @@
 """Matrices whose parts are quantised differently, and so need a product each."""
 
 from collections.abc import Hashable, Sequence
+from copy import copy
+from dataclasses import replace
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
-from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
+from common.engine.ops.cuda.activation import apply_activation
+from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.interface import Queues, Stack, Weight
-from common.engine.ops.cuda.kernels.epilogue import gate_sides
 from common.engine.ops.cuda.tiles import Tile
 from common.model.tensors import Matrix
 
@@ -45,17 +46,11 @@ class TwoSidedWeight(LinkedWeight):
         sides = x.new_empty(2, rows, self.matrix.outputs // 2, dtype=torch.float32)
         for link, side in zip(self.links, sides, strict=True):
             link.multiply(x, side, rows, tiles)
-        self.activate(sides, out)
+        self.finish(sides, out)
 
-    def activate(self, sides: Tensor, out: Tensor) -> None:
-        (_, rows, size), (slope, limit) = sides.shape, self.matrix.clamp
-        self._device.launch(
-            gate_sides,
-            (rows, cdiv(size, PROGRAM_VALUES)),
-            *(*sides, out, size, out.stride(0), float(slope), float(limit)),
-            ACTIVATION=self.matrix.activation,
-            VALUES=PROGRAM_VALUES,
-        )
+    def finish(self, sides: Tensor, out: Tensor) -> None:
+        interleaved = sides.permute(1, 2, 0).contiguous().flatten(1)
+        apply_activation(self._device, interleaved, self.matrix, out, len(interleaved))
 
     def stack(self, weights: Sequence[LinkedWeight]) -> Stack:
         sides = zip(*(own.links for own in weights), strict=True)
@@ -70,6 +65,15 @@ class _TwoSidedStack:
         sides = x.new_empty(2, *out.shape, dtype=torch.float32)
         for stack, side in zip(self._sides, sides, strict=True):
             stack.multiply(x, side, queues, tiles)
-        self._first.activate(sides, activated := torch.empty_like(out))
+        self._first.finish(sides, activated := torch.empty_like(out))
         chosen = queues.chosen.view(-1, 1) - queues.first
         out.copy_(torch.where((chosen >= 0) & (chosen < self._held), activated, out))
+
+
+def without_activation(weight: Weight) -> Weight:
+    """The same memory, as a weight whose product is what its activation would be given."""
+    plain = copy(weight)
+    plain.matrix = replace(weight.matrix, activation="")
+    if isinstance(plain, LinkedWeight):
+        plain.links = [without_activation(link) for link in plain.links]
+    return plain

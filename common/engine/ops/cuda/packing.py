@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from common.engine.ops.cuda.layout import PANEL, Factor, Layout, Plane
+from common.engine.ops.cuda.layout import PANEL, PART_BYTES, Factor, Layout, Plane
 from common.model.quantization.formats import GROUP, Quantized
 
 _WEIGHTS_AT_ONCE = 1 << 24
@@ -43,8 +43,8 @@ def _pack_rows(rows: Quantized, layout: Layout, where: torch.device) -> Arrays:
     own, codes = rows.format, _upload(rows.codes, where)
     planes: list[Tensor | None] = [None, None]
     if layout.is_fp8:
-        halves = torch.unflatten(_panels(codes, layout.span), -1, (2, -1))
-        planes[0] = halves.transpose(-1, -2).flatten(-2).contiguous().view(torch.int16)
+        halves = _padded(codes, layout.span).view(-1, 2, layout.span // 2)
+        planes[0] = _panels(halves.transpose(1, 2), len(codes), PART_BYTES).view(torch.int16)
     else:
         codes = codes ^ own.zero  # this makes `code - zero` of it, in two's complement
         planes[: len(layout.planes)] = (_plane(codes, plane) for plane in layout.planes)
@@ -67,24 +67,28 @@ def _upload(values: NDArray[Any], where: torch.device) -> Tensor:
     return torch.from_numpy(np.require(values, None, ["C", "W"]).view(np.uint8)).to(where)
 
 
-def _panels(rows: Tensor, size: int) -> Tensor:
-    """Pads [row][byte] with zeros, and cuts it into [panel][piece][row][`size` bytes]."""
-    padded = functional.pad(rows, (0, -rows.shape[1] % size, 0, -len(rows) % PANEL))
-    return padded.view(len(padded) // PANEL, PANEL, -1, size).transpose(1, 2)
+def _padded(rows: Tensor, size: int) -> Tensor:
+    return functional.pad(rows, (0, -rows.shape[1] % size))
 
 
-def _merged(fields: Tensor, axis: int, width: int) -> Tensor:
-    """Puts the fields along `axis` into one byte, the first in its lowest bits."""
-    merged, *others = fields.unbind(axis)
+def _panels(data: Tensor, outputs: int, size: int) -> Tensor:
+    """Lays each output's bytes out as [panel][piece][output][`size` bytes]."""
+    rows = functional.pad(data.reshape(outputs, -1), (0, 0, 0, -outputs % PANEL))
+    return rows.view(len(rows) // PANEL, PANEL, -1, size).transpose(1, 2).contiguous()
+
+
+def _merged(fields: Tensor, width: int) -> Tensor:
+    """Puts the fields along the second axis into one byte, the first in its lowest bits."""
+    merged, *others = fields.unbind(1)
     for place, field in enumerate(others, 1):
         merged = merged | field << place * width
-    return merged.contiguous()
+    return merged
 
 
 def _plane(codes: Tensor, plane: Plane) -> Tensor:
-    bits = codes >> plane.below & (1 << plane.width) - 1
-    groups = torch.unflatten(_panels(bits, 8 // plane.width * GROUP), -1, (-1, GROUP))
-    return _merged(groups, -2, plane.width)
+    bits = codes >> plane.below & (1 << plane.bits) - 1
+    chunks = _padded(bits, 8 // plane.bits * GROUP).view(-1, 8 // plane.bits, GROUP)
+    return _panels(_merged(chunks, plane.bits), len(codes), PART_BYTES)
 
 
 def _words(
@@ -92,7 +96,7 @@ def _words(
 ) -> Tensor:
     if block != factor.covers:
         values = values[:, np.arange(0, inputs, factor.covers) // block]
-    entries = _upload(values, where)
+    entries = _padded(_upload(values, where), 8 if factor.bits == 4 else 4)
     if factor.bits == 4:
-        return _merged(torch.unflatten(_panels(entries, 8), -1, (4, 2)), -1, 4).view(torch.int32)
-    return _panels(entries, 4).contiguous().view(torch.int32)
+        entries = _merged(entries.view(-1, 2), 4)
+    return _panels(entries, len(values), 4).view(torch.int32)

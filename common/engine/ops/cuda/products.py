@@ -8,12 +8,13 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
+from common.engine.ops.cuda.activation import apply_activation
 from common.engine.ops.cuda.bfloat16 import Bfloat16Weight
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.experts import DeviceExperts
 from common.engine.ops.cuda.interface import Weight
 from common.engine.ops.cuda.layout import is_packed
-from common.engine.ops.cuda.mixed import LinkedWeight, TwoSidedWeight
+from common.engine.ops.cuda.mixed import LinkedWeight, TwoSidedWeight, without_activation
 from common.engine.ops.cuda.quantized import QuantizedWeight
 from common.engine.ops.cuda.tiles import Tile
 from common.engine.ops.quantized_packing import links_of
@@ -80,6 +81,14 @@ class ProductOps(ABC):
         weight.multiply(x, out, rows, self.tiles)
 
     activate = linear  # the kernel rounds to the type of `out`
+
+    def preactivate(self, x: Tensor, weight: Weight, out: Tensor, rows: int) -> None:
+        """The float32 product before its activation. Gate and up outputs alternate."""
+        without_activation(weight).multiply(x, out, rows, self.tiles)
+
+    def apply_activation(self, x: Tensor, weight: Weight, out: Tensor, rows: int) -> None:
+        """After `preactivate`, this gives the bits of `activate`."""
+        apply_activation(self.device, x, weight.matrix, out, rows)
 
     def linear_add(self, x: Tensor, weight: Weight, out: Tensor, rows: int) -> None:
         weight.multiply(x, out, rows, self.tiles, add=True)

@@ -11,11 +11,10 @@ from triton import cdiv
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.interface import Queues
 from common.engine.ops.cuda.kernels import quantized as kernels
-from common.engine.ops.cuda.layout import PANEL, STRIP, Layout
+from common.engine.ops.cuda.layout import STRIP, Layout
 from common.engine.ops.cuda.packing import joined, pack
 from common.engine.ops.cuda.quantized_tiles import choose_tile, constants
 from common.engine.ops.cuda.tiles import Tile
-from common.engine.ops.cuda.weights import PREFETCHED_BYTES
 from common.model.quantization.formats import GROUP, Quantized
 from common.model.quantized_parts import RowReader
 from common.model.tensors import Matrix
@@ -59,16 +58,12 @@ class QuantizedWeight:
         by_head, device = self.matrix.by_head, self._device
         x = x[:, by_head.input_first :] if by_head.input_first else x
         tile = choose_tile(self.layout, tiles, rows, self._heads * self._outputs, device)
-        codes = self.arrays[0]
-        assert codes is not None
-        code_bytes, share = codes[0].nbytes // PANEL, PREFETCHED_BYTES // len(codes) // PANEL & -32
         device.launch(
             kernels.quantized_linear,
             (cdiv(rows, tile.rows), cdiv(self._outputs, tile.columns), self._heads),
             *(self.operand(x, rows, self.order), self.arrays, self.bias),
             out[:, by_head.output_first :] if by_head.output_first else out,
-            *(float(self.matrix.scale), rows, self._outputs, self._inputs, code_bytes),
-            min(code_bytes, share) if rows <= tile.rows else 0,
+            *(float(self.matrix.scale), rows, self._outputs, self._inputs),
             *(x.stride(0), by_head.input_stride, out.stride(0), by_head.output_stride),
             ACTIVATION=self.matrix.activation,
             ADD=add,
@@ -138,9 +133,9 @@ class _Stack:
         tile = choose_tile(first.layout, tiles, rows, busy * matrix.outputs, self._device)
         self._device.launch(
             kernels.quantized_experts,
-            (cdiv(matrix.outputs, tile.columns), self._held),
+            (cdiv(matrix.outputs, tile.columns), busy),
             *(operand, self._arrays, self._bias, self._scales, out),
-            *(queues.weights, queues.counts, queues.terms, len(queues.chosen), queues.first),
+            *queues.arguments(self._held),
             *(matrix.outputs, matrix.inputs, out.stride(0)),
             TERMS_PER_ROW=terms_per_row,
             ACTIVATION=matrix.activation,

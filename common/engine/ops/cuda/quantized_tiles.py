@@ -4,24 +4,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from common.engine.ops.cuda.device import Device
-from common.engine.ops.cuda.layout import STRIP, Layout
+from common.engine.ops.cuda.layout import Layout
 from common.engine.ops.cuda.tiles import Tile
 from common.model.quantization.formats import GROUP
 
 # From the largest to the smallest.
 INTEGER_TILES = (
-    Tile(64, 128, 128, 8, 3),
-    Tile(32, 64, 256, 4, 4),
-    Tile(16, 32, 256, 4, 6),
-    Tile(8, 32, 256, 2, 6),
-    Tile(1, 32, 256, 2, 6),
+    Tile(64, 64, 64, 2, 4),
+    Tile(32, 64, 128, 2, 3),
+    Tile(16, 32, 256, 2, 3),
+    Tile(8, 32, 256, 2, 3),
+    Tile(1, 16, 1024, 4, 3),
 )
 FP8_TILES = (
     Tile(128, 128, 128, 8, 4),
     Tile(64, 64, 128, 4, 5),
-    Tile(16, 32, 256, 4, 6),
-    Tile(8, 32, 256, 2, 6),
+    Tile(16, 32, 256, 4, 4),
 )
+
+
+def tiles_for(layout: Layout) -> Sequence[Tile]:
+    """A format with two planes or with short spans lacks the registers for the largest tile."""
+    if layout.is_fp8:
+        return FP8_TILES
+    return INTEGER_TILES[len(layout.planes) > 1 or layout.span < GROUP :]
 
 
 def choose_tile(
@@ -33,7 +39,7 @@ def choose_tile(
     """
     if layout.is_fp8 and len(float_tiles) == 1:
         return FP8_TILES[1]
-    tiles = FP8_TILES if layout.is_fp8 else INTEGER_TILES
+    tiles = tiles_for(layout)
     wanted = 0.7 * device.processors
     least = min((own.rows for own in tiles if own.rows >= min(rows, 8)), default=tiles[0].rows)
     fitting = [own for own in tiles if least <= own.rows < max(2 * rows, least + 1)]
@@ -41,8 +47,7 @@ def choose_tile(
 
 
 def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:
-    depth = tile.depth if inputs % tile.depth == 0 else min(tile.depth, STRIP)
-    depth = max(depth, layout.least_depth)
+    depth = tile.depth
     row_bytes = 2 * depth if layout.is_fp8 else depth // layout.span * (GROUP + 8)
     stage_bytes = tile.rows * row_bytes + layout.bytes(tile.columns, depth)
     return {

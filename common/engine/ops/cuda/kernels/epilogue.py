@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from common.engine.ops.cuda.kernels.elementary import activated, gated, store_operand
+from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
 
 
 @triton.jit
@@ -40,19 +41,21 @@ def finish(
 
 
 @triton.jit
-def gate_sides(
-    gates: tl.tensor,
-    ups: tl.tensor,
+def activate_rows(
+    x: tl.tensor,
     out: tl.tensor,
-    size: tl.tensor,
+    outputs: tl.tensor,
+    x_stride: tl.tensor,
     out_stride: tl.tensor,
-    slope: tl.tensor,
-    limit: tl.tensor,
     ACTIVATION: tl.constexpr,
+    SLOPE: tl.constexpr,
+    LIMIT: tl.constexpr,
     VALUES: tl.constexpr,
+    EARLY: tl.constexpr = False,
 ) -> None:
-    """A gated activation of two separate products. The grid is [row][part of it]."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * VALUES + tl.arange(0, VALUES)
-    places, mask = row * size + columns, columns < size
-    gate, up = tl.load(gates + places, mask), tl.load(ups + places, mask)
-    store_operand(out + row * out_stride + columns, gated(gate, up, slope, limit, ACTIVATION), mask)
+    """Finishes a product that was stored as float32. The grid is [row][part of it]."""
+    begin_short_kernel(EARLY)
+    row, part = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.program_id(1)
+    columns = part * VALUES + tl.arange(0, VALUES)[None, :]
+    total = tl.load(x + row[:, None] * x_stride + columns, columns < outputs, 0.0)
+    finish(total, out + row * out_stride, row >= 0, part, outputs, ACTIVATION, False, SLOPE, LIMIT)

@@ -10,7 +10,31 @@ from common.engine.ops.cuda.kernels.epilogue import finish
 from common.engine.ops.cuda.kernels.matmul import multiply
 
 
-@triton.jit(do_not_specialize=["rows", "first_expert"])
+@triton.jit
+def own_queue(
+    routed: tl.tuple, rows: tl.tensor, first_expert: tl.tensor, held: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's place among the `held` experts, and the start and the length of its queue.
+
+    If `routed` has the choices, the grid's second axis is the terms. The program of a queue's first
+    term then takes that queue. Otherwise that axis is the held experts.
+    """
+    entry, counts, queues = (
+        tl.program_id(1),
+        routed[1] + first_expert,
+        routed[2] + first_expert * rows,
+    )
+    if routed[0] is None:
+        count = tl.load(counts + entry)
+    else:
+        entry = tl.load(routed[0] + entry) - first_expert
+        entry = tl.where((entry >= 0) & (entry < held), entry, 0)
+        count, leader = tl.load(counts + entry), tl.load(queues + entry * rows)
+        count = tl.where(leader == tl.program_id(1), count, 0)
+    return entry, queues + entry * rows, count
+
+
+@triton.jit(do_not_specialize=["rows", "first_expert", "held"])
 def expert_linear(
     x: tl.tensor,
     stack: tl.tensor,
@@ -18,10 +42,10 @@ def expert_linear(
     scales: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
-    counts: tl.tensor,
-    queues: tl.tensor,
+    routed: tl.tuple,
     rows: tl.tensor,
     first_expert: tl.tensor,
+    held: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     out_stride: tl.tensor,
@@ -36,22 +60,22 @@ def expert_linear(
 ) -> None:
     """Multiplies the terms in each expert's queue by that expert's weight.
 
-    The grid is [tile of outputs][expert that this process holds]. `out` has a row for each term.
+    The grid is [tile of outputs][see `own_queue`]. `out` has a row for each term.
     """
-    tile, expert = tl.program_id(0), first_expert + tl.program_id(1)
+    tile = tl.program_id(0)
+    entry, queue, count = own_queue(routed, rows, first_expert, held)
     columns = tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-    columns += tl.program_id(1) * outputs
+    columns += entry * outputs
     weight_rows = stack + columns.to(tl.int64) * inputs
-    count = tl.load(counts + expert)
     for first in range(0, count, ROWS):
         places = first + tl.arange(0, ROWS)
         is_term = places < count
-        terms = tl.load(queues + expert * rows + places, is_term, 0).to(tl.int64)
+        terms = tl.load(queue + places, is_term, 0).to(tl.int64)
         x_rows = x + terms // TERMS_PER_ROW * inputs
         total = multiply(x_rows, is_term, weight_rows, inputs, DEPTH, EVEN)
         if bias is not None:
             total += tl.load(bias + columns)[None, :]
-        total *= tl.load(scales + tl.program_id(1))
+        total *= tl.load(scales + entry)
         if weights is not None:
             total *= tl.load(weights + terms)[:, None]
         out_rows = out + terms * out_stride

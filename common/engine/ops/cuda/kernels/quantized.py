@@ -18,14 +18,15 @@ from common.engine.ops.cuda.kernels.elementary import (
     as_bits,
     at_least,
     fma,
+    fma_chain,
     from_bits,
 )
 from common.engine.ops.cuda.kernels.epilogue import finish
+from common.engine.ops.cuda.kernels.experts import own_queue
 from common.engine.ops.cuda.kernels.overlap import (
     admit_next,
     await_inputs,
     begin_short_kernel,
-    prefetch,
 )
 from common.engine.ops.cuda.kernels.unpacking import (
     GROUP,
@@ -39,9 +40,8 @@ from common.engine.ops.cuda.kernels.unpacking import (
 )
 
 OCTET, STRIP = tl.constexpr(8), tl.constexpr(layout.STRIP)
-# Tiles of this many outputs use Hopper's instruction, which reads each span's codes straight from
-# shared memory. They must then be loaded one by one.
-_WARPGROUP_OUTPUTS = tl.constexpr(64)
+# With so few rows, FP8 weights go on the right after all, so that more warps share the outputs.
+_FEW_ROWS = tl.constexpr(16)
 _ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 
@@ -119,8 +119,22 @@ def _scaled(dots: tl.tensor, scale: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _columns(matrix: tl.tensor) -> tl.tuple:
-    return unstack(tl.trans(matrix)[:, :, None])
+def _in_series(terms: tl.tensor) -> tl.tensor:
+    """[strip][output][term] as [term][output], with each panel's two halves interleaved.
+
+    The terms pass through shared memory, where the axis that was last joined is contiguous. If that
+    were not the outputs, all threads would read one bank.
+    """
+    STRIPS: tl.constexpr = terms.shape[0]
+    COLUMNS: tl.constexpr = terms.shape[1]
+    halves = tl.reshape(terms, (STRIPS, COLUMNS // PANEL, 2, PANEL // 2, terms.shape[2]))
+    front, back = tl.split(tl.permute(halves, (0, 4, 1, 3, 2)))
+    return tl.reshape(tl.join(front, back), (STRIPS * terms.shape[2], COLUMNS))
+
+
+@triton.jit
+def _repeated(values: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    return tl.ravel(tl.broadcast_to(values[None, :], (TIMES, values.shape[0])))
 
 
 @triton.jit
@@ -135,34 +149,45 @@ def _multiply_row(
     EVEN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """For one row. The tensor core's 8 columns take a span each, so 8 spans are scaled at once."""
-    SPAN: tl.constexpr = LAYOUT.span
-    total = tl.zeros((outputs[0].shape[0], 1), tl.float32)
-    numbers = tl.arange(0, DEPTH // SPAN)[:, None, None]
-    spans = first_spans[None, None, :] + numbers * OCTET
-    is_own = numbers % OCTET == tl.arange(0, OCTET)[None, None, :]
-    places = rounded[0] + spans * GROUP + tl.arange(0, GROUP)[None, :, None]
-    places = tl.broadcast_to(places, (DEPTH // SPAN, GROUP, OCTET))
+    """For one row, whose outputs alone would make too few warps to keep memory busy.
+
+    Each warp takes a strip, whose spans are the tensor core's columns. Only the FMAs are in series.
+    """
+    SPANS: tl.constexpr = STRIP // LAYOUT.span
+    SHAPE: tl.constexpr = (DEPTH // STRIP, outputs[0].shape[0], SPANS)
+    own = _repeated(outputs[0], SHAPE[0]), _repeated(outputs[1], SHAPE[0])
+    ahead = (tl.arange(0, SHAPE[0] * SHAPE[1]) // SHAPE[1] * STRIP)[None, :, None]
+    in_strip = tl.arange(0, SPANS)[None, None, :]
+    by_strip = tl.arange(0, SHAPE[0])[:, None, None] * SPANS + in_strip
+    TERMS: tl.constexpr = 1 if rounded[2] is None else 2  # for each span
+    numbers = tl.arange(0, SHAPE[0] * SPANS * TERMS)[None, :]
+    factors = rounded[1]
+    if TERMS == 2:
+        factors = tl.where(numbers % 2 == 0, rounded[1], rounded[2])
+    factors += first_spans + numbers // TERMS * OCTET
+    places = rounded[0] + (first_spans + by_strip * OCTET) * GROUP + tl.arange(0, GROUP)[:, None]
+    total = tl.zeros((1, SHAPE[1]), tl.float32)
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
-        step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
-        done = first // SPAN * OCTET
-        x_codes = unstack(tl.load(places + done * GROUP, is_own, 0))
-        x_scales = unstack(tl.load(rounded[1] + spans + done))
-        if rounded[2] is not None:
-            x_sums = unstack(tl.load(rounded[2] + spans + done))
-        for batch in tl.static_range(0, DEPTH // SPAN, OCTET):
-            dots = _no_dots((total.shape[0], OCTET), LAYOUT)
-            for span in tl.static_range(batch, batch + OCTET):
-                own = levels(step, span * SPAN, LAYOUT)
-                dots = tl.dot(own, x_codes[span], dots, out_dtype=tl.int32)
-            scaled = _columns(_scaled(dots, scales(step, batch * SPAN, LAYOUT, OCTET), LAYOUT))
-            if rounded[2] is not None:
-                by_span = _columns(offsets(step, batch * SPAN, LAYOUT, OCTET))
-            for span in tl.static_range(OCTET):
-                total = fma(scaled[span], x_scales[batch + span], total)
-                if rounded[2] is not None:
-                    total = fma(by_span[span], x_sums[batch + span], total)
-    return tl.trans(total)
+        step = read_step(weight, own, inputs, first + ahead, LAYOUT, STRIP, EVEN)
+        done, left = first // LAYOUT.span * OCTET, tl.cdiv(inputs - first, LAYOUT.span)
+        codes = tl.load(places + done * GROUP, by_strip < left, 0)
+        dots = _no_dots(SHAPE, LAYOUT)
+        for group in tl.static_range(STRIP // GROUP):
+            found = tl.reshape(levels(step, group * GROUP, LAYOUT), (SHAPE[0], SHAPE[1], GROUP))
+            found = tl.dot(found, codes, _no_dots(SHAPE, LAYOUT), out_dtype=tl.int32)
+            dots = tl.where(in_strip * LAYOUT.span // GROUP == group, found, dots)
+        terms = _scaled(dots, _for_spans(scales(step, 0, LAYOUT, SPANS), SHAPE), LAYOUT)
+        if TERMS == 2:
+            terms = tl.interleave(terms, _for_spans(offsets(step, 0, LAYOUT, SPANS), SHAPE))
+        x_factors = tl.load(factors + done, numbers < left * TERMS, 0.0)
+        total = fma_chain(x_factors, _in_series(terms), total)
+    halves = tl.reshape(total, (SHAPE[1] // PANEL, PANEL // 2, 2))
+    return tl.reshape(tl.permute(halves, (0, 2, 1)), total.shape)
+
+
+@triton.jit
+def _for_spans(factors: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    return tl.reshape(tl.broadcast_to(factors, (factors.shape[0], SHAPE[2])), SHAPE)
 
 
 @triton.jit
@@ -180,21 +205,15 @@ def _multiply_rows(
     SPAN: tl.constexpr = LAYOUT.span
     total = tl.zeros((outputs[0].shape[0], first_spans.shape[0]), tl.float32)
     spans = first_spans[None, None, :] + tl.arange(0, DEPTH // SPAN)[:, None, None] * OCTET
-    within = tl.arange(0, GROUP)[:, None]
+    places = rounded[0] + first_spans[None, :] * GROUP + tl.arange(0, GROUP)[:, None]
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
         step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
         done = first // SPAN * OCTET
         x_scales = unstack(tl.load(rounded[1] + spans + done))
         if rounded[2] is not None:
             x_sums = unstack(tl.load(rounded[2] + spans + done))
-        if total.shape[0] < _WARPGROUP_OUTPUTS:
-            x_codes = unstack(tl.load(rounded[0] + spans * GROUP + within[None] + done * GROUP))
         for span in tl.static_range(DEPTH // SPAN):
-            if total.shape[0] < _WARPGROUP_OUTPUTS:
-                codes = x_codes[span]
-            else:
-                places = rounded[0] + first_spans[None, :] * GROUP + within + done * GROUP
-                codes = tl.load(places + span * OCTET * GROUP)
+            codes = tl.load(places + done * GROUP + span * OCTET * GROUP)
             own = levels(step, span * SPAN, LAYOUT)
             dots = tl.dot(own, codes, _no_dots(total.shape, LAYOUT), out_dtype=tl.int32)
             scaled = _scaled(dots, scales(step, span * SPAN, LAYOUT), LAYOUT)
@@ -202,6 +221,11 @@ def _multiply_rows(
             if rounded[2] is not None:
                 total = fma(offsets(step, span * SPAN, LAYOUT), x_sums[span], total)
     return tl.trans(total)
+
+
+@triton.jit
+def _turned(matrix: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
+    return matrix.T if TURN else matrix
 
 
 @triton.jit
@@ -218,21 +242,25 @@ def _multiply_fp8(
     """Each span's sum is added with its scale. If a row has one scale, its whole sum is scaled."""
     HALF: tl.constexpr = LAYOUT.span // 2
     depths = tl.arange(0, HALF)[:, None]
-    total = tl.zeros((outputs[0].shape[0], x_rows.shape[0]), tl.float32)
+    FEW: tl.constexpr = x_rows.shape[0] <= _FEW_ROWS
+    total = _turned(tl.zeros((outputs[0].shape[0], x_rows.shape[0]), tl.float32), FEW)
     sums = new_total(total.shape[0], total.shape[1])
     for first in tl.range(0, inputs, DEPTH, num_stages=STAGES):
         step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
         for at in tl.static_range(0, DEPTH, HALF):
-            places = x_rows[None, :] + depths + first + at
-            x = tl.load(places) if EVEN else tl.load(places, depths < inputs - first - at, 0.0)
-            sums = dot(fp8_half(step, at, LAYOUT), x, sums)
+            places, own = _turned(x_rows[None, :] + depths, FEW), fp8_half(step, at, LAYOUT)
+            if EVEN:
+                x = tl.load(places + first + at)
+            else:
+                x = tl.load(places + first + at, _turned(depths, FEW) < inputs - first - at, 0.0)
+            sums = dot(x, own.T, sums) if FEW else dot(own, x, sums)
             if at % LAYOUT.span != 0 and not LAYOUT.is_by_row:
-                total = fma(sums.to(tl.float32), scales(step, at, LAYOUT), total)
+                total = fma(sums.to(tl.float32), _turned(scales(step, at, LAYOUT), FEW), total)
                 sums = tl.zeros_like(sums)
     if LAYOUT.is_by_row:
         step = read_step(weight, outputs, inputs, 0, LAYOUT, 2 * HALF, True)
-        total = sums.to(tl.float32) * scales(step, 0, LAYOUT)
-    return tl.trans(total)
+        total = sums.to(tl.float32) * _turned(scales(step, 0, LAYOUT), FEW)
+    return _turned(total, not FEW)
 
 
 @triton.jit
@@ -254,7 +282,7 @@ def _with_bias(
     return total
 
 
-@triton.jit(do_not_specialize=["rows", "prefetched"])
+@triton.jit(do_not_specialize=["rows"])
 def quantized_linear(
     x: tl.tuple,
     weight: tl.tuple,
@@ -264,8 +292,6 @@ def quantized_linear(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    code_bytes: tl.tensor,
-    prefetched: tl.tensor,
     x_stride: tl.tensor,
     x_head_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -282,16 +308,10 @@ def quantized_linear(
     STAGES: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> None:
-    """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head.
-
-    The first `prefetched` of each output's `code_bytes` are fetched while earlier kernels end.
-    """
+    """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head."""
     tile, head = tl.program_id(1), tl.program_id(2)
     tile_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     own = _outputs_of(tile, head, outputs, COLUMNS)
-    if EARLY and prefetched > 0:
-        codes = weight[0].to(tl.int64) + own[0].to(tl.int64) * PANEL * code_bytes
-        prefetch(codes + own[1] * prefetched, prefetched)
     await_inputs(EARLY)
     if LAYOUT.is_fp8:
         x_rows = tl.minimum(tile_rows, rows - 1).to(tl.int64) * x_stride + head * x_head_stride
@@ -308,7 +328,7 @@ def quantized_linear(
     finish(total, out_rows, tile_rows < rows, tile, outputs, ACTIVATION, ADD, SLOPE, LIMIT)
 
 
-@triton.jit(do_not_specialize=["rows", "first_expert"])
+@triton.jit(do_not_specialize=["rows", "first_expert", "held"])
 def quantized_experts(
     x: tl.tuple,
     weight: tl.tuple,
@@ -316,10 +336,10 @@ def quantized_experts(
     gains: tl.tensor,
     out: tl.tensor,
     weights: tl.tensor,
-    counts: tl.tensor,
-    queues: tl.tensor,
+    routed: tl.tuple,
     rows: tl.tensor,
     first_expert: tl.tensor,
+    held: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     out_stride: tl.tensor,
@@ -335,13 +355,13 @@ def quantized_experts(
     STAGES: tl.constexpr,
 ) -> None:
     """As `expert_linear` in experts.py."""
-    tile, entry = tl.program_id(0), tl.program_id(1)
-    expert, own = first_expert + entry, _outputs_of(tile, entry, outputs, COLUMNS)
+    tile = tl.program_id(0)
+    entry, queue, count = own_queue(routed, rows, first_expert, held)
+    own = _outputs_of(tile, entry, outputs, COLUMNS)
     MULTIPLY: tl.constexpr = _multiply_row if ROWS == 1 else _multiply_rows
-    count = tl.load(counts + expert)
     for first in range(0, count, ROWS):
         places = first + tl.arange(0, ROWS)
-        terms = tl.load(queues + expert * rows + places, places < count, 0).to(tl.int64)
+        terms = tl.load(queue + places, places < count, 0).to(tl.int64)
         row = terms // TERMS_PER_ROW
         if LAYOUT.is_fp8:
             x_rows = x[0] + row * inputs

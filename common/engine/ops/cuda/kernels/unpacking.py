@@ -17,29 +17,26 @@ from common.model.quantization import formats
 
 GROUP, PANEL = tl.constexpr(formats.GROUP), tl.constexpr(layout.PANEL)
 _ARRAYS = tl.constexpr(6)  # two planes of codes, and then `Layout.factors`
+_PART_BYTES = tl.constexpr(layout.PART_BYTES)
 _EACH_BYTE = 0x01010101
+
+
+@triton.constexpr_function
+def _entry_in(own: Layout, array: int) -> layout.Plane | layout.Factor | None:
+    return own.planes[array] if array < 2 else own.factors[array - 2]
 
 
 @triton.constexpr_function
 def _piece_inputs(own: Layout, array: int) -> int:
     """How many inputs a chunk or a word of this array covers."""
-    if array < 2:
-        return own.chunk_inputs(own.planes[array])
-    factor = own.factors[array - 2]
-    assert factor
-    return factor.word_inputs
-
-
-@triton.constexpr_function
-def _factor_in(own: Layout, array: int) -> layout.Factor | None:
-    return own.factors[array - 2]
+    entry = _entry_in(own, array)
+    return int(own.chunk_inputs(entry) if array < 2 else entry.word_inputs)
 
 
 @triton.constexpr_function
 def _move(own: Layout, plane: int, at: int) -> tuple[int, int]:
     """The left shift, which may be negative, and the mask that take a plane's bits to a level."""
-    width, below = own.planes[plane]
-    place = below + own.shift
+    width, place = own.planes[plane].bits, own.planes[plane].below + own.shift
     return place - at // formats.GROUP * width % 8, (1 << width) - 1 << place
 
 
@@ -120,18 +117,30 @@ def _read_array(
     EVEN: tl.constexpr,
 ) -> tl.tuple:
     INPUTS: tl.constexpr = _piece_inputs(LAYOUT, ARRAY)
-    SIZE: tl.constexpr = 1 if ARRAY >= 2 else LAYOUT.span // 2 if LAYOUT.is_fp8 else GROUP
-    count, pieces = tl.cdiv(inputs, INPUTS), tl.arange(0, (DEPTH + INPUTS - 1) // INPUTS)
+    # A chunk is read in its parts, and a word is its own one part.
+    SIZE: tl.constexpr = 1 if ARRAY >= 2 else _PART_BYTES // 2 if LAYOUT.is_fp8 else _PART_BYTES
+    PARTS: tl.constexpr = (
+        1 if ARRAY >= 2 else (LAYOUT.span if LAYOUT.is_fp8 else GROUP) // _PART_BYTES
+    )
+    PIECES: tl.constexpr = (DEPTH + INPUTS - 1) // INPUTS
+    count, done = tl.cdiv(inputs, INPUTS) * PARTS, first // INPUTS * PARTS
+    parts = tl.arange(0, PIECES * PARTS)[:, None, None]
     starts = (outputs[0].to(tl.int64) * count * PANEL + outputs[1])[:, None] * SIZE
     places = weight[ARRAY] + (starts + tl.arange(0, SIZE)[None, :])[None, :, :]
-    places = places + pieces[:, None, None] * (PANEL * SIZE) + first // INPUTS * (PANEL * SIZE)
-    if EVEN:
-        stack = tl.load(places)
-    else:
-        stack = tl.load(places, pieces[:, None, None] < count - first // INPUTS, 0)
-    if ARRAY >= 2 and INPUTS > DEPTH:
-        FACTOR: tl.constexpr = _factor_in(LAYOUT, ARRAY)
-        stack >>= first % INPUTS // FACTOR.covers * FACTOR.bits
+    places = places + parts * (PANEL * SIZE) + done * (PANEL * SIZE)
+    stack = tl.load(places) if EVEN else tl.load(places, parts < count - done, 0)
+    if PARTS > 1:
+        stack = tl.permute(tl.reshape(stack, (PIECES, PARTS, starts.shape[0], SIZE)), (0, 2, 1, 3))
+        stack = tl.reshape(stack, (PIECES, starts.shape[0], PARTS * SIZE))
+    if INPUTS > DEPTH:  # earlier steps have had the lowest bits
+        ENTRY: tl.constexpr = _entry_in(LAYOUT, ARRAY)
+        shift = first % INPUTS // ENTRY.covers * ENTRY.bits
+        if INTERPRETED or ARRAY >= 2:
+            stack = (stack >> shift).to(stack.dtype)
+        else:
+            stack = tl.inline_asm_elementwise(
+                "shr.b32 $0, $1, $2;", "=r,r,r,r,r,r", [stack, shift], tl.uint8, True, 4
+            )
     return unstack(stack)
 
 
@@ -145,7 +154,10 @@ def read_step(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
 ) -> tl.tuple:
-    """Each array's chunks or words from input `first` on, as [output][element]."""
+    """Each array's chunks or words from input `first` on, as [output][element].
+
+    `first` is a multiple of `DEPTH`. It may be a column, with a value for each output.
+    """
     step: tl.tuple = ()
     for array in tl.static_range(_ARRAYS):
         if weight[array] is None:
@@ -197,7 +209,7 @@ def fp8_half(step: tl.tuple, AT: tl.constexpr, LAYOUT: tl.constexpr) -> tl.tenso
 def _factor(
     step: tl.tuple, AT: tl.constexpr, SPANS: tl.constexpr, ARRAY: tl.constexpr, LAYOUT: tl.constexpr
 ) -> tl.tensor:
-    FACTOR: tl.constexpr = _factor_in(LAYOUT, ARRAY)
+    FACTOR: tl.constexpr = _entry_in(LAYOUT, ARRAY)
     INPUTS: tl.constexpr = FACTOR.word_inputs
     at = AT + tl.arange(0, SPANS)[None, :] * LAYOUT.span if SPANS > 1 else AT
     word = step[ARRAY][AT // INPUTS]
