@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+import torch
 
 from tests.cluster.harness import HOST, Launcher, at_once, bits, free_port, tokens
 from tests.gpu.devices import ON_CARD, slow
@@ -49,6 +50,15 @@ def test_prefill_feeds_decode_and_no_bit_changes(llama, tmp_path, prefill, decod
             prefill,
             decode,
         ]
+
+
+def test_a_sharded_worker_on_gpus_feeds_a_cpu_and_no_bit_changes(llama, tmp_path):
+    if ON_CARD and torch.cuda.device_count() < 2:
+        pytest.skip("a sharded worker needs two GPUs")
+    with Launcher(tmp_path, tmp_path / "cache", llama) as launch:
+        backends = {"prefill_backend": "cuda", "decode_backend": "native"}
+        mixed = serve(launch, prefill_tensor_parallel_size=2, **backends)
+        assert replies_of(serve(launch, backend="native")) == replies_of(mixed)
 
 
 @pytest.mark.parametrize(("first", "second"), [("cuda", "native"), ("native", "cuda")])

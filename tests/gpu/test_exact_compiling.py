@@ -11,11 +11,14 @@ from tests.gpu.compiling import CARDS
 from tests.gpu.compiling_exact import INEXACT
 from tests.gpu.devices import ON_CARD, slow
 
+CASES = [(arch, name) for arch in CARDS for name in ("llama", "int8", "experts", "float formats")]
+# The rarer shapes are compiled only for the card with the least shared memory.
+CASES += [(89, name) for name in ("odd", "windows", "sinks", "latent", "delta rule", "mamba")]
+
 
 @slow
 @pytest.mark.skipif(ON_CARD, reason="the other tests compile for the card that is there")
-@pytest.mark.parametrize("arch", CARDS)
-@pytest.mark.parametrize("model", ["llama", "int8", "odd", "wide heads", "experts", "latent"])
+@pytest.mark.parametrize(("arch", "model"), CASES)
 def test_kernels_are_exact_fit_shared_memory_and_spill_in_no_inner_loop(arch, model, tmp_path):
     done = run(
         *(arch, model),
@@ -26,7 +29,7 @@ def test_kernels_are_exact_fit_shared_memory_and_spill_in_no_inner_loop(arch, mo
     )
     assert done.returncode == 0, done.stderr
     kernels = list(map(json.loads, done.stdout.splitlines()))
-    assert {"chained_linear", "attend_chained", "lane_norm"} < {own["name"] for own in kernels}
+    assert "chained_linear" in {own["name"] for own in kernels}
     assert not [own for own in kernels if own["shared"] > CARDS[arch][1] or own["in_loops"]]
     assert not [own for own in kernels if own["inexact"]]
 

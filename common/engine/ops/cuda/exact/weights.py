@@ -125,7 +125,8 @@ class ChainedWeight:
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTH=GROUP if self.kind else tile.depth,
-            num_warps=tile.warps,
+            # A span's sums are kept beside the totals, so the tallest tile needs more registers.
+            num_warps=tile.warps * (2 if self.kind and tile.rows > 32 else 1),
             num_stages=tile.stages,
             **self._device.early,
         )
