@@ -27,7 +27,7 @@ def prepare_card(
     if isinstance(ops, ExactOps):
         numerics = certify_native_bits(ops, decoder.spec, formats)
     else:
-        numerics = certify_kernels(ops, decoder.spec)
+        numerics = certify_kernels(ops, decoder.spec, formats)
     pages = size_pages(decoder, settings, most_pages)
     if isinstance(decoder, GraphDecoder):  # a rank cannot run a step before its group has formed
         certify_model(decoder)

@@ -13,7 +13,7 @@ from common.engine.core.cache_groups import block_layout
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
 from common.engine.gpu.graphs import GraphDecoder
-from common.engine.gpu.product_trials import MATMUL
+from common.engine.gpu.product_trials import MATMUL, format_trials
 from common.engine.gpu.trial import Trial
 from common.engine.gpu.trials import attention_trials, has_sinks, other_trials
 from common.engine.ops.cuda.attention import Attention, PagedAttention
@@ -23,6 +23,7 @@ from common.engine.ops.cuda.tiles import SAFE_TILE
 from common.engine.ops.interface import Floats
 from common.engine.ops.reference import TorchOps
 from common.machine.errors import StartupError
+from common.model.quantization.formats import Format
 from common.model.spec import ModelSpec
 
 log = logging.getLogger(__name__)
@@ -36,11 +37,11 @@ class SelfTestError(StartupError):
         self.problem = problem
 
 
-def certify_kernels(ops: CudaOps, spec: ModelSpec) -> str:
+def certify_kernels(ops: CudaOps, spec: ModelSpec, formats: Sequence[Format] = ()) -> str:
     """Chooses tiles and an attention that pass, and returns the digest of their arithmetic."""
     test = _KernelTest(ops)
     results = [test.choose_tiles(), *test.choose_attention(spec)]
-    results += map(test.run, other_trials(spec))
+    results += map(test.run, [*other_trials(spec), *format_trials(spec, formats)])
     ops.reproducible = True
     # Another compiler or card may order a sum differently at a size that no trial has.
     names = ops.backend, ops.kv_dtype, ops.isa, triton.__version__, ops.attention.name
