@@ -88,14 +88,14 @@ def test_recurrent_kernels_have_the_native_ops_bits_in_any_steps(mixer):
 
 
 def attended(ops, start, count, window, causal=True):
-    layout, pages = KvLayout(1, 1, 16, "bfloat16"), pages_of(*range(9, -1, -1))
+    layout, pages = KvLayout(1, 1, 64, "bfloat16"), pages_of(*range(9, -1, -1))
     stored, rope = ops.pages(layout, 160), ops.constant(np.float32([[1, 0]] * 2560))
-    noise, out = NOISE.tensor("qkv", 2560, 64), ops.operand(count, 32)
+    noise, out = NOISE.tensor("qkv", 2560, 256), ops.operand(count, 128)
     everything = ops.batch([ScheduledChunk([0] * (start + count), 0, pages, 0)])
     ops.rope_and_store(ops.constant(noise), rope, stored, 0, everything)
     batch = ops.batch([ScheduledChunk([0] * count, start, pages, 0)], causal=causal)
-    ops.attend(ops.constant(noise[start:]), stored, 0, batch, 2.0, window, out)
-    ops.to_rows(out, widened := ops.rows(count, 32), count)
+    ops.attend(ops.constant(noise[start:]), stored, 0, batch, 1.0, window, out)
+    ops.to_rows(out, widened := ops.rows(count, 128), count)
     return ops.to_numpy(widened, count)
 
 
@@ -109,6 +109,8 @@ def attended(ops, start, count, window, causal=True):
         (1024, 1, 0, True),
         (2040, 9, 1030, True),
         (2016, 65, 1000, True),
+        (1990, 130, 1095, True),
+        (255, 130, 0, True),
         (2048, 1, 1, True),
     ),
 )

@@ -1,15 +1,17 @@
 """The interface of an attention back end, and kvrelay's own implementation in Triton."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, Protocol
 
 from torch import Tensor
 from triton import cdiv, next_power_of_2
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from common.engine.ops.cuda.batch import MOST_PARTIALS, SEGMENT_TOKENS, Sequences
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import attention as kernels
-from common.engine.ops.cuda.pages import DevicePages
+from common.engine.ops.cuda.pages import DevicePages, LayerKv
 from common.kv.layout import KvLayout
 
 _NO_WINDOW = 1 << 30
@@ -66,12 +68,14 @@ class PagedAttention:
             partials = qkv.new_empty(MOST_PARTIALS, heads, layout.head_dim + kernels.TRAILER.value)
             splits = _STREAM_PROGRAMS * device.processors // (count * slices * tiles)
             splits = min(max(splits, 2), 32, cdiv(window, SEGMENT_TOKENS) + 1)
+        by_tma = device.has_tma and sequences.first_blocks is None and not are_streams
+        described = _describe(pages.layers[layer], constants) if by_tma else (None, None)
         device.launch(
             kernels.attend,
             (slices, tiles * splits, count),
             *(qkv, out, partials, *pages.layers[layer]),
             *(sequences.table, sequences.query_starts, sequences.lengths, sequences.partial_starts),
-            *(sequences.first_blocks, sinks),
+            *(sequences.first_blocks, sinks, *described),
             *(qkv.stride(0), sequences.table.stride(0), float(scale), window, splits),
             GROUP=group,
             CAUSAL=sequences.causal,
@@ -90,6 +94,14 @@ class PagedAttention:
                 HEADS=merged,
                 **device.early,
             )
+
+
+def _describe(kv: LayerKv, constants: dict[str, Any]) -> Sequence[TensorDescriptor | None]:
+    """The tiles of keys and of values, if TMA can copy them as they are."""
+    if kv.scales is not None or constants["DIM"] not in (64, 128, 256):
+        return None, None
+    slots, keys = kv.heads.flatten(0, 1).flatten(1), constants["KEYS"]
+    return [TensorDescriptor.from_tensor(slots, [keys, constants[own]]) for own in ("DIM", "SLICE")]
 
 
 @cache

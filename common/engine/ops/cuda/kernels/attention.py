@@ -23,6 +23,7 @@ _BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 # The running maximum starts at this floor, below every score. It is finite, so that a query that
 # has seen no key yet makes no NaN.
 _FLOOR = tl.constexpr(-1e30)
+_ONES = tl.constexpr(8)  # the fewest columns that a tensor core makes
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -85,6 +86,28 @@ def _first_softmax(
     return best, mass, total
 
 
+@triton.jit
+def _first_slot(wide_pages: tl.tuple, start: tl.tensor) -> tl.tensor:
+    """Where the key at `start` is stored. `wide_pages` has those of its segment."""
+    wide_page = wide_pages[0]
+    for at in tl.static_range(1, len(wide_pages)):
+        wide_page = tl.where(start % _SEGMENT >= at * _WIDE_TOKENS, wide_pages[at], wide_page)
+    return wide_page * _WIDE_TOKENS + start % _WIDE_TOKENS
+
+
+@triton.jit
+def _weigh(
+    scores: tl.tensor, scale: tl.tensor, best: tl.tensor, masses: tl.tensor, ones: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's weights, the factor for all earlier ones, and the new best scores and masses."""
+    higher = tl.maximum(best, tl.max(scores, 1) * scale)
+    weights = tl.exp2(tl.fma(scores, scale, -higher[:, None]))
+    kept = tl.exp2(best - higher)[:, None]
+    # The weights are summed by a product with ones, since the order of `tl.sum` depends on the
+    # shape of the tile.
+    return weights, kept, higher, dot(narrow(weights, tl.bfloat16), ones, masses * kept)
+
+
 @triton.jit(do_not_specialize=["table_stride", "window", "splits"])
 def attend(
     queries: tl.tensor,
@@ -98,6 +121,8 @@ def attend(
     partial_starts: tl.tensor,
     first_blocks: tl.tensor,
     sinks: tl.tensor,
+    key_tiles: tl.tensor_descriptor,
+    value_tiles: tl.tensor_descriptor,
     query_stride: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
@@ -121,7 +146,8 @@ def attend(
     the queries of one KV head: each token's `GROUP`, token after token. A head's dimensions are
     read as a `FRONT` and perhaps a `BACK`, each a power of two. With `partials`, a program does
     every `splits`-th segment and writes each segment's result to `partials`. With
-    `first_blocks`, the table has single pages from each sequence's first block on.
+    `first_blocks`, the table has single pages from each sequence's first block on. `key_tiles`
+    and `value_tiles`, if given, describe `pages` as a row for each slot.
     """
     begin_short_kernel(EARLY)
     kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * SLICE
@@ -145,7 +171,7 @@ def attend(
     front = _load(queries, is_query, 0, FRONT, DIM)
     if BACK:
         back = _load(queries, is_query, FRONT, BACK, DIM)
-    ones = narrow(tl.full((KEYS, 16), 1.0, tl.float32), tl.bfloat16)
+    ones = narrow(tl.full((KEYS, _ONES), 1.0, tl.float32), tl.bfloat16)
     TO_VALUES: tl.constexpr = 0 if LATENT else KV_HEADS
     STORED_HEADS: tl.constexpr = KV_HEADS + TO_VALUES
     table += sequence * table_stride
@@ -156,7 +182,7 @@ def attend(
     all_best, all_mass, all_total = _first_softmax(sinks, heads, is_query, SLICE)
     for segment in range(segments[0], segments[1], splits):
         best, mass, total = _empty_softmax(ROWS, SLICE)
-        masses = tl.zeros((ROWS, 16), tl.float32)
+        masses = tl.zeros((ROWS, _ONES), tl.float32)
         # The segment's wide pages are looked up before the key loop. Inside it, each lookup would
         # stall the loads of K and V that depend on it.
         wide_pages = ()
@@ -165,17 +191,26 @@ def attend(
             wide_pages += (tl.load(table + entry, entry * _WIDE_TOKENS < end, 0),)  # type: ignore[assignment]
         first_key = tl.maximum(begin, _SEGMENT * segment)
         last_key = tl.minimum(end, _SEGMENT * (segment + 1)) - 1
-        for key_tile in range(first_key // KEYS, last_key // KEYS + 1):
+        first_tile = first_key // KEYS
+        if key_tiles is not None:
+            # The leading tiles that every query sees whole need no mask, and are copied by TMA.
+            whole_end = tl.minimum(last_key + 1, earliest + 1 if CAUSAL else end) // KEYS
+            whole_end = tl.where(first_tile * KEYS > latest - window, whole_end, 0)
+            for key_tile in range(first_tile, whole_end):
+                first_whole = key_tile * KEYS
+                row = _first_slot(wide_pages, first_whole)
+                tile = key_tiles.load([row, kv_head * DIM])
+                scores = dot(front, tile.T, tl.zeros((ROWS, KEYS), tl.float32))
+                weights, kept, best, masses = _weigh(scores, scale, best, masses, ones)
+                values = value_tiles.load([row, (kv_head + TO_VALUES) * DIM + first_dim])
+                total = dot(narrow(weights, tl.bfloat16), values, total * kept)
+            first_tile = tl.maximum(first_tile, whole_end)
+        for key_tile in range(first_tile, last_key // KEYS + 1):
             start = key_tile * KEYS
             keys = start + tl.arange(0, KEYS)
             is_key = keys < end  # an unused slot may hold NaN, so it is not even read
             if first_blocks is None:
-                wide_page = wide_pages[0]  # type: ignore[misc]
-                for at in tl.static_range(1, len(wide_pages)):
-                    is_past = start % _SEGMENT >= at * _WIDE_TOKENS
-                    wide_page = tl.where(is_past, wide_pages[at], wide_page)
-                slot = wide_page.to(tl.int64) * _WIDE_TOKENS + start % _WIDE_TOKENS
-                first_head = slot * STORED_HEADS + kv_head
+                first_head = _first_slot(wide_pages, start).to(tl.int64) * STORED_HEADS + kv_head
                 key_heads = tl.arange(0, KEYS) * STORED_HEADS
             else:
                 is_key &= keys >= begin  # the pages before the window have been given back
@@ -194,18 +229,13 @@ def attend(
                 is_early = keys[None, :] <= positions[:, None] - window
                 is_hidden = is_early | (keys[None, :] >= key_ends[:, None])
                 scores = tl.where(is_hidden, -float("inf"), scores)
-            higher = tl.maximum(best, tl.max(scores, 1) * scale)
-            weights = tl.exp2(tl.fma(scores, scale, -higher[:, None]))
-            kept, best = tl.exp2(best - higher), higher
-            # The weights are summed by a product with ones, since the order of `tl.sum` depends on
-            # the shape of the tile.
-            masses = dot(narrow(weights, tl.bfloat16), ones, masses * kept[:, None])
+            weights, kept, best, masses = _weigh(scores, scale, best, masses, ones)
             if scales is not None:
                 weights *= widen(tl.load(scales + first_head + TO_VALUES + key_heads, is_key, 0.0))[
                     None, :
                 ]
             values = _load(key_starts + TO_VALUES * DIM, is_key, first_dim, SLICE, DIM)
-            total = dot(narrow(weights, tl.bfloat16), values, total * kept[:, None])
+            total = dot(narrow(weights, tl.bfloat16), values, total * kept)
         mass = tl.max(masses, 1)  # every column of `masses` holds the same sum
         if partials is None:
             all_best, all_mass, all_total = _merge(all_best, all_mass, all_total, best, mass, total)
