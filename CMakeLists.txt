@@ -29,7 +29,8 @@ set(FIXED_ARITHMETIC -O3 -ffp-contract=off -fno-fast-math -fno-math-errno -Wno-p
 
 find_package(Threads REQUIRED)
 add_library(ops STATIC
-  ${SOURCE}/buffers.cpp ${SOURCE}/checksum.cpp ${SOURCE}/compressor.cpp ${SOURCE}/copies.cpp
+  ${SOURCE}/adapters.cpp ${SOURCE}/buffers.cpp ${SOURCE}/checksum.cpp ${SOURCE}/compressor.cpp
+  ${SOURCE}/copies.cpp
   ${SOURCE}/dispatch.cpp ${SOURCE}/experts.cpp ${SOURCE}/formats.cpp ${SOURCE}/pool.cpp
   ${SOURCE}/products.cpp ${SOURCE}/recurrences.cpp ${SOURCE}/sampler.cpp ${SOURCE}/stream.cpp)
 target_compile_options(ops PRIVATE ${FIXED_ARITHMETIC})

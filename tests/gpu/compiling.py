@@ -140,6 +140,11 @@ def spills_in_innermost_loops(cubin):
     return len(spills), sum(any(at in loop for loop in innermost) for at in spills)
 
 
+def add_terms(ops, width):
+    tiles = ops.rows(1, 3).long()
+    ops.add_terms(ops.operand(16, width), tiles, 0, ops.rows(16, width))
+
+
 def main(arch, *names):
     triton.runtime.driver.set_active(device := Compiler(int(arch)))
     for spec, sizes, int8 in map(MODELS.get, names):
@@ -148,6 +153,7 @@ def main(arch, *names):
         for rows in sizes:
             decoder.queue([ScheduledChunk([0] * rows, 0, list(range(128)), rows)])
         Sampler(device).queue(decoder.logits, [SamplingParams(1.0, top_logprobs=0)])
+        add_terms(ops, spec.hidden_size)
         if spec is _LLAMA and len(sizes) > 1:
             ops.attention = PagedAttention(device, one_shape=True)
             decoder.queue([ScheduledChunk([0], 0, [0], 1)])

@@ -15,7 +15,7 @@ from common.engine.selftest.formats import GivenWeights, noise_matrix
 from common.model.quantization.formats import Format, plain_format
 from common.model.tensors import Matrix, Part
 from tests.engine.decoders import native_ops
-from tests.gpu.compiling import MODELS, Compiler, Zeros, spills_in_innermost_loops
+from tests.gpu.compiling import MODELS, Compiler, Zeros, add_terms, spills_in_innermost_loops
 
 # Floats on tensor cores, and arithmetic that is approximate or that flushes subnormals.
 INEXACT = re.compile(r"mma\S*\.f32\S*|\S+\.(?:approx|full|ftz)\.\S*f32")
@@ -36,6 +36,7 @@ def run_model(device, spec, sizes, int8):
     decoder = Decoder(spec, Zeros(), ops, Capacity(2048, 2048, 2048, 128))
     for rows in {4, *sizes}:
         decoder.queue([ScheduledChunk([0] * rows, 0, list(range(128)), rows)])
+    add_terms(ops, spec.hidden_size)
 
 
 def main(arch, name):

@@ -26,6 +26,7 @@ class ScheduledChunk:
     # which to leave it, up to the chunk's end. By default it stays in the page `pages[0]`.
     states: tuple[tuple[int, int], ...] = ()
     tiles: tuple[TileSpan, ...] = ()  # all of the sequence's, in this chunk or not
+    adapter: Any = None  # the decoder's Adapter, which the core only hands on
 
     @property
     def end(self) -> int:

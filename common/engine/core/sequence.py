@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Protocol
+from typing import Any, Protocol
 
 from common.engine.core.chunk import Array, Features, ScheduledChunk
 from common.engine.core.events import Event
@@ -60,6 +60,7 @@ class Sequence:
     prompt_blocks: int = 0
     tenant: str = ""
     priority: int = 0  # of one tenant's sequences, the lowest gets pages first and loses them last
+    adapter: Any = None  # the decoder's Adapter. `root` must cover it.
 
     features: dict[bytes, Array] = field(default_factory=dict)  # by their tile's digest
     hashes: list[bytes] = field(init=False)  # one for each full block of `tokens`
@@ -136,17 +137,23 @@ class ScheduledSequence:
 
     def chunks(self) -> list[ScheduledChunk]:
         """A layer stores all chunks' KV before any attends, so one step can take several runs."""
-        sequence, chunks = self.sequence, []
+        sequence, adapter, chunks = self.sequence, self.sequence.adapter, []
         start, end = sequence.computed, sequence.computed + self.count
         if sequence.preloaded:
             *earlier, last = sequence.runs_within(self.count)
             start = last.start
             for run in earlier:
                 tokens = sequence.tokens[run.start : run.stop]
-                chunks.append(ScheduledChunk(tokens, run.start, sequence.pages, 0))
+                chunks.append(ScheduledChunk(tokens, run.start, sequence.pages, 0, adapter=adapter))
         tokens = [*sequence.tokens[start:end], *self.drafts]
         chunk = ScheduledChunk(
-            tokens, start, sequence.pages, self.logits, self.features, tiles=sequence.tile_spans
+            tokens,
+            start,
+            sequence.pages,
+            self.logits,
+            self.features,
+            tiles=sequence.tile_spans,
+            adapter=adapter,
         )
         for tail in sequence.tails:
             chunk = tail.placed(chunk)

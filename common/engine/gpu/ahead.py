@@ -73,7 +73,9 @@ class AheadRunner(ModelRunner):
 
 def _next_chunk(stream: Sequence) -> ScheduledChunk:
     start = len(stream.tokens)
-    chunk = ScheduledChunk([JUST_SAMPLED], start, stream.pages, 1, tiles=stream.tile_spans)
+    chunk = ScheduledChunk(
+        [JUST_SAMPLED], start, stream.pages, 1, tiles=stream.tile_spans, adapter=stream.adapter
+    )
     for tail in stream.tails:
         chunk = tail.placed(chunk)
     return chunk

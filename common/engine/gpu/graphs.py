@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from common.engine.core.cache_groups import Group, kept_window
 from common.engine.core.chunk import ScheduledChunk, logit_rows
+from common.engine.layers.adapters import adapter_runs
 from common.engine.layers.image_rope import text_positions
 from common.engine.layers.stack import legs_of
+from common.engine.ops.cuda.adapters import PaddedTiles
 from common.engine.ops.cuda.batch import BatchPlan, PaddedBatch, PaddedLegs, Room
 from common.engine.ops.cuda.ops import CudaOps
-from common.engine.ops.interface import Batch, Ops
+from common.engine.ops.interface import AdapterRun, Batch, Ops
 from common.engine.runner.decoder import Capacity, Decoder
 from common.model.spec import ModelSpec
 from common.model.weights import Weights
@@ -26,6 +28,7 @@ class Graph(NamedTuple):
     room: Room
     batches: dict[Group, Batch]
     replay: Callable[[], None]
+    adapters: PaddedTiles | None = None
 
 
 class GraphDecoder(Decoder):
@@ -37,6 +40,8 @@ class GraphDecoder(Decoder):
         # the head. The second also take prompts, and end with the layers.
         self.graphs: dict[int, Graph] = {}
         self.mixed_graphs: dict[int, Graph] = {}
+        # A room's graph with adapters is captured when a step first needs it.
+        self._adapted_graphs: dict[Room, Graph] = {}
         self._window = kept_window(spec)
 
     def capture_graphs(self) -> None:
@@ -52,7 +57,7 @@ class GraphDecoder(Decoder):
         self.graphs = {own.room.rows: own for own in graphs if not own.room.prompts}
         self.mixed_graphs = {own.room.rows: own for own in graphs if own.room.prompts}
 
-    def _capture(self, room: Room) -> Graph:
+    def _capture(self, room: Room, adapters: PaddedTiles | None = None) -> Graph:
         context, device = self.capacity.context, self.ops.device
         batches: dict[Group, Batch] = {"full": PaddedBatch(room, context, device)}
         if self._window:
@@ -62,12 +67,13 @@ class GraphDecoder(Decoder):
 
         def queue() -> None:
             self._space.row_angles, chunk = None, ScheduledChunk([0] * room.rows, 0, [], 0)
+            self.adapters.begin_any(adapters and adapters.tiles)
             for _ in self._stack.run([chunk], batches, all_rows=True):
                 pass
             if not room.prompts:
                 self._queue_head(room.rows)
 
-        return Graph(room, batches, self.ops.capture(batches["full"], queue))
+        return Graph(room, batches, self.ops.capture(batches["full"], queue), adapters)
 
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[int]:
         """Replays a captured pass if one fits the step. That queues all its layers at once."""
@@ -90,6 +96,8 @@ class GraphDecoder(Decoder):
         graphs = chain(self.graphs.values() if wants_all else (), self.mixed_graphs.values())
         if not (graph := next((own for own in graphs if own.room.holds(plan)), None)):
             return None
+        if runs := adapter_runs(chunks):
+            graph = self._adapted_graph(graph.room, runs)
         plans = {"full": plan}
         if self._window:
             in_window = [chunk.in_window_group() for chunk in chunks]
@@ -101,4 +109,13 @@ class GraphDecoder(Decoder):
             if self._rope and any(chunk.tiles for chunk in chunks):
                 plans[group].positions = text_positions(chunks)
             batch.fill(plans[group])
+        return graph
+
+    def _adapted_graph(self, room: Room, runs: list[AdapterRun]) -> Graph:
+        if room not in self._adapted_graphs:
+            tiles = PaddedTiles(room.rows, room.streams + room.prompts, self.ops.device)
+            self._adapted_graphs[room] = self._capture(room, tiles)
+        graph = self._adapted_graphs[room]
+        assert graph.adapters
+        graph.adapters.fill(runs)
         return graph

@@ -11,6 +11,7 @@ from common.engine.core.cache_groups import group_layers, kv_layout
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import SamplingParams
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.engine.gpu.adapter_trials import ADAPTERS
 from common.engine.gpu.product_trials import product_trials
 from common.engine.gpu.recurrent_trials import recurrent_trials
 from common.engine.gpu.trial import NOISE, ROWS, Trial, by_step, noise_rows, read_operand
@@ -154,6 +155,7 @@ def _without_window(mixer: AnyAttentionSpec) -> AnyAttentionSpec:
 def other_trials(spec: ModelSpec) -> Iterator[Trial]:
     yield from _layer_trials(spec)
     yield from recurrent_trials(spec)
+    yield ADAPTERS
     for how in get_args(Combination):
         yield Trial(f"elementwise {how}", by_step(partial(_combine, how)), tolerance=1e-4)
     if spec.vision:  # a tile is always encoded alone and whole

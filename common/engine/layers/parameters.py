@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from common.engine.layers.adapters import Adapters
 from common.engine.layers.linear import Linear, ParallelLinear, TensorGroup
 from common.engine.layers.site import Tensors
 from common.engine.ops.interface import Floats, Ops, Rows, Weight
@@ -18,6 +19,7 @@ class Parameters:
     matrices: dict[str, tuple[Matrix, Weight]]
     vectors: dict[str, Floats]
     group: TensorGroup | None
+    adapters: Adapters | None = None
 
     def weight(self, key: str) -> Weight:
         return self.matrices[key][1]
@@ -26,10 +28,12 @@ class Parameters:
         matrix, weight = self.matrices[key]
         if self.group:
             return ParallelLinear(self.ops, weight, matrix, self.group)
-        return Linear(self.ops, weight)
+        return self.whole_linear(key)
 
     def whole_linear(self, key: str) -> Linear:
         """Of a matrix that every rank has whole."""
+        if self.adapters:
+            return self.adapters.linear(*self.matrices[key])
         return Linear(self.ops, self.weight(key))
 
     def constant(self, key: str) -> Rows:

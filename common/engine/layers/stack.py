@@ -48,6 +48,7 @@ class LayerStack:
     ) -> None:
         """`parameters` and `slots` each have one entry for each of the shard's layers."""
         self._space, self._window = space, kept_window(spec)
+        self._adapters = parameters[0].adapters if parameters else None
         self._layers = {
             index: Layer(Site(spec, index, shard), loaded, space, slot)
             for index, loaded, slot in zip(shard.layers, parameters, slots, strict=True)
@@ -99,7 +100,7 @@ class LayerStack:
 
     def _batches(self, chunks: Sequence[ScheduledChunk]) -> dict[Group, Batch]:
         batches = {group: self._batch(group, chunks) for group in self._groups}
-        self._queued_batches.append(batches)
+        self._queued_batches += batches, self._adapters and self._adapters.begin(chunks)
         return batches
 
     def _batch(self, group: Group, chunks: Sequence[ScheduledChunk]) -> Batch:

@@ -18,6 +18,7 @@ from common.model.weights import Weights
 Rows = Any  # float32 activations
 Operand = Any  # activations as a matmul reads them
 Weight = Any
+AdapterWeights = Any
 Batch = Any
 
 Floats = NDArray[np.float32]
@@ -54,6 +55,22 @@ class RecurrenceShape(NamedTuple):
     state_first: int  # where the matrices begin in a state
     shortest_step: float = 0.0
     longest_step: float = math.inf
+
+
+MAX_TERM_RANK = 1024
+
+
+class Term(NamedTuple):
+    """What an adapter adds to a product: `up @ (down @ x)`. Both matrices are bfloat16."""
+
+    down: NDArray[Any]  # [rank][input], where the rank is a multiple of 16
+    up: NDArray[Any]  # [output][rank]
+    is_gated: bool  # the first half of the outputs are gates
+
+
+class AdapterRun(NamedTuple):
+    weights: AdapterWeights
+    rows: range
 
 
 class Pages(Protocol):
@@ -158,6 +175,23 @@ class Ops(Protocol):
 
     def activate(self, x: Operand, weight: Weight, out: Operand, rows: int) -> None:
         """A product with the weight's activation, written as the input of another product."""
+
+    def preactivate(self, x: Operand, weight: Weight, out: Rows, rows: int) -> None:
+        """The first half of `activate`. The order of gated outputs is the back end's own."""
+
+    def apply_activation(self, x: Rows, weight: Weight, out: Operand, rows: int) -> None:
+        """The second half of `activate`. The two give the same bits as it does."""
+
+    def adapter(self, terms: Sequence[Term | None]) -> AdapterWeights:
+        """`terms` has an entry for each site. Safe to call from any thread."""
+
+    def adapter_batch(self, runs: Sequence[AdapterRun]) -> Batch: ...
+
+    def add_terms(self, x: Operand, batch: Batch, site: int, out: Rows) -> None:
+        """Adds to each row that has an adapter that adapter's term for this site.
+
+        `down @ x` is rounded as an operand is.
+        """
 
     def add_experts(self, x: Operand, scores: Rows, experts: Any, out: Rows, rows: int) -> None: ...
 

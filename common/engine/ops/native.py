@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from common.engine.core.chunk import ScheduledChunk, attending
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
-from common.engine.ops.interface import Legs
-from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
+from common.engine.ops.interface import AdapterRun, Legs, Term
+from common.engine.ops.packing import Layout, SquaresLayout, as_squares, layouts_of, packed_matrices
 from common.engine.ops.quantized_packing import Bytes, strip_block
 from common.kv.layout import KvLayout, StateLayout
 from common.model.quantization.formats import Format
@@ -90,6 +90,19 @@ class NativeOps(_native.Stream):
             for at in range(first, end) if end - first > 1 else ():
                 links[at].link(layouts[at].matrix.outputs, links[at + 1] if at + 1 < end else None)
         return [links[first] for first, _ in bounds]
+
+    def adapter(self, terms: Sequence[Term | None]) -> _native.Adapter:
+        def pair(term: Term) -> tuple[_native.Weight, _native.Weight]:
+            up = as_squares(term.up, is_gated=term.is_gated)
+            return _native.Weight(as_squares(term.down)), _native.Weight(up)
+
+        return _native.Adapter([pair(term) if term else None for term in terms])
+
+    def adapter_batch(self, runs: Sequence[AdapterRun]) -> _native.AdapterBatch:
+        groups: dict[_native.Adapter, list[int]] = {}
+        for weights, rows in runs:
+            groups.setdefault(weights, []).extend(rows)
+        return _native.AdapterBatch(list(groups.items()))
 
     def constant(self, values: NDArray[np.float32]) -> _native.Rows:
         rows = _native.Rows(*values.shape)

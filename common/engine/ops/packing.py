@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -40,9 +41,7 @@ class SquaresLayout:
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """Panels, steps, and words in a square."""
-        panel_pairs = math.ceil(self.matrix.outputs / 32)
-        return 2 * panel_pairs, math.ceil(self.matrix.inputs / 16), 128
+        return _squares_shape(self.matrix.outputs, self.matrix.inputs)
 
     @property
     def bytes(self) -> int:
@@ -52,19 +51,36 @@ class SquaresLayout:
         return packed.view(np.uint32).reshape(self.shape)
 
     def pack(self, weights: Weights) -> Bytes:
-        matrix, (panels, steps, _) = self.matrix, self.shape
-        padded = np.zeros((panels * 16, steps * 16), np.uint16)
-        values = matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False).view(np.uint16)
-        if matrix.is_gated:
-            # Gate and up panels alternate, so that one tile has both factors of each output.
-            rows = np.arange(matrix.outputs // 2)
-            for side, part in enumerate(np.split(values, 2)):
-                padded[rows // 16 * 32 + side * 16 + rows % 16, : matrix.inputs] = part
-        else:
-            padded[: matrix.outputs, : matrix.inputs] = values
-        padded[padded & 0x7FFF < _SMALLEST] = 0
-        pairs = padded.view(np.uint32).reshape(panels, 16, steps * 8)
-        return np.ascontiguousarray(pairs.transpose(0, 2, 1)).reshape(-1).view(np.uint8)
+        values = self.matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False)
+        return as_squares(values, is_gated=self.matrix.is_gated).reshape(-1).view(np.uint8)
+
+
+def _squares_shape(outputs: int, inputs: int) -> tuple[int, int, int]:
+    """Panels, steps, and words in a square."""
+    return 2 * math.ceil(outputs / 32), math.ceil(inputs / 16), 128
+
+
+def without_tiny_values(values: NDArray[Any]) -> NDArray[np.uint16]:
+    """The bits of these bfloat16 values, with zeros for those that could make a sum subnormal."""
+    bits = values.view(np.uint16)
+    kept: NDArray[np.uint16] = bits * (bits & 0x7FFF >= _SMALLEST)
+    return kept
+
+
+def as_squares(values: NDArray[Any], *, is_gated: bool = False) -> NDArray[np.uint32]:
+    """`values` are bfloat16, as [output][input]."""
+    (outputs, inputs), bits = values.shape, without_tiny_values(values)
+    panels, steps, _ = shape = _squares_shape(outputs, inputs)
+    padded = np.zeros((panels * 16, steps * 16), np.uint16)
+    if is_gated:
+        # Gate and up panels alternate, so that one tile has both factors of each output.
+        rows = np.arange(outputs // 2)
+        for side, part in enumerate(np.split(bits, 2)):
+            padded[rows // 16 * 32 + side * 16 + rows % 16, :inputs] = part
+    else:
+        padded[:outputs, :inputs] = bits
+    pairs = padded.view(np.uint32).reshape(panels, 16, steps * 8)
+    return np.ascontiguousarray(pairs.transpose(0, 2, 1)).reshape(shape)
 
 
 Layout = SquaresLayout | QuantizedLayout

@@ -18,6 +18,7 @@ from common.engine.core.sampling import (
     Sample,
     SamplingParams,
 )
+from common.engine.ops.interface import AdapterRun, Term
 from common.engine.ops.reference_experts import TorchExperts
 from common.engine.ops.reference_pages import TorchBatch, TorchPages
 from common.engine.ops.reference_states import RecurrentOps, TorchStates
@@ -48,6 +49,9 @@ class TorchWeight:
     scale: float
 
     def apply(self, x: Tensor) -> Tensor:
+        return self.activate(self.multiply(x))
+
+    def multiply(self, x: Tensor) -> Tensor:
         """The product. If the weight is by head, the heads' outputs are concatenated."""
         by_head, inputs = self.matrix.by_head, self.matrix.inputs
         starts = (
@@ -57,10 +61,9 @@ class TorchWeight:
             functional.linear(x[:, start : start + inputs], weight, self.bias)
             for start, weight in zip(starts, self.values.chunk(by_head.heads or 1), strict=True)
         ]
-        result = (products[0] if len(products) == 1 else torch.cat(products, 1)) * self.scale
-        return self._activate(result)
+        return (products[0] if len(products) == 1 else torch.cat(products, 1)) * self.scale
 
-    def _activate(self, x: Tensor) -> Tensor:
+    def activate(self, x: Tensor) -> Tensor:
         activation = self.matrix.activation
         if activation == "clamped_swiglu":
             (slope, limit), (gate, up) = self.matrix.clamp, x.chunk(2, dim=1)
@@ -165,6 +168,26 @@ class TorchOps(ElementwiseOps, RecurrentOps):
 
     def activate(self, x: Tensor, weight: TorchWeight, out: Tensor, rows: int) -> None:
         weight.place(self._rounded(weight.apply(x[:rows])), out)
+
+    def preactivate(self, x: Tensor, weight: TorchWeight, out: Tensor, rows: int) -> None:
+        out[:rows] = weight.multiply(x[:rows])
+
+    def apply_activation(self, x: Tensor, weight: TorchWeight, out: Tensor, rows: int) -> None:
+        out[:rows] = self._rounded(weight.activate(x[:rows]))
+
+    def adapter(self, terms: Sequence[Term | None]) -> list[Term | None]:
+        return list(terms)
+
+    def adapter_batch(self, runs: Sequence[AdapterRun]) -> Sequence[AdapterRun]:
+        return runs
+
+    def add_terms(self, x: Tensor, batch: Sequence[AdapterRun], site: int, out: Tensor) -> None:
+        for terms, rows in batch:
+            if term := terms[site]:
+                down, up = (
+                    torch.from_numpy(own.astype(np.float32)) for own in (term.down, term.up)
+                )
+                out[rows] += self._rounded(x[rows] @ down.T) @ up.T
 
     def add_experts(
         self, x: Tensor, scores: Tensor, experts: TorchExperts, out: Tensor, rows: int

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from common.engine.core.cache_groups import Group, block_layout, group_layers, tail_layouts
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
+from common.engine.layers.adapters import Adapters
 from common.engine.layers.image_rope import InterleavedRope
 from common.engine.layers.linear import TensorGroup
 from common.engine.layers.norm import Norm
@@ -84,6 +85,8 @@ class Decoder:
         self._full_layers = group_layers(spec)["full"]
         self._space = Workspace(ops, spec.hidden_size, capacity.step_tokens, capacity.context)
         *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
+        self.adapters = Adapters(self._space, is_sharded=shard != Shard.whole(spec))
+        by_layer = [replace(own, adapters=self.adapters) for own in by_layer]
         slots = _slots(spec, shard, self.own_pages)
         self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
         sections = spec.vision and spec.vision.rope_sections

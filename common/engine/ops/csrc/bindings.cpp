@@ -120,6 +120,19 @@ struct Weight {
   std::vector<uint32_t> kept_whole;
 };
 
+void make_adapter(Adapter* self, const std::vector<std::optional<std::pair<Weight*, Weight*>>>& pairs) {
+  Adapter adapter;
+  for (const auto& pair : pairs) {
+    auto& term = adapter.terms.emplace_back();
+    if (!pair) continue;
+    term = Term{pair->first->view, pair->second->view};
+    require(!term->down.is_quantized() && !term->up.is_quantized() &&
+                term->down.panels == term->up.steps + term->up.steps % 2,
+            "a term's matrices do not fit each other");
+  }
+  new (self) Adapter(std::move(adapter));
+}
+
 // Gives each weight a compressed copy, and returns how many compressed well enough to use it. The
 // copies share one mapping, so that small weights are in huge pages too.
 int compress_weights(const std::vector<Weight*>& weights) {
@@ -312,6 +325,9 @@ NB_MODULE(_native, module) {
            nb::arg(), nb::arg().noconvert())
       .def("copy_in", copy_pieces_in<StagedPieces>);
   module.attr("MIN_CHECKSUM_BYTES") = kMinChecksumBytes;
+  nb::class_<Adapter>(module, "Adapter").def("__init__", make_adapter, nb::keep_alive<1, 2>());
+  nb::class_<AdapterBatch>(module, "AdapterBatch")
+      .def(nb::init<decltype(AdapterBatch::groups)>(), nb::keep_alive<1, 2>());
   nb::class_<Batch>(module, "Batch")
       .def(nb::init<const std::vector<int>&, const std::vector<int>&,
                     std::vector<std::vector<int>>, const std::vector<bool>&>());
@@ -352,6 +368,14 @@ NB_MODULE(_native, module) {
                             int rows) { self.linear(x, weight.view, out, rows, Finish::kAdd); })
       .def("activate", [](Stream& self, const Operand& x, const Weight& weight, Operand& out,
                           int rows) { self.activate(x, weight.view, out, rows); })
+      .def("preactivate", [](Stream& self, const Operand& x, const Weight& weight, Rows& out, int rows) {
+        WeightView plain = weight.view;
+        plain.activation = Activation::kNone;
+        self.linear(x, plain, out, rows, Finish::kStore);
+      })
+      .def("apply_activation", [](Stream& self, const Rows& x, const Weight& weight, Operand& out,
+                                  int rows) { self.apply_activation(x, weight.view, out, rows); })
+      .def("add_terms", &Stream::add_terms)
       .def("rope_and_store", &Stream::rope_and_store)
       .def("rope_rows_and_store", &Stream::rope_rows_and_store)
       .def("attend", &Stream::attend, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),

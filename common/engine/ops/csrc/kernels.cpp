@@ -18,7 +18,7 @@ const Kernels TABLE(KVRELAY_ISA) = {
     norm_in_place, norm_head, copy_row, to_operand, to_rows, add_scaled, linear, linear_compressed<>,
     embed_quantized, input_bytes, prepare_inputs, linear_quantized<multiply_panels>,
     linear_quantized_row, rope_and_store, attend, attend_segment, merge_segments, max_logit,
-    exp_logits, combine, rotate_heads, convolve, recurrence_gates, recur,
+    exp_logits, combine, rotate_heads, convolve, recurrence_gates, recur, activate_row,
 };
 
 }  // namespace kvrelay

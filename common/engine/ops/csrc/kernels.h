@@ -257,6 +257,8 @@ struct Kernels {
   // Fills in a row's decays and strengths, which `recur` reads.
   void (*recurrence_gates)(const RecurrenceArgs&, int row);
   void (*recur)(const RecurrenceArgs&, const Legs&, int head);
+  // Takes a product's row from `out`, and writes its activation to `activated`.
+  void (*activate_row)(const LinearArgs&, int row);
 };
 
 }  // namespace kvrelay

@@ -199,6 +199,14 @@ INLINE void finish_tile(const LinearArgs& args, float* tile, int row, int rows, 
   }
 }
 
+void activate_row(const LinearArgs& args, int row) {
+  alignas(64) float tile[2 * kTileStep];
+  for (int panel = 0; panel < args.weight.panels; panel += 2) {
+    for (int c = 0; c < 2; ++c) store(tile + c * kTileStep, load(args.out.row(row) + (panel + c) * kLanes));
+    finish_tile(args, tile, row, 1, panel, 2);
+  }
+}
+
 // Prefetches the cache lines that a tile's results go to, so that storing them does not stall.
 INLINE void fetch_outputs(const LinearArgs& args, int row, int rows, int panel, int panels) {
   for (int r = 0; r < rows; ++r) {

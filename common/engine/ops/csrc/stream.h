@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "adapters.h"
 #include "buffers.h"
 #include "experts.h"
 #include "pool.h"
@@ -30,6 +31,9 @@ class Stream {
   void to_rows(const Operand& x, Rows& out, int rows);
   void linear(const Operand& x, WeightView weight, Rows& out, int rows, Finish finish);
   void activate(const Operand& x, WeightView weight, Operand& out, int rows);
+  // The second half of `activate`, for a product that was stored with no activation.
+  void apply_activation(const Rows& x, WeightView weight, Operand& out, int rows);
+  void add_terms(const Operand& x, const AdapterBatch& batch, int site, Rows& out);
   void add_experts(const Operand& x, const Rows& scores, Experts& experts, Rows& out, int rows);
   // For a sharded layer. Writes each row's chosen experts to `chosen`. Writes the weighted results
   // of the experts that this process holds to consecutive rows of `terms`, in the same order.
@@ -107,7 +111,7 @@ class Stream {
   std::vector<Partial> partials_;
   std::vector<Choice> choices_;
   std::vector<float> gates_;
-  std::unique_ptr<Memory> quantized_inputs_;
+  std::unique_ptr<Memory> quantized_inputs_, term_scratch_;
   std::unique_ptr<Slots> slots_;
   std::vector<Sampler> samplers_;
 };

@@ -14,6 +14,7 @@ from triton import cdiv, next_power_of_2
 
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
+from common.engine.ops.cuda.adapters import AdapterOps
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.batch import DeviceBatch, PaddedBatch, upload_batch
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
@@ -33,7 +34,7 @@ from common.kv.layout import KvLayout, StateLayout
 JUST_SAMPLED = -1
 
 
-class CudaOps(ProductOps, RecurrentOps):
+class CudaOps(ProductOps, RecurrentOps, AdapterOps):
     backend = "cuda"
     reproducible = False  # until the self-test has passed on this card
     out_of_memory: tuple[type[Exception], ...] = (torch.OutOfMemoryError,)

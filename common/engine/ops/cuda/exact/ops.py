@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from common.engine.ops.cuda.adapters import TermOrder
 from common.engine.ops.cuda.device import PROGRAM_VALUES, Device
 from common.engine.ops.cuda.exact.attention import ChainedAttention
 from common.engine.ops.cuda.exact.kernels import rowwise as kernels
+from common.engine.ops.cuda.exact.kernels.matmul import add_in_a_chain
 from common.engine.ops.cuda.exact.sampling import HostSampler
 from common.engine.ops.cuda.exact.weights import ChainedWeight
 from common.engine.ops.cuda.ops import CudaOps
@@ -18,6 +20,7 @@ from common.model.weights import Weights
 
 class ExactOps(CudaOps):
     bits_of = "native"
+    _term_order = TermOrder(add_in_a_chain, splits=1, depth=32)
 
     def __init__(
         self, device: Device, threads: int, native: Ops, *, float32_inputs: bool = False

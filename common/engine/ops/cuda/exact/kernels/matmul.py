@@ -21,6 +21,13 @@ def swap_pairs(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_in_a_chain(x: tl.tensor, weight: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`x` is [row][input], and `weight` is [output][input]."""
+    left, right = swap_pairs(widen(x)), swap_pairs(widen(weight)).T
+    return fma_chain(left, right, total.to(tl.float32)).to(total.dtype)
+
+
+@triton.jit
 def _levels(codes: tl.tensor) -> tl.tensor:
     """Bytes are FP8 codes. Their bits in a float16 are a 256th of their values."""
     if codes.dtype == tl.int8:
