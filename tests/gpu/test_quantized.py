@@ -11,6 +11,7 @@ from common.engine.ops.cuda import quantized, quantized_tiles
 from common.engine.ops.cuda.layout import is_packed
 from common.engine.selftest.formats import GivenWeights, noise_matrix
 from common.model.quantization.formats import Format, Quantized
+from common.model.quantization.ggml import E8M0_HALVED
 from common.model.spec import ExpertsSpec, Routing
 from common.model.tensors import ByHead, Matrix, Part
 from tests.engine.decoders import KERNELS, native_ops, same_bits
@@ -79,6 +80,14 @@ def test_the_largest_codes_and_inputs_overflow_nothing(name):
         np.ones((2, 256)),
     )
     assert_native_bits([matrix], (x * [[1], [-1]]).astype("f"), 32)
+
+
+@slow
+@pytest.mark.parametrize("rows", [1, 3])
+def test_subnormal_scales_and_sums_have_the_native_bits(rows):
+    (matrix,) = parts_of("MXFP4")
+    matrix = replace(matrix, scales=E8M0_HALVED[:32, None].repeat(8, 1))
+    assert_native_bits([matrix], inputs_of(rows, 256) / 2**20, 32)
 
 
 @slow

@@ -11,6 +11,7 @@ from triton import cdiv
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.interface import Queues
 from common.engine.ops.cuda.kernels import quantized as kernels
+from common.engine.ops.cuda.kernels.rounding import OCTET, round_inputs
 from common.engine.ops.cuda.layout import STRIP, Layout
 from common.engine.ops.cuda.packing import joined, pack
 from common.engine.ops.cuda.quantized_tiles import choose_tile, constants
@@ -20,7 +21,7 @@ from common.model.quantized_parts import RowReader
 from common.model.tensors import Matrix
 from common.model.weights import Weights
 
-_OCTET: int = kernels.OCTET.value
+_OCTET: int = OCTET.value
 _LOOK_UP_ROWS = 16
 
 
@@ -85,7 +86,7 @@ class QuantizedWeight:
         sums = torch.empty_like(scales) if self.layout.offsets else None
         rounded = x.new_empty(spans * GROUP, dtype=torch.int8), scales, sums
         self._device.launch(
-            kernels.round_inputs,
+            round_inputs,
             grid,
             *(x, rounded, orders, queues and queues.chosen, rows, queues.first if queues else 0),
             *(0 if orders is None else len(orders), self._inputs),
