@@ -2,6 +2,8 @@
 
 import pytest
 
+pytest.importorskip("peft", reason="a machine that only checks its GPU may lack it")
+
 from common.engine.gpu.adapter_trials import ADAPTERS
 from tests.engine.decoders import load_decoder, same_bits
 from tests.engine.test_adapters import adapted, check_against_peft, check_company  # noqa: F401
