@@ -22,6 +22,7 @@ from common.model.tensors import Matrix
 from common.model.weights import Weights
 
 _ALIGNMENT = 16  # of a row of outputs, so that it is loaded in whole vectors
+_SPAN_VALUES = 2048
 _FLOAT8_GAIN = 256  # see `_levels` in the kernel
 # From the largest to the smallest. Each output is one thread's chain, so no tile changes a bit.
 CHAIN_TILES = (
@@ -107,6 +108,8 @@ class ChainedWeight:
         matrix, (groups, inputs, padded) = self.matrix, self._values.shape
         usual_rows, busy = queues.load(groups) if queues else (rows, groups)
         tile = self._tile(usual_rows, busy)
+        if self.kind:  # a span's sums need registers beside the totals
+            tile = tile._replace(columns=min(tile.columns, _SPAN_VALUES // tile.rows))
         self._device.launch(
             chained_linear,
             (cdiv(usual_rows, tile.rows), cdiv(self._outputs, tile.columns), groups),
@@ -125,8 +128,7 @@ class ChainedWeight:
             ROWS=tile.rows,
             COLUMNS=tile.columns,
             DEPTH=GROUP if self.kind else tile.depth,
-            # A span's sums are kept beside the totals, so the tallest tile needs more registers.
-            num_warps=tile.warps * (2 if self.kind and tile.rows > 32 else 1),
+            num_warps=tile.warps,
             num_stages=tile.stages,
             **self._device.early,
         )
