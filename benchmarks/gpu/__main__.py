@@ -15,13 +15,15 @@ from benchmarks.gpu.sizes import SIZES
 from common.machine.errors import StartupError
 from common.machine.gpus import gpus_for
 
-PARTS = ("model", "speed", "replies")
+PARTS = ("model", "speed", "replies", "variants")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=SIZES, default="cuda")
-    parser.add_argument("--part", choices=PARTS, help="only this; the others need `model` first")
+    parser.add_argument(
+        "--part", choices=PARTS, help="only this; `model` saves what the next two read"
+    )
     parser.add_argument("--folder", type=Path, help="where the model is kept; it takes 16 GB")
     options = parser.parse_args()
     try:
