@@ -65,9 +65,10 @@ class Adapters:
                 "attention, recurrent or dense feed-forward projections that can be adapted"
             )
         terms, ops = [_term(matrix, stored.modules) for matrix in self.matrices], self.buffers.ops
+        out_of_memory = (MemoryError, *ops.out_of_memory)
         try:
             weights = ops.adapter(terms)
-        except (MemoryError, *ops.out_of_memory):
+        except out_of_memory:
             raise AdapterError("there is no memory left for it") from None
         sites = frozenset(site for site, term in enumerate(terms) if term)
         return Adapter(weights, sites, sum(own.down.nbytes + own.up.nbytes for own in terms if own))
