@@ -164,7 +164,7 @@ class PaddedBatch(DeviceBatch):
 
     def _padding(self) -> list[Ints]:
         (rows, streams, prompts), zeros = self._room, partial(np.zeros, dtype=np.int32)
-        arrays = [zeros(rows), zeros(rows) - 1]
+        arrays: list[Ints] = [zeros(rows), zeros(rows) - 1]
         arrays += zeros((streams, self._width)), np.arange(streams + 1), *zeros((3, streams))
         return [*arrays, zeros((prompts, self._width)), zeros(prompts + 1), *zeros((2, prompts))]
 

@@ -71,7 +71,8 @@ def convolve(
     rows = tl.arange(0, ROWS)[:, None]
     is_channel, source = channels < CHANNELS, _leg(legs, first)[2]
     states += channels
-    taps, history = (), ()
+    taps: tl.tuple = ()
+    history: tl.tuple = ()
     for tap in tl.static_range(EARLIER + 2):
         taps += (tl.load(weights + tap * CHANNELS + channels, is_channel, 0.0),)
     for tap in tl.static_range(EARLIER):
@@ -82,7 +83,8 @@ def convolve(
         row, count, _source, target = _leg(legs, number)
         for done in range(0, count, ROWS):
             places, used = x + (row + done) * STRIDE + channels, tl.minimum(count - done, ROWS)
-            mask, total, latest = is_channel & (rows < used), taps[EARLIER + 1], ()
+            mask, total = is_channel & (rows < used), taps[EARLIER + 1]
+            latest: tl.tuple = ()
             for back in tl.static_range(EARLIER + 1):
                 inputs = _input(places, rows - back, mask, history, STRIDE)
                 total = fma(inputs, taps[EARLIER - back], total)
@@ -128,7 +130,7 @@ def _load_chains(
     starts: tl.tensor, mask: tl.tensor, chains: tl.tensor, DIM: tl.constexpr, STRIDE: tl.constexpr
 ) -> tl.tuple:
     """Each chain's share of `DIM` values. The first chain also has those that are left over."""
-    values = ()
+    values: tl.tuple = ()
     for turn in tl.static_range(DIM // CHAINS):
         values += (tl.load(starts + chains * STRIDE + turn * CHAINS * STRIDE, mask, 0.0),)
     for dim in tl.static_range(DIM // CHAINS * CHAINS, DIM):
@@ -161,7 +163,7 @@ def _product(vector: tl.tuple, state: tl.tuple) -> tl.tensor:
 @triton.jit
 def _prefetch(places: tl.tensor) -> None:
     if not INTERPRETED:
-        code: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+        code: tl.constexpr = "prefetch.global.L1 [$1]; mov.b32 $0, 0;"
         tl.inline_asm_elementwise(code, "=r,l", [places], tl.int32, is_pure=False, pack=1)
 
 
@@ -222,12 +224,13 @@ def recur(
                 _prefetch(places[0] + later * STRIDE + threads % KEY_DIM)
                 _prefetch(places[1] + later * STRIDE + threads % KEY_DIM)
                 _prefetch(places[2] + later * STRIDE)
+                _prefetch(places[3] + later * (2 * HEADS))
             else:
                 inputs = _load_row(places, row, is_value, chains, STRIDE, HEADS, KEY_DIM)
                 query, key, value, decay, strength = inputs
             # The delta rule writes only what the state does not yet recall.
             written = (value - decay * _product(key, state) if DELTA else value) * strength
-            updated = ()
+            updated: tl.tuple = ()
             for turn in tl.static_range(len(state)):
                 updated += (fma(state[turn], decay, key[turn] * written),)
             state = updated
