@@ -84,6 +84,14 @@ def test_options_are_followed(adapted, options):
     check_against_peft(load_decoder(model, TorchOps("float32", 1)), model, folder, 0.008)
 
 
+def test_an_adapter_that_is_not_yet_trained_changes_no_bit(adapted):
+    model, folder = adapted()
+    tensors = load_file(path := folder / "adapter_model.safetensors")
+    save_file({key: own * ("lora_A" in key) for key, own in tensors.items()}, path)
+    adapter = (decoder := load_decoder(model)).adapters.load(open_adapter(folder))
+    assert same_bits(step(decoder, [chunk(adapter)]), step(decoder, [chunk(None)]))
+
+
 def test_a_quantised_base_takes_the_same_adapter(adapted):
     model, folder = adapted()
     check_against_peft(load_decoder(model, quantization="q8_0"), model, folder, 0.06)

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from common.engine.core.chunk import ScheduledChunk, attending
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
+from common.engine.ops.adapter_packing import native_adapter
 from common.engine.ops.interface import AdapterRun, Legs, Term
-from common.engine.ops.packing import Layout, SquaresLayout, as_squares, layouts_of, packed_matrices
+from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
 from common.engine.ops.quantized_packing import Bytes, strip_block
 from common.kv.layout import KvLayout, StateLayout
 from common.model.quantization.formats import Format
@@ -92,11 +93,7 @@ class NativeOps(_native.Stream):
         return [links[first] for first, _ in bounds]
 
     def adapter(self, terms: Sequence[Term | None]) -> _native.Adapter:
-        def pair(term: Term) -> tuple[_native.Weight, _native.Weight]:
-            up = as_squares(term.up, is_gated=term.is_gated)
-            return _native.Weight(as_squares(term.down)), _native.Weight(up)
-
-        return _native.Adapter([pair(term) if term else None for term in terms])
+        return native_adapter(terms)
 
     def adapter_batch(self, runs: Sequence[AdapterRun]) -> _native.AdapterBatch:
         groups: dict[_native.Adapter, list[int]] = {}

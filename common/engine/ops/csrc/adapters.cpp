@@ -22,12 +22,12 @@ void Stream::add_terms(const Operand& x, const AdapterBatch& batch, int site, Ro
   int rank_steps = 0;
   for (const auto& [adapter, rows] : batch.groups) {
     const std::optional<Term>& term = adapter->terms.at(site);
-    if (!term || rows.empty()) continue;
+    if (!term || term->ups.empty() || rows.empty()) continue;
     const auto [first, last] = std::minmax_element(rows.begin(), rows.end());
     check(x, *last + 1, term->down.steps);
-    require(*first >= 0 && *last < out.capacity && out.view.stride == term->up.panels * kLanes,
+    require(*first >= 0 && *last < out.capacity && term->end_panel * kLanes <= out.view.stride,
             "rows have the wrong shape");
-    rank_steps = std::max(rank_steps, term->up.steps);
+    rank_steps = std::max(rank_steps, term->rank_steps);
     const int count = static_cast<int>(rows.size());
     for (int at = 0; at < count; at += band_rows) {
       bands.push_back({&*term, rows.data() + at, std::min(band_rows, count - at)});
@@ -44,18 +44,27 @@ void Stream::add_terms(const Operand& x, const AdapterBatch& batch, int site, Ro
       const auto [term, rows, count] = bands[task];
       char* room = static_cast<char*>(term_scratch_->data()) + thread * bytes;
       const OperandView inputs{room, x.steps, x.float32};
-      const OperandView inner{room + input_bytes, term->up.steps, x.float32};
+      const OperandView inner{room + input_bytes, term->rank_steps, x.float32};
       const RowsView sums{reinterpret_cast<float*>(room + input_bytes + inner_bytes),
                           kTermPanels * kLanes, kTermPanels * kLanes};
       for (int at = 0; at < count; ++at) kernels.copy_row(x, rows[at], inputs, at);
       kernels.linear({inputs, term->down, Finish::kActivate, {}, inner, count}, 0, count, 0,
-                     term->down.panels);
-      for (int panel = 0; panel < term->up.panels; panel += kTermPanels) {
-        const WeightView part{term->up.panel(panel), std::min(kTermPanels, term->up.panels - panel),
-                              term->up.steps};
-        kernels.linear({inner, part, Finish::kStore, sums, {}, count}, 0, count, 0, part.panels);
-        for (int at = 0; at < count; ++at) {
-          kernels.add_scaled(sums.row(at), 1, out.row(rows[at]) + panel * kLanes, part.panels * kLanes);
+                     term->rank_steps);
+      for (const UpBlock& up : term->ups) {
+        const OperandView ranks = part_of(inner, 0, up.first_step * kLanes);
+        for (int first = 0; first < up.panels; first += kTermPanels) {
+          const WeightView part{up.weight.panel(first), std::min(kTermPanels, up.weight.panels - first),
+                                up.weight.steps};
+          kernels.linear({ranks, part, Finish::kStore, sums, {}, count}, 0, count, 0, part.panels);
+          // Adjacent panels are added in one call.
+          const int panels = std::min(kTermPanels, up.panels - first), run = up.stride == 1 ? panels : 1;
+          for (int at = 0; at < count; ++at) {
+            float* row = out.row(rows[at]) + (up.first_panel + first * up.stride) * kLanes;
+            for (int panel = 0; panel < panels; panel += run) {
+              kernels.add_scaled(sums.row(at) + panel * kLanes, 1, row + panel * up.stride * kLanes,
+                                 run * kLanes);
+            }
+          }
         }
       }
     });

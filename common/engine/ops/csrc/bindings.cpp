@@ -120,15 +120,23 @@ struct Weight {
   std::vector<uint32_t> kept_whole;
 };
 
-void make_adapter(Adapter* self, const std::vector<std::optional<std::pair<Weight*, Weight*>>>& pairs) {
+using TermFields = std::pair<Weight*, std::vector<std::tuple<Weight*, int, int, int, int>>>;
+
+void make_adapter(Adapter* self, const std::vector<std::optional<TermFields>>& sites) {
   Adapter adapter;
-  for (const auto& pair : pairs) {
+  for (const auto& fields : sites) {
     auto& term = adapter.terms.emplace_back();
-    if (!pair) continue;
-    term = Term{pair->first->view, pair->second->view};
-    require(!term->down.is_quantized() && !term->up.is_quantized() &&
-                term->down.panels == term->up.steps + term->up.steps % 2,
-            "a term's matrices do not fit each other");
+    if (!fields) continue;
+    term = Term{fields->first->view};
+    for (const auto& [weight, first_step, first_panel, panels, stride] : fields->second) {
+      require(!term->down.is_quantized() && !weight->view.is_quantized() && first_step >= 0 &&
+                  first_step + weight->view.steps <= term->down.panels && first_panel >= 0 &&
+                  panels <= weight->view.panels && stride > 0,
+              "a term's matrices do not fit each other");
+      term->ups.push_back({weight->view, first_step, first_panel, panels, stride});
+      term->rank_steps = std::max(term->rank_steps, first_step + weight->view.steps);
+      term->end_panel = std::max(term->end_panel, first_panel + (panels - 1) * stride + 1);
+    }
   }
   new (self) Adapter(std::move(adapter));
 }
