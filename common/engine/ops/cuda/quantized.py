@@ -71,7 +71,9 @@ class QuantizedWeight:
             SLOPE=float(self.matrix.clamp[0]),
             LIMIT=float(self.matrix.clamp[1]),
             **constants(tile, self.layout, self._inputs, device),
-            **device.early,
+            # It lets the next kernel start early, but does not itself. Its programs would crowd
+            # onto the multiprocessors that are free first.
+            EARLY=bool(device.early),
         )
 
     def operand(

@@ -8,6 +8,8 @@ from common.engine.ops.cuda.layout import Layout
 from common.engine.ops.cuda.tiles import Tile
 from common.model.quantization.formats import GROUP
 
+_WARPS_TO_KEEP_BUSY = 5.5  # on each multiprocessor
+
 # From the largest to the smallest.
 INTEGER_TILES = (
     Tile(64, 64, 64, 2, 4),
@@ -33,17 +35,17 @@ def tiles_for(layout: Layout) -> Sequence[Tile]:
 def choose_tile(
     layout: Layout, float_tiles: Sequence[Tile], rows: int, outputs: int, device: Device
 ) -> Tile:
-    """The largest tile that the rows mostly fill, and that keeps most multiprocessors busy.
+    """The largest tile that the rows mostly fill, and that has enough warps to keep the card busy.
 
     Where the self-test has left bfloat16 products one tile, FP8's keep to one as well.
     """
     if layout.is_fp8 and len(float_tiles) == 1:
         return FP8_TILES[1]
-    tiles = tiles_for(layout)
-    wanted = 0.7 * device.processors
-    least = min((own.rows for own in tiles if own.rows >= min(rows, 8)), default=tiles[0].rows)
-    fitting = [own for own in tiles if least <= own.rows < max(2 * rows, least + 1)]
-    return next((own for own in fitting if own.programs(rows, outputs) >= wanted), fitting[-1])
+    tiles, least = tiles_for(layout), min(rows, 64 if layout.is_fp8 else 16)
+    *larger, smallest = (own for own in tiles if own.rows >= least)
+    wanted = _WARPS_TO_KEEP_BUSY * device.processors
+    busy = (own for own in larger if own.programs(rows, outputs) * own.warps >= wanted)
+    return next((own for own in busy if own.rows < 2 * rows), smallest)
 
 
 def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:

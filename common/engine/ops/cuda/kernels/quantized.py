@@ -10,7 +10,6 @@ from common.engine.ops.cuda.kernels.fp8 import multiply_fp8
 from common.engine.ops.cuda.kernels.integers import multiply_row, multiply_rows
 from common.engine.ops.cuda.kernels.overlap import (
     admit_next,
-    await_inputs,
 )
 from common.engine.ops.cuda.kernels.rounding import OCTET, STRIP, first_spans_of
 from common.engine.ops.cuda.kernels.unpacking import (
@@ -73,7 +72,6 @@ def quantized_linear(
     tile, head = tl.program_id(1), tl.program_id(2)
     tile_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     own = _outputs_of(tile, head, outputs, COLUMNS)
-    await_inputs(EARLY)
     if LAYOUT.is_fp8:
         x_rows = tl.minimum(tile_rows, rows - 1).to(tl.int64) * x_stride + head * x_head_stride
         total = multiply_fp8(x[0] + x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
