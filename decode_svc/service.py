@@ -1,6 +1,6 @@
 """Pulls what the store has, computes the rest, and samples."""
 
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
 from functools import cached_property
 from weakref import WeakValueDictionary
 
@@ -81,7 +81,7 @@ class Decode:
             await context.write(Response(reserved=reserved))
 
         goal = Generation(policy)
-        with (
+        async with (
             worker.admit(
                 request.token_ids,
                 new_tokens,
@@ -91,8 +91,9 @@ class Decode:
                 tenant=request.tenant,
                 priority=request.priority,
             ) as job,
-            closing(self._sender(request, job, context)) as sender,
+            AsyncExitStack() as claims,
         ):
+            sender = claims.enter_context(closing(self._sender(request, job, context)))
             if matcher:  # it compiles while the prompt is filled and pulled
                 worker.engine.pause_until(job, matcher.ready)
             reservation, pulled = await worker.load(job, handoff, request.pull_blocks, on_reserved)

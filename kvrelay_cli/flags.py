@@ -9,6 +9,8 @@ import typer
 
 from common.cluster.settings import Flag
 
+_LISTS = ("served_model_name", "lora_modules", "allowed_lora_paths")
+
 
 def variable(name: str) -> str:
     return f"KVRELAY_{name.upper()}"
@@ -51,21 +53,27 @@ def from_settings(
     return run
 
 
-def join_model_names(arguments: list[str]) -> list[str]:
-    """Joins several --served-model-name values into one, with commas.
+def join_lists(arguments: list[str]) -> list[str]:
+    """Joins the several values of each flag that takes a list into one, with commas.
 
-    The flag may be repeated. After MODEL it may also take several words, as in vLLM: A B C.
+    Such a flag may be repeated. After MODEL it may also take several words, as in vLLM: A B C.
     """
-    flag, kept, names = _flag("served_model_name"), [], []
+    for name in _LISTS:
+        arguments = _join_values(arguments, _flag(name))
+    return arguments
+
+
+def _join_values(arguments: list[str], flag: str) -> list[str]:
+    kept, values = [], []
     has_model = len(arguments) > 1 and not arguments[1].startswith("-")
     taking = False
     for previous, word in zip(["", *arguments], arguments, strict=False):
         taking = previous == flag or (taking and has_model and not word.startswith("-"))
         if taking or word.startswith(f"{flag}="):
-            names.append(word.removeprefix(f"{flag}="))
+            values.append(word.removeprefix(f"{flag}="))
         elif word != flag:
             kept.append(word)
-    return [*kept, flag, ",".join(names)] if len(names) > 1 else arguments
+    return [*kept, flag, ",".join(values)] if len(values) > 1 else arguments
 
 
 def to_environment(*settings: Any) -> dict[str, str]:

@@ -16,7 +16,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import kvrelay
 from common.machine.collector import collect_as_usual, collect_rarely
 from common.machine.errors import StartupError
-from kvrelay_cli.flags import from_settings, join_model_names
+from kvrelay_cli.flags import from_settings, join_lists
 from kvrelay_cli.lifeline import tell_supervisor
 
 
@@ -38,7 +38,7 @@ _COMMANDS = {
     "status": _Command("status"),
     "drain": _Command("drain"),
     "download": _Command("download", ("served_model_name", "max_model_len")),
-    "batch": _Command("batch.command", ("verbose",)),
+    "batch": _Command("batch.command", ("verbose", "adapter")),
     "plan": _Command("plan", ("served_model_name",)),
     "bench": _Command("bench.command", takes_settings=False),
     "simulate": _Command("simulate.command", ("served_model_name",)),
@@ -91,7 +91,7 @@ def main() -> None:
     if name not in _SERVICES:  # a service has more to import, and does this once it is ready
         collect_as_usual()
     try:
-        app(join_model_names(sys.argv[1:]), prog_name="kvrelay")
+        app(join_lists(sys.argv[1:]), prog_name="kvrelay")
     except (StartupError, kvrelay.Error) as error:
         was_heard = tell_supervisor(" ".join(str(error).splitlines()))
         sys.exit(1 if was_heard else f"kvrelay: {error}")

@@ -73,6 +73,16 @@ def _notes(worker: Status) -> Iterator[str]:
         yield f"{name} since it started: {', '.join(troubles)}"
 
 
+def _adapter_lines(cluster: Status) -> Iterator[str]:
+    ready = (worker for worker in cluster["workers"] if worker["state"] == "ready")
+    caches = [worker["adapter_cache"] for worker in ready if "adapter_cache" in worker]
+    for adapter in cluster["adapters"]:
+        path = "@".join(filter(None, (adapter["path"], adapter["revision"][:12])))
+        holders = sum(adapter["digest"] in cache["digests"] for cache in caches)
+        where = f"in the memory of {holders} of {len(caches)} workers"
+        yield f"adapter {adapter['name']}: {path} ({adapter['digest'][:16]}), {where}"
+
+
 def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> RenderableType:
     workers = snapshot.cluster["workers"]
     optional = [name for name in _OPTIONAL_COLUMNS if any(worker[name] for worker in workers)]
@@ -84,7 +94,7 @@ def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> Renderable
         table.add_row(*_row(worker), *(worker[name] for name in optional), *rates)
     notes = (note for worker in workers for note in _notes(worker))
     index = ": ".join(filter(None, (snapshot.cluster["index"], snapshot.cluster["index_problem"])))
-    return Group(f"index: {index}", table, *notes)
+    return Group(f"index: {index}", table, *_adapter_lines(snapshot.cluster), *notes)
 
 
 def _snapshots(client: kvrelay.Client) -> Iterator[_Snapshot | kvrelay.Error]:

@@ -18,6 +18,7 @@ class ReplyFlags:
     top_k: Annotated[int | None, Flag("Keep this many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, Flag("Keep the likeliest tokens up to this probability.")] = None
     seed: Annotated[int | None, Flag("The same seed gives the same reply.")] = None
+    adapter: Annotated[str | None, Flag("The LoRA adapter to ask.")] = None
     verbose: Annotated[bool, Flag("Show each reply's way through the cluster, on stderr.")] = False
 
 
@@ -73,6 +74,7 @@ def print_reply(
         top_k=reply_flags.top_k,
         top_p=reply_flags.top_p,
         seed=reply_flags.seed,
+        model=reply_flags.adapter,
         corpus=corpus,
     )
     is_reasoning = False

@@ -26,7 +26,9 @@ class Prefill:
         handoff = request.handoff
         if not handoff.store_address or handoff.stored_blocks < 0:
             raise InvalidRequestError("a fill needs a store", "handoff")
-        with self._worker.admit(request.token_ids, 0, handoff, Fill(), tiles=request.tiles) as job:
+        async with self._worker.admit(
+            request.token_ids, 0, handoff, Fill(), tiles=request.tiles
+        ) as job:
             reservation, pulled = await self._worker.load(job, handoff, handoff.stored_blocks)
             fallbacks = [pulled.shortfall] if pulled.shortfall else []
             lacking = range(min(handoff.stored_blocks, pulled.end), len(job.hashes))

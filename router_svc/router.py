@@ -96,6 +96,7 @@ class Router:
 
     async def detokenize(self, wire: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
         with self._admission.ticket(caller.tenant.name, wire.ByteSize()):
+            await self._preprocessor.choose_adapter(wire.model)
             return await detokenize(wire, self.model)
 
     async def check(

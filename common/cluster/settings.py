@@ -177,6 +177,7 @@ class EngineSettings:
     kv_cache_dtype: Annotated[
         Literal["auto", "int8"], Flag("int8 about halves KV, and changes replies a little.")
     ] = "auto"
+    lora_memory: Annotated[str, Flag("Each worker's memory for LoRA adapters.")] = "1GiB"
     speculate: Annotated[
         str, Flag("Guess ahead: off, ngram, mtp, a draft model or a head. Replies do not change.")
     ] = "off"
@@ -206,6 +207,10 @@ class EngineSettings:
     ] = 20.0
     core_share: Annotated[str | None, Flag("SLOT:FILE", hidden=True)] = None
     cluster_weights: Annotated[str | None, Flag("Load only this digest.", hidden=True)] = None
+
+    @property
+    def lora_bytes(self) -> int:
+        return size_of(self.lora_memory, "--lora-memory")
 
     @property
     def cache_bytes(self) -> int | None:
@@ -283,6 +288,12 @@ class RouterSettings:
     chat_template: Annotated[
         str | None, Flag("A Jinja file to use instead of the model's chat template.")
     ] = None
+    lora_modules: Annotated[
+        str, Flag("LoRA adapters to serve, as NAME=PATH with commas. PATH may be a hub id.")
+    ] = ""
+    allowed_lora_paths: Annotated[
+        str, Flag("Folders and hf:OWNER that admins may load adapters from, with commas.")
+    ] = ""
     min_prefill_tokens: Annotated[
         int | None, Flag("Skip prefill below this many uncached tokens. Default: by load.", min=1)
     ] = None

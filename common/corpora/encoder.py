@@ -28,7 +28,7 @@ from kvrelay.v1.store_pb2 import Handoff
 @asynccontextmanager
 async def computed(worker: Worker, tokens: list[int], handoff: Handoff) -> AsyncIterator[Job]:
     """Computes the tokens' KV, and yields the finished job, whose pages are safe to read."""
-    with worker.admit(tokens, 0, handoff, Fill()) as job:
+    async with worker.admit(tokens, 0, handoff, Fill()) as job:
         await worker.load(job, handoff, 0)
         while await job.next_event() != Progress(len(job.hashes), len(job.hashes), 0):
             pass

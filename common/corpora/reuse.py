@@ -40,6 +40,8 @@ class PassageLoader:
         try:
             if reason := model.identity.cannot_encode:
                 raise ValueError(reason)
+            if handoff.HasField("adapter"):
+                raise ValueError("passages have the base model's KV, and not an adapter's")
             if model.decoder.spec.learned_positions:
                 raise ValueError("this model has no rotary positions")
             return reused_positions(passages, tokens)

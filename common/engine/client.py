@@ -105,7 +105,7 @@ class EngineClient:
         finally:
             job.abandoned = True
             self.jobs.discard(job)
-            self._mailbox.send(partial(self.scheduler.remove, job))
+            self._mailbox.send(partial(self._dismiss, job))
 
     def write(
         self, job: Job, page_generation: int, layers: list[int], blocks: list[int], data: bytes
@@ -231,7 +231,11 @@ class EngineClient:
             result: T = await answer
             return result
 
-    # Only these two run on the engine's thread.
+    # Only these run on the engine's thread.
+
+    def _dismiss(self, job: Job) -> None:
+        self.scheduler.remove(job)
+        job.adapter = None  # the job may linger, and must not keep an evicted adapter in memory
 
     def _run_core(self) -> None:
         try:

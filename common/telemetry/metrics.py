@@ -24,6 +24,9 @@ _GAUGES = {
     "kv_usage_ratio": "The share of a worker's pages that are in use, and not merely reserved.",
     "kv_used_bytes": "KV that is held or cached.",
     "kv_capacity_bytes": "The budget for KV.",
+    "adapters_in_memory": "LoRA adapters that a worker has in memory.",
+    "adapter_used_bytes": "Their size.",
+    "adapter_capacity_bytes": "The budget for them.",
     "memory_allocated_bytes": "Memory that the process has: resident, or in a GPU's tensors.",
     "memory_free_bytes": "Memory left on the device, within the container's limit.",
     "memory_peak_bytes": "The most memory that the process ever had.",
@@ -61,6 +64,10 @@ class Metrics:
             self._gauge(name, getattr(status, name))
         self._add_counters(status)
         self._add_kv(status)
+        if status.HasField("adapter_cache"):
+            self._gauge("adapters_in_memory", len(status.adapter_cache.digests))
+            self._gauge("adapter_used_bytes", status.adapter_cache.bytes_used)
+            self._gauge("adapter_capacity_bytes", status.adapter_cache.bytes_total)
         for use in memory:
             for name in ("allocated_bytes", "free_bytes", "peak_bytes"):
                 self._gauge(f"memory_{name}", getattr(use, name), device=use.device)

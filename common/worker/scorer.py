@@ -38,7 +38,7 @@ class Scorer:
         async def on_reserved(_: Reservation) -> None:
             await context.write(Response())
 
-        with worker.admit(
+        async with worker.admit(
             tokens[:-1],
             0,
             handoff,

@@ -1,8 +1,8 @@
 """An engine as a member of a cluster."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from operator import attrgetter
 from typing import TYPE_CHECKING, Protocol
 
@@ -28,12 +28,13 @@ from common.engine.images import ImageFeatures
 from common.engine.speculation.speculator import Speculator
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.client import Pulled
-from common.kv.handoff import root_of
+from common.kv.handoff import root_of, with_adapter
 from common.machine.allocator import keep_freed_memory
 from common.machine.core_share import CoreShare
 from common.machine.errors import StartupError, exit_now
 from common.model.shards import Shard
 from common.telemetry import tracing
+from common.worker.adapters import WorkerAdapters
 from common.worker.images import ImageLoader, read_tiles
 from common.worker.loaders import InputLoader
 from common.worker.loading import LoadedModel, load_model, new_runner
@@ -62,6 +63,7 @@ class Worker:
         self.stores = links_to_stores(service)
         self.loaders: list[InputLoader] = []
         self.side_models: list[SideModel] = []
+        self._adapters = WorkerAdapters(service, settings.engine.lora_bytes, lambda: self.model)
         self._leader: Leader | None = None
         self._cores = CoreShare(share) if (share := settings.engine.core_share) else None
         self.takes_streams = False  # whether it serves Decode
@@ -131,8 +133,8 @@ class Worker:
         await self.engine.watch(self._settings.engine.watchdog_timeout)
         await self.service.set_state("lost")
 
-    @contextmanager
-    def admit(
+    @asynccontextmanager
+    async def admit(
         self,
         tokens: Sequence[int],
         new_tokens: int,
@@ -142,10 +144,11 @@ class Worker:
         tiles: Sequence[store_pb2.Tile] = (),
         tenant: str = "",
         priority: int = 0,
-    ) -> Iterator[Job]:
-        """Checks a request and queues it. Its pages are released when the block ends."""
+    ) -> AsyncIterator[Job]:
+        """Checks a request and queues it. It holds pages and its adapter until the block ends."""
         model, own = self._model, list(tokens)
-        if model is None or handoff.system_fingerprint != model.identity.system_fingerprint:
+        base = model.identity.system_fingerprint if model else ""
+        if model is None or handoff.system_fingerprint != with_adapter(base, handoff.adapter):
             raise kvrelay.UnavailableError("this worker does not serve that system_fingerprint")
         self.check_token_ids(own)
         room = min(model.identity.max_model_len, model.identity.kv_tokens_total)
@@ -158,8 +161,11 @@ class Worker:
         job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded), handoff.shared_blocks)
         job.tenant, job.priority = tenant, priority
         try:
-            with self.engine.admit(job):
-                yield job
+            # The adapter comes before the pages. A job that held pages while it waited for an
+            # adapter's room could keep the jobs that have that room from ever finishing.
+            async with self._adapters.use(handoff.adapter) as job.adapter:
+                with self.engine.admit(job):
+                    yield job
         except EngineError as error:
             raise kvrelay.UnavailableError(str(error)) from None
         except NotFiniteError as error:
@@ -240,13 +246,14 @@ class Worker:
         assert self._model
         scheduler, jobs = self.engine.scheduler, self.engine.jobs
         status.MergeFrom(self._model.identity)
-        status.active_requests = len(jobs)
-        status.queued_requests = len(scheduler.waiting)
+        status.active_requests = len(jobs) + self._adapters.waiting
+        status.queued_requests = len(scheduler.waiting) + self._adapters.waiting
         # A prompt that is still loading may yet be computed by a prefill worker, so it is left out.
         own = (job.remaining for job in jobs if job.loaded or not job.goal.generates)
         status.queued_tokens = sum(tokens for tokens in own if tokens > 1)
         self._describe_pace(status)
         self.stores.describe(status)
+        self._adapters.describe(status)
         status.pinned_blocks = scheduler.pool.pinned + sum(
             own.pool.pinned for own in scheduler.tails.groups
         )

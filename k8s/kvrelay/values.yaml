@@ -35,6 +35,15 @@ model:
 embeddingModel: {name: "", revision: ""}
 rerankModel: {name: "", revision: ""}
 
+lora:
+  # Adapters to serve from the start, as NAME: PATH. PATH is OWNER/NAME@COMMIT on the hub, or the
+  # absolute path of a folder in one of extraVolumes.
+  modules: {}
+  # Where an admin may load more from: such folders, hf:OWNER or hf:OWNER/NAME.
+  allowedPaths: []
+  # Each worker's memory for adapters, such as 2Gi. Default: 1Gi.
+  memory: ""
+
 auth:
   # A Secret with `api-key`, `cluster-token` and, for the bundled Redis, a URL-safe
   # `redis-password`. Default: one with random values, kept across upgrades.

@@ -18,7 +18,7 @@ import orjson
 
 from common.machine.errors import StartupError
 from kvrelay_cli.batch.entries import ID_PREFIX, BatchFile, Entry
-from kvrelay_cli.batch.results import Result, start_of
+from kvrelay_cli.batch.results import Origin, Result, start_of
 
 _START = b'{"id":"%b' % ID_PREFIX.encode()
 _RESPONSE = b'"response":{"status_code":'
@@ -30,7 +30,7 @@ class Output:
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self.kept: dict[str, str] = {}  # the fingerprints of earlier runs' results, by id
+        self.kept: dict[str, Origin] = {}  # of earlier runs' results, by id
 
     def add(self, result: Result) -> None:
         self._file.write(result.line)
@@ -39,7 +39,7 @@ class Output:
 
 class _StoredResult(NamedTuple):
     offset: int
-    fingerprint: str  # empty for a failure
+    origin: Origin | None  # None for a failure
 
 
 class OutputFile(Output):
@@ -49,9 +49,7 @@ class OutputFile(Output):
         self._stored: dict[str, _StoredResult] = {}
         self._size = self._read_results()
         self._was_empty = not self._size
-        answers = {
-            name: stored.fingerprint for name, stored in self._stored.items() if stored.fingerprint
-        }
+        answers = {name: stored.origin for name, stored in self._stored.items() if stored.origin}
         if answers:
             self.kept = {e.id: answers[e.id] for e in batch.entries() if e.id in answers}
         if answers and not self.kept:
@@ -68,18 +66,18 @@ class OutputFile(Output):
             try:
                 result = orjson.loads(line if line.startswith(_START) else b"")
                 body = result["response"]["body"]
-                fingerprint = "" if result["error"] else body["system_fingerprint"]
+                origin = None if result["error"] else Origin.of(body)
                 line.index(_RESPONSE)
-            except (ValueError, KeyError, TypeError):
+            except (ValueError, KeyError, TypeError, AttributeError):
                 problem = f"line {number} of {self._path} is not a result of kvrelay batch"
                 raise StartupError(f"{problem}; {_WAY_OUT}") from None
-            self._stored[result["id"]] = _StoredResult(offset, fingerprint)
+            self._stored[result["id"]] = _StoredResult(offset, origin)
             offset += len(line)
         return offset
 
     def add(self, result: Result) -> None:
         super().add(result)
-        self._stored[result.id] = _StoredResult(self._size, result.fingerprint)
+        self._stored[result.id] = _StoredResult(self._size, result.origin)
         self._size += len(result.line)
 
     def _line(self, name: str) -> bytes:

@@ -1,20 +1,33 @@
 """One result, in OpenAI's batch format."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
 import kvrelay
 from common.api.openai.errors import status_and_body
+from common.kv.handoff import split_fingerprint
 from kvrelay_cli.batch.entries import Entry
+
+
+class Origin(NamedTuple):
+    """What made a reply. The lines of one batch may name different adapters."""
+
+    adapter: str  # empty for the model itself
+    fingerprint: str
+
+    @classmethod
+    def of(cls, body: dict[str, Any]) -> "Origin":
+        _, tag = split_fingerprint(fingerprint := body["system_fingerprint"])
+        return cls(body["model"] if tag else "", fingerprint)
 
 
 @dataclass(frozen=True)
 class Result:
     id: str
     line: bytes
-    fingerprint: str = ""
+    origin: Origin | None = None
     problem: str = ""
 
 
@@ -29,7 +42,7 @@ def _line(entry: Entry, status: int, body: object, error: object) -> bytes:
 
 
 def success(entry: Entry, body: dict[str, Any]) -> Result:
-    return Result(entry.id, _line(entry, 200, body, None), body["system_fingerprint"])
+    return Result(entry.id, _line(entry, 200, body, None), Origin.of(body))
 
 
 def failure(entry: Entry, error: kvrelay.Error) -> Result:

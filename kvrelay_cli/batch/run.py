@@ -24,7 +24,7 @@ from kvrelay.v1.inference_pb2 import GenerateRequest, ScoreRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
 from kvrelay_cli.batch.entries import Entry, open_batch
 from kvrelay_cli.batch.output import Output, OutputFile, open_output
-from kvrelay_cli.batch.results import Result, failure, success
+from kvrelay_cli.batch.results import Origin, Result, failure, success
 from kvrelay_cli.batch.settings import Batch
 
 T = TypeVar("T")
@@ -69,11 +69,16 @@ class _Answerer:
         except _REQUEST_ERRORS as error:
             return failure(entry, error)
 
-    def fingerprint(self) -> str:
-        """The cluster's system_fingerprint. A short score is the cheapest call that tells it."""
-        request = ScoreRequest(model=self._model or "", prompt_token_ids=[0, 0])
+    def origin(self, adapter: str) -> Origin:
+        """What would make a reply now. A short score is the cheapest call that tells."""
+        request = ScoreRequest(model=adapter or self._model or "", prompt_token_ids=[0, 0])
         score = partial(self._routers.call, lambda on: InferenceStub(on).Score, request, None)
-        return str(self._wait_out(score).system_fingerprint)
+        try:
+            return Origin(adapter, self._wait_out(score).system_fingerprint)
+        except kvrelay.NotFoundError:
+            if not adapter:
+                raise
+            return Origin(adapter, "gone")
 
     def _generate(self, kind: type[Replies], body: Body, request_id: str) -> Replies:
         """If a stream breaks, the whole body starts again on the next router."""
@@ -144,30 +149,33 @@ class _Tally:
     def __init__(self, output: Output, settings: Batch, total: int) -> None:
         self._output, self._settings, self.total = output, settings, total
         self.count, self.failures = len(output.kept), 0
-        self._fingerprints = set(output.kept.values())
+        self.origins = set(output.kept.values())
 
     def add(self, result: Result) -> None:
         if result.problem:
             self.failures += 1
             print(result.problem, file=sys.stderr)
-        else:
+        elif result.origin:
             # A change in mid-run, such as a rolling upgrade, does not stop it.
-            self.note_fingerprint(result.fingerprint, must_match=False)
+            self.note_origin(result.origin, must_match=False)
         self._output.add(result)
         self.count += 1
 
-    def note_fingerprint(self, fingerprint: str, *, must_match: bool) -> None:
-        if self._fingerprints and fingerprint not in self._fingerprints:
-            earlier = " and ".join(sorted(self._fingerprints))
+    def note_origin(self, origin: Origin, *, must_match: bool) -> None:
+        if origin in self.origins:
+            return
+        if others := [own.fingerprint for own in self.origins if own.adapter == origin.adapter]:
+            whose = f" of {origin.adapter!r}" if origin.adapter else ""
             change = (
-                f"system_fingerprint is now {fingerprint}, and was {earlier} for earlier results"
+                f"system_fingerprint{whose} is now {origin.fingerprint}, and was "
+                f"{' and '.join(sorted(others))} for earlier results"
             )
             if must_match:
                 raise StartupError(
                     f"{change}; choose another --output-file, or pass --allow-mixed-fingerprints"
                 )
             print(change, file=sys.stderr)
-        self._fingerprints.add(fingerprint)
+        self.origins.add(origin)
 
     def summary(self) -> str:
         text = f"{self.count:,} of {self.total:,} done, {self.failures:,} failed"
@@ -207,7 +215,8 @@ def run_batch(routers: RouterPool, settings: Batch, defaults: dict[str, Any]) ->
         if tally.count:
             print(f"{tally.count:,} results are in {settings.output} already", file=sys.stderr)
             must_match = not settings.allow_mixed_fingerprints
-            tally.note_fingerprint(answerer.fingerprint(), must_match=must_match)
+            for adapter in sorted({origin.adapter for origin in tally.origins}):
+                tally.note_origin(answerer.origin(adapter), must_match=must_match)
         entries = (entry for entry in batch.entries() if entry.id not in output.kept)
         try:
             with _showing_progress(tally) as write:

@@ -15,6 +15,7 @@ from common.cluster.pace import Pace
 from common.kv.blocks import BLOCK_TOKENS, blocks_covering
 from kvrelay.protocol.rpc_errors import from_rpc_error
 from kvrelay.v1 import cluster_pb2 as pb
+from kvrelay.v1.adapters_pb2_grpc import AdaptersStub
 from kvrelay.v1.cluster_pb2_grpc import HistoryStub, WorkerStub
 from kvrelay.v1.decode_pb2_grpc import DecodeStub
 from kvrelay.v1.encoder_pb2_grpc import EncoderStub
@@ -41,6 +42,7 @@ class Member:
         self.prefill, self.decode = PrefillStub(channel), DecodeStub(channel)
         self.scorer, self._history = ScorerStub(channel), HistoryStub(channel)
         self.encoder, self.corpus_store = EncoderStub(channel), ShelfStub(channel)
+        self.adapters = AdaptersStub(channel)
         self.channel, self._on_change = channel, on_change
         self.ledger = Ledger()
         # Whoever finds its streams stalled sets this. Until its next status, others are preferred.
@@ -57,6 +59,10 @@ class Member:
     @property
     def is_prefill(self) -> bool:
         return self.status.role == "prefill"
+
+    @property
+    def runs_adapters(self) -> bool:
+        return self.status.HasField("adapter_cache") and not self.status.adapter_cache.problem
 
     @property
     def sheds_streams(self) -> bool:

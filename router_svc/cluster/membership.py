@@ -32,6 +32,7 @@ class Membership:
         self.changed = asyncio.Event()  # is set, and replaced, when a member changes state
         self._peers = set(peers)
         self._ever_ready: set[tuple[str, str]] = set()  # (role, fingerprint)
+        self.adapter_statuses: Callable[[], Iterable[pb.AdapterStatus]] = tuple
         self.listeners: list[Callable[[], None]] = []
         self._members = {address: self._connect(address) for address in self._peers}
         self._other_routers: list[pb.WorkerStatus] = []
@@ -204,7 +205,10 @@ class Membership:
         workers.sort(key=lambda status: (_rank(status.role), status.address))
         name_mismatches(workers, self._model_status)
         return pb.StatusResponse(
-            index=self.index, index_problem=self._index_problem(), workers=workers
+            index=self.index,
+            index_problem=self._index_problem(),
+            workers=workers,
+            adapters=self.adapter_statuses(),
         )
 
 

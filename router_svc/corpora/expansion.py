@@ -64,6 +64,8 @@ class _Expansion:
 
     async def expand(self, request: ResolvedRequest) -> ResolvedRequest:
         require(not request.tiles, "corpus", "cannot be used with images")
+        rule = "cannot be reuse with an adapter, as passages have the base's KV; use recompute"
+        require(not request.adapter or self._options.mode == "recompute", "corpus.mode", rule)
         corpora, wire, context = self._corpora, self._wire, self._corpora.model.context
         now = datetime.fromisoformat(request.template_time) if wire.messages else datetime.now()
         before, after = await corpora.passages.around(wire, now)

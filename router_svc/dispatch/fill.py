@@ -7,6 +7,7 @@ import kvrelay
 from common.cluster.load import QueuedPrompt, WorkerLoad
 from common.cluster.placement import Prompt
 from common.kv.blocks import BLOCK_TOKENS
+from common.kv.handoff import split_fingerprint
 from kvrelay.v1.prefill_pb2 import FillRequest, FillResponse
 from router_svc.cluster.calls import MemberLostError, supervised
 from router_svc.cluster.member import Member
@@ -53,8 +54,9 @@ class FillJob:
         return [worker for worker in self.eligible_workers() if worker not in self._tried]
 
     def eligible_workers(self) -> list[Member]:
-        fingerprint, tokens = self.request.handoff.system_fingerprint, len(self.request.token_ids)
-        return self._dispatcher.members.ready("prefill", fingerprint, tokens)
+        fingerprint, tag = split_fingerprint(self.request.handoff.system_fingerprint)
+        ready = self._dispatcher.members.ready("prefill", fingerprint, len(self.request.token_ids))
+        return [worker for worker in ready if worker.runs_adapters] if tag else ready
 
     @property
     def done(self) -> bool:

@@ -169,6 +169,8 @@ class GenerationJob:
             # request's pages. Overload never ends a reply that has begun, so it queues again.
             self.trace.restarted = True
             raise RestartError(str(error)) from None
+        except kvrelay.NotFoundError as error:
+            raise self._placer.adapter.pass_over(worker, error) from None
         except MemberLostError:
             if not (store and store.is_lost and not worker.is_lost):
                 raise

@@ -13,7 +13,9 @@ from common.kv.handoff import root_of
 from common.kv.tiles import tile_cut_at, tile_marks
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.prefill_pb2 import FillRequest
+from router_svc.cluster.adapters import why_none_runs_adapters
 from router_svc.cluster.member import Member
+from router_svc.dispatch.adapter_workers import AdapterWorkers
 from router_svc.dispatch.admission import Ticket
 from router_svc.dispatch.balancer import CachedBlocks, Placement
 from router_svc.dispatch.dispatcher import Dispatcher
@@ -60,6 +62,7 @@ class Placer:
         self.has_token = False  # whether any attempt has given one
         # A store that the router can reach may be out of the workers' reach, so each gets one try.
         self.failed_stores: set[str] = set()
+        self.adapter = AdapterWorkers(request.adapter)
         self._dispatcher, self._members = dispatcher, dispatcher.members
         self._request, self._tokens, self._ticket = request, tokens, ticket
         self._trace, self._budget, self._context = trace, budget, context
@@ -107,7 +110,8 @@ class Placer:
 
     async def _wait_for_workers(self, fingerprint: str, tokens: int) -> list[Member]:
         def find() -> list[Member]:
-            return self._obeying(self._members.decode_workers(fingerprint, tokens))
+            self.adapter.check(workers := self._members.decode_workers(fingerprint, tokens))
+            return self._obeying(workers)
 
         if workers := find():
             return workers
@@ -116,14 +120,17 @@ class Placer:
         try:
             return await self._dispatcher.wait_for_workers(find, self._budget.deadline, fingerprint)
         except kvrelay.UnavailableError:
-            if not self._members.decode_workers(fingerprint, tokens):
+            if not (workers := self._members.decode_workers(fingerprint, tokens)):
                 raise
+            if not self.adapter.among(workers):
+                raise kvrelay.UnavailableError(why_none_runs_adapters(workers)) from None
             raise kvrelay.UnavailableError(
                 "every decode worker is too old for allowed_token_ids and bad_words; upgrade one"
             ) from None
 
     def _obeying(self, workers: list[Member]) -> list[Member]:
-        """In a rolling upgrade, leaves out the workers that would ignore part of the request."""
+        """Leaves out the workers that would ignore or refuse part of the request."""
+        workers = self.adapter.among(workers)
         if not self._request.restricts_tokens:
             return workers
         return [worker for worker in workers if worker.status.restricts_tokens]
@@ -141,10 +148,8 @@ class Placer:
         return self._obeying(balancer.guests(limits.fingerprint, limits.max_total_tokens))
 
     def _handoff_message(self) -> store_pb2.Handoff:
-        request, fingerprint = self._request, self.limits.fingerprint
-        return store_pb2.Handoff(
-            system_fingerprint=fingerprint, salt=request.salt, reuse=request.reuse
-        )
+        request = self._request
+        return self.adapter.handoff(self.limits.fingerprint, request.salt, request.reuse)
 
     def _block_hashes(self) -> list[bytes]:
         """The names of the blocks that a decode worker could pull rather than compute."""

@@ -8,14 +8,17 @@ from dataclasses import dataclass
 import grpc
 
 import kvrelay
-from common.kv.blocks import BLOCK_TOKENS, chain_root, extend_chain
+from common.kv.blocks import BLOCK_TOKENS, extend_chain
 from common.kv.client import Hold, StoreError
+from common.kv.handoff import root_of
 from common.kv.tiles import tile_marks
 from kvrelay.v1 import scorer_pb2 as pb
 from kvrelay.v1.decode_pb2 import Loaded, Token
 from kvrelay.v1.store_pb2 import Handoff
+from router_svc.cluster.adapters import why_none_runs_adapters
 from router_svc.cluster.calls import MemberLostError, supervised
 from router_svc.cluster.member import Member
+from router_svc.dispatch.adapter_workers import AdapterWorkers
 from router_svc.dispatch.admission import Ticket
 from router_svc.dispatch.balancer import CachedBlocks, least_busy
 from router_svc.dispatch.dispatcher import Dispatcher
@@ -54,6 +57,7 @@ class ScoringJob:
         self._next_position = request.first
         self._was_accepted = False  # whether the latest attempt's worker took the request
         self._failed_stores: set[Member] = set()
+        self._adapter = AdapterWorkers(request.adapter)
 
     async def scores(self) -> AsyncGenerator[Sequence[Token], None]:
         """Waits for its turn in the queue, and then yields the scored tokens in batches."""
@@ -79,10 +83,10 @@ class ScoringJob:
         self._was_accepted = False
         self._dispatcher.admission.mark_unplaced(self._ticket, tokens - self._next_position)
         workers = await self._wait_for_workers()
-        hashes = self._prefix_hashes()
+        handoff = self._adapter.handoff(self.fingerprint, self.request.salt)
+        hashes = self._prefix_hashes(root_of(handoff))
         cached = await balancer.locate(self.fingerprint, hashes)
         with ExitStack() as store_claims:
-            handoff = Handoff(system_fingerprint=self.fingerprint, salt=self.request.salt)
             store = await self._hold_prefix(
                 hashes, workers[0].status.reaches, cached, handoff, store_claims
             )
@@ -104,15 +108,20 @@ class ScoringJob:
         if not self._pinned_fingerprint:
             if not (decodes := self._members.decode_workers()):
                 return []
-            self.fingerprint = least_busy(decodes).status.system_fingerprint
+            preferred = self._adapter.among(decodes) or decodes
+            self.fingerprint = least_busy(preferred).status.system_fingerprint
         needed = len(self.request.tokens) - 1
         prefills = self._members.ready("prefill", self.fingerprint)
         decodes = self._members.decode_workers(self.fingerprint)
+        self._adapter.check(everyone := prefills + decodes)
+        prefills, decodes = self._adapter.among(prefills), self._adapter.among(decodes)
         for workers in (prefills, decodes):
             if roomy := [worker for worker in workers if worker.max_request_tokens >= needed]:
                 return roomy
         if self._pinned_fingerprint:
             return []
+        if not (prefills or decodes):
+            raise kvrelay.UnavailableError(why_none_runs_adapters(everyone))
         room = max(worker.max_request_tokens for worker in (*prefills, *decodes))
         raise kvrelay.ContextLengthError(
             f"prompt of {needed + 1:,} tokens exceeds a worker's KV memory (--kv-cache-memory) "
@@ -120,10 +129,9 @@ class ScoringJob:
             "prompt",
         )
 
-    def _prefix_hashes(self) -> list[bytes]:
+    def _prefix_hashes(self, root: bytes) -> list[bytes]:
         # A token's score comes from the logits of the token before it, which must be computed.
         prefix = self.request.tokens[: self._next_position - 1]
-        root = chain_root(self.fingerprint, self.request.salt)
         return extend_chain([], root, prefix, tile_marks(self.request.tiles))
 
     async def _hold_prefix(
@@ -194,6 +202,8 @@ class ScoringJob:
         try:
             with supervised(worker, call, request):
                 yield call
+        except kvrelay.NotFoundError as error:
+            raise self._adapter.pass_over(worker, error) from None
         except MemberLostError:
             if worker.is_lost or not store:
                 raise
@@ -221,7 +231,7 @@ class ScoringJob:
 
     def record(self, interruption: Interruption) -> None:
         if isinstance(interruption, RestartError):
-            return  # each store fails only once, so restarts come to an end
+            return  # each store and worker fails only once, so restarts come to an end
         if self._was_accepted:
             self._budget.count_death()
             self.trace.resume()

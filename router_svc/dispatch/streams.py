@@ -70,6 +70,7 @@ class TokenStreams:
             salt=request.salt,
             tiles=request.tiles,
             fingerprint=request.fingerprint,
+            adapter=request.adapter,
         )
         self._scoring = job = ScoringJob(self._dispatcher, to_score, self._ticket, self._caller)
         scores = [token async for batch in job.scores() for token in batch]

@@ -46,13 +46,14 @@ def prompt_logprob_messages(
 
 
 async def score_response(model: ServedModel, job: ScoringJob) -> pb.ScoreResponse:
-    response = pb.ScoreResponse(request_id=job.request.id, model=model.name)
+    adapter = job.request.adapter
+    response = pb.ScoreResponse(request_id=job.request.id, model=model.name_with(adapter))
     async with aclosing(job.scores()) as batches:
         async for batch in batches:
             for token in batch:
                 write_logprobs(token, model.vocabulary, response.logprobs.add())
     response.loss = -fmean(entry.chosen.logprob for entry in response.logprobs)
-    response.system_fingerprint = model.system_fingerprint(job.fingerprint)
+    response.system_fingerprint = model.system_fingerprint(job.fingerprint, adapter)
     response.reproducible = job.reproducible
     response.usage.prompt_tokens = len(job.request.tokens)
     response.usage.cached_tokens = job.cached_tokens or 0

@@ -146,9 +146,9 @@ class Reply:
         request, limits = self._request, self._streams.limits
         resolved = pb.Resolved(
             request_id=request.id,
-            model=self._model.name,
+            model=self._model.name_with(request.adapter),
             sampling=request.sampling,
-            system_fingerprint=self._model.system_fingerprint(limits.fingerprint),
+            system_fingerprint=self._model.system_fingerprint(limits.fingerprint, request.adapter),
             reproducible=limits.reproducible,
             sources=request.sources,
             approximate=request.reuse is not None,

@@ -14,7 +14,6 @@ _MAX_TEXT_BYTES = 24 << 20  # so that the answer fits in a gRPC message
 
 
 async def detokenize(wire: pb.DetokenizeRequest, model: ServedModel) -> pb.DetokenizeResponse:
-    model.check_name(wire.model)
     refuse_unknown_fields(wire, nested=False)
     # Tokenize's last segment may take it past its limit, and what it gives must be taken back.
     count, most = len(wire.token_ids), 2 * max(model.context, MAX_COUNTED_TOKENS)

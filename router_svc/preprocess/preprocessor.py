@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from common.kv.tiles import Tile
 from kvrelay.v1 import inference_pb2 as pb
+from router_svc.cluster.adapters import Adapter, Adapters
 from router_svc.preprocess.caller import Caller
+from router_svc.preprocess.checks import require
 from router_svc.preprocess.grammar_trials import GrammarTrials
 from router_svc.preprocess.prompts import read_prompt
 from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest
@@ -19,8 +21,8 @@ OnGrowth = Callable[[int], None]
 
 
 class Preprocessor:
-    def __init__(self, model: ServedModel, expand_prompt: ExpandPrompt) -> None:
-        self._model, self._expand_prompt = model, expand_prompt
+    def __init__(self, model: ServedModel, adapters: Adapters, expand_prompt: ExpandPrompt) -> None:
+        self._model, self._adapters, self._expand_prompt = model, adapters, expand_prompt
         self._grammar_trials = GrammarTrials(model)
 
     async def for_generation(
@@ -33,7 +35,8 @@ class Preprocessor:
         request = await self.validate(wire, caller, on_growth, options_from)
         request = replace(request, salt=caller.tenant.salted(request.salt))
         request = await self._expand_prompt(wire, request, caller)
-        if fingerprint := self._model.worker_fingerprint(wire.resume.system_fingerprint):
+        self._adapters.count_request(request.adapter)
+        if fingerprint := self._model.resumed_on(wire.resume.system_fingerprint)[0]:
             return replace(request, fingerprint=fingerprint)
         return request
 
@@ -45,7 +48,9 @@ class Preprocessor:
         options_from: ResolvedRequest | None,
     ) -> ResolvedRequest:
         """The part of `for_generation` that asks nothing of the cluster."""
-        request = await resolve(wire, self._model, options_from)
+        # The prompts of a list all get one version of their adapter.
+        adapter = options_from.adapter if options_from else await self._adapter_of(wire)
+        request = replace(await resolve(wire, self._model, options_from), adapter=adapter)
         on_growth(_pixel_bytes(request.tiles))
         if options_from or not request.grammar:
             return request
@@ -58,11 +63,30 @@ class Preprocessor:
     async def for_scoring(
         self, wire: pb.ScoreRequest, caller: Caller, on_growth: OnGrowth
     ) -> ResolvedScoreRequest:
+        adapter = await self.choose_adapter(wire.model)
         request = await resolve_score(wire, self._model)
         on_growth(_pixel_bytes(request.tiles))
-        return replace(request, salt=caller.tenant.salted(request.salt))
+        self._adapters.count_request(adapter)
+        return replace(request, salt=caller.tenant.salted(request.salt), adapter=adapter)
+
+    async def choose_adapter(self, name: str, tag: str = "") -> Adapter | None:
+        """None for the model itself. Refuses a name that is neither its own nor an adapter's."""
+        if name and name not in self._model.names:
+            if adapter := await self._adapters.find(name, tag):
+                return adapter
+            self._model.check_name(name)
+        return None
+
+    async def _adapter_of(self, wire: pb.GenerateRequest) -> Adapter | None:
+        """A resumed reply gets the version that it began on."""
+        fingerprint, tag = self._model.resumed_on(wire.resume.system_fingerprint)
+        adapter = await self.choose_adapter(wire.model, tag)
+        is_same = not fingerprint or bool(tag) == bool(adapter)
+        require(is_same, "resume", "is of a reply that began with another `model`")
+        return adapter
 
     async def tokenize(self, wire: pb.TokenizeRequest) -> list[int]:
+        await self.choose_adapter(wire.model)
         return (await read_prompt(wire, self._model)).tokens
 
 

@@ -58,7 +58,6 @@ async def _read_prompt(
     keep_last: int | None,
     now: datetime | None,
 ) -> Prompt:
-    model.check_name(wire.model)
     refuse_unknown_fields(wire, nested=False)
     is_counting = isinstance(wire, pb.TokenizeRequest)
     ids = () if isinstance(wire, pb.TokenizeRequest) else wire.prompt_token_ids

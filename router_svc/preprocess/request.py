@@ -9,6 +9,7 @@ from kvrelay import ContextLengthError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import BadWord, Grammar
 from kvrelay.v1.store_pb2 import Reuse
+from router_svc.cluster.adapters import Adapter
 from router_svc.preprocess.chat.prompt import PLAIN_REPLY, ReplyFormat
 
 
@@ -30,6 +31,7 @@ class ResolvedRequest:
     # A serialized Sampling that has only logit_bias. It may be large, so it is kept apart from
     # `sampling`, and all of a request's prompts and choices share one copy.
     logit_bias: bytes = b""
+    adapter: Adapter | None = None
 
     # Where a resumed reply left off.
     fingerprint: str = ""  # of the weights that the reply is pinned to, if it is
@@ -76,6 +78,7 @@ class ResolvedScoreRequest:
     salt: bytes
     tiles: tuple[Tile, ...] = ()
     fingerprint: str = ""  # of the weights that must score it, if any must
+    adapter: Adapter | None = None
 
 
 def fit_length(request: ResolvedRequest, room: int, limit_name: str) -> int:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from common.cluster.settings import ModelSettings, RouterSettings
+from common.kv.handoff import split_fingerprint, with_adapter
 from common.machine.errors import StartupError
 from common.model.families import read_spec
 from common.model.files import ModelFiles
@@ -14,6 +15,7 @@ from common.model.text import text_digests
 from kvrelay import NotFoundError, UnavailableError
 from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 from kvrelay.v1.inference_pb2 import Sampling
+from router_svc.cluster.adapters import Adapter
 from router_svc.preprocess.chat.template_file import read_template
 from router_svc.preprocess.encoder_inputs import ServedEncoder
 from router_svc.preprocess.images import ImageReader
@@ -67,17 +69,21 @@ class ServedModel:
                 raise NotFoundError(f"{name!r} is the {task} model; the language model is {known}")
             raise NotFoundError(f"the model {name[:256]!r} is not served here; this is {known}")
 
-    def system_fingerprint(self, worker_fingerprint: str) -> str:
-        """What a reply reports: its workers' fingerprint, and the digest of the router's part."""
-        return f"{worker_fingerprint}-{self.text_digest}"
+    def name_with(self, adapter: Adapter | None) -> str:
+        return adapter.name if adapter else self.name
 
-    def worker_fingerprint(self, system_fingerprint: str) -> str:
-        """The inverse, for a reply that is resumed. Refuses one that this router would change."""
+    def system_fingerprint(self, worker_fingerprint: str, adapter: Adapter | None) -> str:
+        """What a reply reports: its workers' fingerprint, its adapter's, and the router's part."""
+        source = adapter.source if adapter else None
+        return f"{with_adapter(worker_fingerprint, source)}-{self.text_digest}"
+
+    def resumed_on(self, system_fingerprint: str) -> tuple[str, str]:
+        """The workers' fingerprint and the adapter's tag. Refuses what this router would change."""
         fingerprint, _, text_digest = system_fingerprint.partition("-")
         if fingerprint and text_digest != self.text_digest:
             problem = "this reply began with another tokenizer, template or --max-model-len"
             raise UnavailableError(problem)
-        return fingerprint
+        return split_fingerprint(fingerprint)
 
     def stop_tokens(self, sampling: Sampling) -> list[int]:
         return [*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)]

@@ -27,7 +27,6 @@ async def resolve(
     wire: pb.GenerateRequest, model: ServedModel, options_from: ResolvedRequest | None = None
 ) -> ResolvedRequest:
     """The prompts of a list take their sampling and grammar from the first, `options_from`."""
-    model.check_name(wire.model)
     require(not (wire.echo and wire.messages), "echo", "cannot be used with messages")
     check_range("prompt_logprobs", wire.prompt_logprobs)
     if wire.HasField("corpus") and wire.HasField("add_special_tokens"):
@@ -71,7 +70,6 @@ async def resolve(
 
 async def resolve_score(wire: pb.ScoreRequest, model: ServedModel) -> ResolvedScoreRequest:
     request_id, salt = resolve_request_id(wire.request_id), _salt(wire.cache_salt)
-    model.check_name(wire.model)
     check_range("logprobs", wire.logprobs)
     continuation = await _continuation(wire, model)
     keep_last = _tokens_to_keep(wire, model.context - len(continuation))

@@ -24,9 +24,14 @@ from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
 from kvrelay._messages import read_score
 from kvrelay._requests import detokenize_request, generate_request, score_request, tokenize_request
 from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions
-from kvrelay.protocol.json_forms import read_status
+from kvrelay.protocol.json_forms import read_adapter, read_status
 from kvrelay.protocol.routers import DEFAULT_TARGET, AsyncRouterPool
-from kvrelay.v1.cluster_pb2 import DrainRequest, StatusRequest
+from kvrelay.v1.cluster_pb2 import (
+    DrainRequest,
+    LoadLoraAdapterRequest,
+    StatusRequest,
+    UnloadLoraAdapterRequest,
+)
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
 from kvrelay.v1.embedding_pb2_grpc import EmbeddingStub
 from kvrelay.v1.inference_pb2_grpc import InferenceStub
@@ -225,3 +230,25 @@ class AsyncClient:
         return str(
             (await self._routers.call(lambda on: ClusterStub(on).Drain, request, timeout)).worker_id
         )
+
+    async def load_lora_adapter(
+        self,
+        lora_name: str,
+        lora_path: str | os.PathLike[str],
+        *,
+        load_inplace: bool = False,
+        timeout: float | None = None,
+    ) -> dict[str, str]:
+        """Serves a LoRA adapter as the `model` of this name. Returns its entry in `status`."""
+        request = LoadLoraAdapterRequest(
+            lora_name=lora_name, lora_path=os.fspath(lora_path), load_inplace=load_inplace
+        )
+        response = await self._routers.call(
+            lambda on: ClusterStub(on).LoadLoraAdapter, request, timeout
+        )
+        return read_adapter(response.adapter)
+
+    async def unload_lora_adapter(self, lora_name: str, *, timeout: float | None = None) -> None:
+        """Stops serving it to new requests. Replies that have begun go on."""
+        request = UnloadLoraAdapterRequest(lora_name=lora_name)
+        await self._routers.call(lambda on: ClusterStub(on).UnloadLoraAdapter, request, timeout)

@@ -24,7 +24,7 @@ class AuthenticationError(Error):
 
 
 class PermissionDeniedError(Error):
-    """The call needs an admin key."""
+    """The call needs an admin key, or names a path that the operator has not allowed."""
 
 
 class NotFoundError(Error):

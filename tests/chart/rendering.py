@@ -36,6 +36,13 @@ VARIANTS = {
     "external-redis": {"redis": {"externalSecret": "redis", "prefix": "blue"}},
     "colocated": {"prefill": {"replicas": 0}, "store": {"replicas": 0}},
     "own-secrets": OWN_SECRETS,
+    "adapters": {
+        "lora": {
+            "modules": {"sql": "/models/sql", "poet": f"org/poet@{'a' * 40}"},
+            "allowedPaths": ["/models", "hf:org"],
+            "memory": "2Gi",
+        }
+    },
     "encoders": {
         "embeddingModel": {"name": "org/embedder", "revision": "a" * 40},
         "rerankModel": {"name": "/models/reranker"},

@@ -108,6 +108,18 @@ def test_every_service_with_a_model_gets_the_encoders_and_routers_get_the_origin
         assert variables(pod) == variables(usual[name]) | added
 
 
+def test_routers_get_the_adapters_and_workers_the_memory_for_them():
+    routers = {
+        "KVRELAY_LORA_MODULES": f"poet=org/poet@{'a' * 40},sql=/models/sql",
+        "KVRELAY_ALLOWED_LORA_PATHS": "/models,hf:org",
+    }
+    usual = services_of(rendered("default"))
+    for name, pod in services_of(rendered("adapters")).items():
+        (role,) = container_of(pod)["args"]
+        added = {"store": {}, "router": routers}.get(role, {"KVRELAY_LORA_MEMORY": "2Gi"})
+        assert variables(pod) == variables(usual[name]) | added
+
+
 def test_every_service_with_a_model_gets_the_tokenizer_and_the_quantization():
     for variant, expected in (("default", (None, None)), ("quantized", ("org/original", "q4_0"))):
         for pod in services_of(rendered(variant)).values():

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import kvrelay
-from kvrelay_cli.flags import join_model_names
+from kvrelay_cli.flags import join_lists
 from tests.cluster.disturbances import has_exited
 from tests.cluster.harness import HOST, KVRELAY, as_flags, free_port, run, tokens, wait_for
 from tests.cluster.mock_hub import COMMIT, mock_hub
@@ -114,11 +114,12 @@ def test_ctrl_c_stops_a_reply_and_the_chat_goes_on_from_its_cache(real_cluster):
     [
         ("serve M --served-model-name a b --port 1", "serve M --port 1 --served-model-name a,b"),
         ("serve --served-model-name a M --served-model-name=b", "serve M --served-model-name a,b"),
+        ("serve M --lora-modules a=x b=y --lora-modules c=z", "serve M --lora-modules a=x,b=y,c=z"),
         ("serve --served-model-name a M", "serve --served-model-name a M"),
     ],
 )
-def test_aliases_may_be_given_as_vllm_takes_them(given, meant):
-    assert join_model_names(given.split()) == meant.split()
+def test_lists_may_be_given_as_vllm_takes_them(given, meant):
+    assert join_lists(given.split()) == meant.split()
 
 
 def test_status_shows_every_process(cluster):

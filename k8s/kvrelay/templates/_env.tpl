@@ -58,6 +58,9 @@ KVRELAY_REDIS_PREFIX: {{ . | quote }}
 {{- if ne .role "router" }}
 KVRELAY_KV_TRANSPORT: {{ $values.kvTransport | default "grpc" }}
 {{- end }}
+{{- if and (has .role (list "prefill" "decode")) ($values.lora).memory }}
+KVRELAY_LORA_MEMORY: {{ $values.lora.memory | quote }}
+{{- end }}
 {{- if ne .role "store" }}
 KVRELAY_MODEL: {{ $values.model.name | quote }}
 {{- if not (hasPrefix "/" $values.model.name) }}

@@ -11,6 +11,16 @@ env:
   {{- with .Values.router.allowedOrigins }}
   KVRELAY_ALLOWED_ORIGINS: {{ join "," . | quote }}
   {{- end }}
+  {{- with (.Values.lora).modules }}
+  {{- $modules := list }}
+  {{- range $name, $path := . }}
+  {{- $modules = append $modules (printf "%s=%s" $name $path) }}
+  {{- end }}
+  KVRELAY_LORA_MODULES: {{ join "," $modules | quote }}
+  {{- end }}
+  {{- with (.Values.lora).allowedPaths }}
+  KVRELAY_ALLOWED_LORA_PATHS: {{ join "," . | quote }}
+  {{- end }}
   {{- with .Values.model.chatTemplate }}
   KVRELAY_CHAT_TEMPLATE: {{ . | quote }}
   {{- end }}

@@ -7,6 +7,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
 from router_svc.api.gate import RequestGate
 from router_svc.api.grpc.public_service import PublicService, parse
+from router_svc.cluster.adapters import Adapters
 from router_svc.cluster.membership import Membership
 from router_svc.router import Router
 
@@ -41,8 +42,8 @@ class InferenceApi(PublicService):
 
 
 class ClusterApi:
-    def __init__(self, members: Membership) -> None:
-        self._members = members
+    def __init__(self, members: Membership, adapters: Adapters) -> None:
+        self._members, self._adapters = members, adapters
 
     def register(self, service: Service) -> None:
         service.add(add_ClusterServicer_to_server, self, cluster_pb2.DESCRIPTOR, "Cluster")
@@ -58,3 +59,18 @@ class ClusterApi:
         self, request: cluster_pb2.DrainRequest, context: Context
     ) -> cluster_pb2.DrainResponse:
         return cluster_pb2.DrainResponse(worker_id=await self._members.drain(request.worker))
+
+    @handler
+    async def LoadLoraAdapter(
+        self, request: cluster_pb2.LoadLoraAdapterRequest, context: Context
+    ) -> cluster_pb2.LoadLoraAdapterResponse:
+        name, path = request.lora_name, request.lora_path
+        adapter = await self._adapters.load(name, path, in_place=request.load_inplace)
+        return cluster_pb2.LoadLoraAdapterResponse(adapter=adapter)
+
+    @handler
+    async def UnloadLoraAdapter(
+        self, request: cluster_pb2.UnloadLoraAdapterRequest, context: Context
+    ) -> cluster_pb2.UnloadLoraAdapterResponse:
+        await self._adapters.unload(request.lora_name)
+        return cluster_pb2.UnloadLoraAdapterResponse()

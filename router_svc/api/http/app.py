@@ -14,6 +14,7 @@ from common.cluster.settings import RouterSettings
 from common.telemetry import scope as request_scope
 from kvrelay.protocol.json_forms import read_status
 from router_svc.api.gate import RequestGate
+from router_svc.api.http.adapters import LOAD_PATH, UNLOAD_PATH
 from router_svc.api.http.bodies import Bodies
 from router_svc.api.http.completions import completion_routes
 from router_svc.api.http.describing import describing_routes
@@ -34,7 +35,7 @@ from router_svc.router import Router
 
 # These need no key. A browser cannot send one for the status page itself, which has no data in it.
 _OPEN_PATHS = ("/", "/health", "/ready")
-_ADMIN_PREFIXES = ("/kvrelay/", "/metrics")
+_ADMIN_PREFIXES = ("/kvrelay/", "/metrics", LOAD_PATH, UNLOAD_PATH)
 
 
 def _routes(

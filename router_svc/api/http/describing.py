@@ -96,6 +96,8 @@ def _operation(route: Route, method: str, body: Json | None) -> Json:
     if body:
         operation["requestBody"] = {"required": True, "content": _json(body)}
         answer = _response("The answer.", {"type": "object"})
+        if getattr(kind, "answers_in_text", False):
+            answer["content"] = {"text/plain": {"schema": _TEXT}}
         if "stream" in kind.model_fields:
             answer["content"]["text/event-stream"] = {"schema": _TEXT}
     operation["responses"] = {"200": answer, "default": {"$ref": "#/components/responses/Error"}}

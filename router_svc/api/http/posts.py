@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from starlette.requests import ClientDisconnect
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from common.api.bodies import JsonBody
@@ -31,7 +32,7 @@ async def while_connected(work: Coroutine[Any, Any, None], receive: Receive) -> 
 
 
 class JsonRoute(Generic[BodyT]):
-    """A POST that is answered with one JSON value.
+    """A POST that is answered with one JSON value, unless `answer` gives a whole Response.
 
     `answer` finds the `caller`, the `request_id`, `body_bytes` and any `path_params` in its scope.
     """
@@ -43,7 +44,9 @@ class JsonRoute(Generic[BodyT]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def respond(body: BodyT) -> None:
-            await json_response(await self.answer(body, scope))(scope, receive, send)
+            answer = await self.answer(body, scope)
+            response = answer if isinstance(answer, Response) else json_response(answer)
+            await response(scope, receive, send)
 
         with suppress(ClientDisconnect):
             async with scope["read_body"](self._parse) as body:

@@ -19,6 +19,10 @@ def read_source(source: inference_pb2.Source) -> dict[str, Any]:
     return {name: getattr(source, name) for name in ("id", "score", "text", "start", "end")}
 
 
+def read_adapter(adapter: cluster_pb2.AdapterStatus) -> dict[str, str]:
+    return {name: getattr(adapter, name) for name in ("name", "path", "revision", "digest")}
+
+
 def read_status(response: cluster_pb2.StatusResponse) -> dict[str, Any]:
     """The cluster as `Client.status` and /kvrelay/v1/cluster give it."""
     status = MessageToDict(
@@ -31,4 +35,6 @@ def read_status(response: cluster_pb2.StatusResponse) -> dict[str, Any]:
             load["tokens"] = [int(count) for count in load["tokens"]]
         for name in ("kv_bytes_used", "kv_bytes_total"):
             worker[name] = int(worker[name])
+        for name in ("bytes_used", "bytes_total") if "adapter_cache" in worker else ():
+            worker["adapter_cache"][name] = int(worker["adapter_cache"][name])
     return status

@@ -25,6 +25,16 @@ class ClusterStub:
                 request_serializer=kvrelay_dot_v1_dot_cluster__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.LoadLoraAdapter = channel.unary_unary(
+                '/kvrelay.v1.Cluster/LoadLoraAdapter',
+                request_serializer=kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadLoraAdapter = channel.unary_unary(
+                '/kvrelay.v1.Cluster/UnloadLoraAdapter',
+                request_serializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -45,6 +55,20 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLoraAdapter(self, request, context):
+        """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLoraAdapter(self, request, context):
+        """Stops serving it to new requests. Replies that have begun go on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -57,6 +81,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.DrainRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cluster__pb2.DrainResponse.SerializeToString,
+            ),
+            'LoadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadLoraAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterResponse.SerializeToString,
+            ),
+            'UnloadLoraAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLoraAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -114,6 +148,60 @@ class Cluster:
             '/kvrelay.v1.Cluster/Drain',
             kvrelay_dot_v1_dot_cluster__pb2.DrainRequest.SerializeToString,
             kvrelay_dot_v1_dot_cluster__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Cluster/LoadLoraAdapter',
+            kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cluster__pb2.LoadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLoraAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Cluster/UnloadLoraAdapter',
+            kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

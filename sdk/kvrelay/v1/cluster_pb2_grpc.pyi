@@ -35,6 +35,10 @@ class ClusterStub:
     """Every process that the router knows of, itself included."""
     Drain: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.DrainResponse]
     """Asks a process to move or finish its requests and then stop, as SIGTERM does."""
+    LoadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.LoadLoraAdapterRequest, _cluster_pb2.LoadLoraAdapterResponse]
+    """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes."""
+    UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UnloadLoraAdapterRequest, _cluster_pb2.UnloadLoraAdapterResponse]
+    """Stops serving it to new requests. Replies that have begun go on."""
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
@@ -45,6 +49,10 @@ class ClusterAsyncStub(ClusterStub):
     """Every process that the router knows of, itself included."""
     Drain: _aio.UnaryUnaryMultiCallable[_cluster_pb2.DrainRequest, _cluster_pb2.DrainResponse]  # type: ignore[assignment]
     """Asks a process to move or finish its requests and then stop, as SIGTERM does."""
+    LoadLoraAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.LoadLoraAdapterRequest, _cluster_pb2.LoadLoraAdapterResponse]  # type: ignore[assignment]
+    """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes."""
+    UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UnloadLoraAdapterRequest, _cluster_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
+    """Stops serving it to new requests. Replies that have begun go on."""
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     """The view from a router. Once API keys are set, it needs an admin key."""
@@ -64,6 +72,22 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.DrainResponse, _abc.Awaitable[_cluster_pb2.DrainResponse]]:
         """Asks a process to move or finish its requests and then stop, as SIGTERM does."""
+
+    @_abc_1.abstractmethod
+    def LoadLoraAdapter(
+        self,
+        request: _cluster_pb2.LoadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.LoadLoraAdapterResponse, _abc.Awaitable[_cluster_pb2.LoadLoraAdapterResponse]]:
+        """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes."""
+
+    @_abc_1.abstractmethod
+    def UnloadLoraAdapter(
+        self,
+        request: _cluster_pb2.UnloadLoraAdapterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_cluster_pb2.UnloadLoraAdapterResponse]]:
+        """Stops serving it to new requests. Replies that have begun go on."""
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -50,7 +50,7 @@ class GenerateRequest(_message.Message):
     prompt: _builtins.str
     """Text to continue."""
     model: _builtins.str
-    """If set, it must be one of the served model's names."""
+    """If set, it must be one of the served model's names, or an adapter's."""
     request_id: _builtins.str
     """Returned and logged. It need not be unique; one is made up if it is empty."""
     cache_salt: _builtins.str
@@ -977,9 +977,11 @@ class Resolved(_message.Message):
     request_id: _builtins.str
     """The request's id, or the one made up for it."""
     model: _builtins.str
-    """The served model's name."""
+    """The served model's name, or the adapter's."""
     system_fingerprint: _builtins.str
-    """Names the weights and the arithmetic, then, after a dash, the tokenizer and the defaults."""
+    """Names the weights and the arithmetic; after a dot, any adapter; and after a dash, the tokenizer
+    and the defaults.
+    """
     reproducible: _builtins.bool
     """The same request and seed give the same reply wherever system_fingerprint is the same."""
     approximate: _builtins.bool
@@ -1160,7 +1162,7 @@ class ScoreRequest(_message.Message):
     logprobs: _builtins.int
     """Report this many of the likeliest tokens at each position (at most 20)."""
     model: _builtins.str
-    """If set, it must be one of the served model's names."""
+    """If set, it must be one of the served model's names, or an adapter's."""
     request_id: _builtins.str
     """Returned and logged."""
     cache_salt: _builtins.str
@@ -1265,7 +1267,7 @@ class ScoreResponse(_message.Message):
     request_id: _builtins.str
     """The request's id, or the one made up for it."""
     model: _builtins.str
-    """The served model's name."""
+    """The served model's name, or the adapter's."""
     system_fingerprint: _builtins.str
     """As in Resolved."""
     reproducible: _builtins.bool
@@ -1321,7 +1323,7 @@ class TokenizeRequest(_message.Message):
     prompt: _builtins.str
     """Text."""
     model: _builtins.str
-    """If set, it must be one of the served model's names."""
+    """If set, it must be one of the served model's names, or an adapter's."""
     chat_template_kwargs: _builtins.str
     """As for Generate."""
     reasoning_effort: _builtins.str
@@ -1411,7 +1413,7 @@ class DetokenizeRequest(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_STRS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """If set, it must be one of the served model's names."""
+    """If set, it must be one of the served model's names, or an adapter's."""
     return_token_strs: _builtins.bool
     """Asks for DetokenizeResponse.token_strs."""
     @_builtins.property

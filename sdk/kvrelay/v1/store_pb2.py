@@ -13,9 +13,10 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from kvrelay.v1 import adapters_pb2 as kvrelay_dot_v1_dot_adapters__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/store.proto\x12\nkvrelay.v1\"W\n\x0bHoldRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x03(\x0c\x12\x0c\n\x04seal\x18\x03 \x01(\x08\x12\x0f\n\x07reaches\x18\x04 \x03(\x05\"<\n\x0cHoldResponse\x12\x15\n\rstored_blocks\x18\x01 \x01(\x05\x12\x15\n\rshared_blocks\x18\x02 \x01(\x05\"\x92\x01\n\x0bPushRequest\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.PushHeaderH\x00\x12\"\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.FrameH\x00\x12*\n\x06placed\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.PlacedPiecesH\x00\x42\t\n\x07\x63ontent\"\xb5\x01\n\nPushHeader\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x0e\n\x06layers\x18\x04 \x01(\x05\x12\x1f\n\x05parts\x18\x05 \x03(\x0b\x32\x10.kvrelay.v1.Part\x12\x12\n\nshared_key\x18\x06 \x01(\t\x12\"\n\x06\x61\x63\x63\x65ss\x18\x07 \x01(\x0b\x32\x12.kvrelay.v1.Access\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\"H\n\x05\x46rame\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x11\n\tchecksums\x18\x03 \x03(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"h\n\x0cPlacedPieces\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\x05\x12\x11\n\tend_layer\x18\x03 \x01(\x05\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x03(\x03\"-\n\x06\x41\x63\x63\x65ss\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\"\x0f\n\rAttachRequest\"\xf4\x01\n\x0e\x41ttachResponse\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61rena_bytes\x18\x02 \x01(\x03\x12!\n\x03shm\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.ShmOffer\x12+\n\x08mooncake\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.MooncakeOffer\x12:\n\x08problems\x18\x05 \x03(\x0b\x32(.kvrelay.v1.AttachResponse.ProblemsEntry\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x08ShmOffer\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\"1\n\rMooncakeOffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x06\"D\n\x0cPushResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\r\n\x05slots\x18\x02 \x03(\x03\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\"\x96\x01\n\x0bPullRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x11\n\tend_block\x18\x03 \x01(\x05\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\"\n\x06\x61\x63\x63\x65ss\x18\x06 \x01(\x0b\x32\x12.kvrelay.v1.Access\"r\n\x0cPullResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Frame\x12\x16\n\x0emissing_blocks\x18\x02 \x03(\x05\x12(\n\x06placed\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.PlacedPieces\"&\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\"\x11\n\x0f\x44iscardResponse\"\xaf\x01\n\x07Handoff\x12\x1a\n\x12system_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04salt\x18\x02 \x01(\x0c\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x13\n\x0brequest_key\x18\x04 \x01(\t\x12\x15\n\rstored_blocks\x18\x05 \x01(\x05\x12 \n\x05reuse\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Reuse\x12\x15\n\rshared_blocks\x18\x07 \x01(\x05\"]\n\x05Reuse\x12\x0c\n\x04head\x18\x01 \x03(\x05\x12!\n\x06grafts\x18\x02 \x03(\x0b\x32\x11.kvrelay.v1.Graft\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x15\n\rstore_address\x18\x04 \x01(\t\"K\n\x05Graft\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\x12\x11\n\tend_block\x18\x04 \x01(\x05\"4\n\x04Tile\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\r\n\x05width\x18\x03 \x01(\x05\x32\xc9\x02\n\x05Store\x12=\n\x04Hold\x12\x17.kvrelay.v1.HoldRequest\x1a\x18.kvrelay.v1.HoldResponse(\x01\x30\x01\x12=\n\x04Push\x12\x17.kvrelay.v1.PushRequest\x1a\x18.kvrelay.v1.PushResponse(\x01\x30\x01\x12;\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse0\x01\x12\x42\n\x07\x44iscard\x12\x1a.kvrelay.v1.DiscardRequest\x1a\x1b.kvrelay.v1.DiscardResponse\x12\x41\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/store.proto\x12\nkvrelay.v1\x1a\x19kvrelay/v1/adapters.proto\"W\n\x0bHoldRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_hashes\x18\x02 \x03(\x0c\x12\x0c\n\x04seal\x18\x03 \x01(\x08\x12\x0f\n\x07reaches\x18\x04 \x03(\x05\"<\n\x0cHoldResponse\x12\x15\n\rstored_blocks\x18\x01 \x01(\x05\x12\x15\n\rshared_blocks\x18\x02 \x01(\x05\"\x92\x01\n\x0bPushRequest\x12(\n\x06header\x18\x01 \x01(\x0b\x32\x16.kvrelay.v1.PushHeaderH\x00\x12\"\n\x05\x66rame\x18\x02 \x01(\x0b\x32\x11.kvrelay.v1.FrameH\x00\x12*\n\x06placed\x18\x03 \x01(\x0b\x32\x18.kvrelay.v1.PlacedPiecesH\x00\x42\t\n\x07\x63ontent\"\xb5\x01\n\nPushHeader\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x03 \x03(\x0c\x12\x0e\n\x06layers\x18\x04 \x01(\x05\x12\x1f\n\x05parts\x18\x05 \x03(\x0b\x32\x10.kvrelay.v1.Part\x12\x12\n\nshared_key\x18\x06 \x01(\t\x12\"\n\x06\x61\x63\x63\x65ss\x18\x07 \x01(\x0b\x32\x12.kvrelay.v1.Access\"\"\n\x04Part\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x05\"H\n\x05\x46rame\x12\x0e\n\x06layers\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\x11\n\tchecksums\x18\x03 \x03(\x06\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"h\n\x0cPlacedPieces\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x13\n\x0b\x66irst_layer\x18\x02 \x01(\x05\x12\x11\n\tend_layer\x18\x03 \x01(\x05\x12\x11\n\tchecksums\x18\x04 \x01(\x0c\x12\r\n\x05slots\x18\x05 \x03(\x03\"-\n\x06\x41\x63\x63\x65ss\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x11\n\ttransport\x18\x02 \x01(\t\"\x0f\n\rAttachRequest\"\xf4\x01\n\x0e\x41ttachResponse\x12\x10\n\x08\x61rena_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61rena_bytes\x18\x02 \x01(\x03\x12!\n\x03shm\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.ShmOffer\x12+\n\x08mooncake\x18\x04 \x01(\x0b\x32\x19.kvrelay.v1.MooncakeOffer\x12:\n\x08problems\x18\x05 \x03(\x0b\x32(.kvrelay.v1.AttachResponse.ProblemsEntry\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"+\n\x08ShmOffer\x12\x0b\n\x03pid\x18\x01 \x01(\x05\x12\x12\n\ndescriptor\x18\x02 \x01(\x05\"1\n\rMooncakeOffer\x12\x0f\n\x07segment\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\x06\"D\n\x0cPushResponse\x12\x10\n\x08\x63omplete\x18\x01 \x01(\x08\x12\r\n\x05slots\x18\x02 \x03(\x03\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\"\x96\x01\n\x0bPullRequest\x12\x13\n\x0brequest_key\x18\x01 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x02 \x01(\x05\x12\x11\n\tend_block\x18\x03 \x01(\x05\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\"\n\x06\x61\x63\x63\x65ss\x18\x06 \x01(\x0b\x32\x12.kvrelay.v1.Access\"r\n\x0cPullResponse\x12 \n\x05\x66rame\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.Frame\x12\x16\n\x0emissing_blocks\x18\x02 \x03(\x05\x12(\n\x06placed\x18\x03 \x03(\x0b\x32\x18.kvrelay.v1.PlacedPieces\"&\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\"\x11\n\x0f\x44iscardResponse\"\xdb\x01\n\x07Handoff\x12\x1a\n\x12system_fingerprint\x18\x01 \x01(\t\x12\x0c\n\x04salt\x18\x02 \x01(\x0c\x12\x15\n\rstore_address\x18\x03 \x01(\t\x12\x13\n\x0brequest_key\x18\x04 \x01(\t\x12\x15\n\rstored_blocks\x18\x05 \x01(\x05\x12 \n\x05reuse\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Reuse\x12\x15\n\rshared_blocks\x18\x07 \x01(\x05\x12*\n\x07\x61\x64\x61pter\x18\x08 \x01(\x0b\x32\x19.kvrelay.v1.AdapterSource\"]\n\x05Reuse\x12\x0c\n\x04head\x18\x01 \x03(\x05\x12!\n\x06grafts\x18\x02 \x03(\x0b\x32\x11.kvrelay.v1.Graft\x12\x0c\n\x04salt\x18\x03 \x01(\x0c\x12\x15\n\rstore_address\x18\x04 \x01(\t\"K\n\x05Graft\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0b\n\x03\x65nd\x18\x02 \x01(\x05\x12\x13\n\x0b\x66irst_block\x18\x03 \x01(\x05\x12\x11\n\tend_block\x18\x04 \x01(\x05\"4\n\x04Tile\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0e\n\x06pixels\x18\x02 \x01(\x0c\x12\r\n\x05width\x18\x03 \x01(\x05\x32\xc9\x02\n\x05Store\x12=\n\x04Hold\x12\x17.kvrelay.v1.HoldRequest\x1a\x18.kvrelay.v1.HoldResponse(\x01\x30\x01\x12=\n\x04Push\x12\x17.kvrelay.v1.PushRequest\x1a\x18.kvrelay.v1.PushResponse(\x01\x30\x01\x12;\n\x04Pull\x12\x17.kvrelay.v1.PullRequest\x1a\x18.kvrelay.v1.PullResponse0\x01\x12\x42\n\x07\x44iscard\x12\x1a.kvrelay.v1.DiscardRequest\x1a\x1b.kvrelay.v1.DiscardResponse\x12\x41\n\x06\x41ttach\x12\x19.kvrelay.v1.AttachRequest\x1a\x1a.kvrelay.v1.AttachResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,50 +25,50 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._loaded_options = None
   _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_options = b'8\001'
-  _globals['_HOLDREQUEST']._serialized_start=38
-  _globals['_HOLDREQUEST']._serialized_end=125
-  _globals['_HOLDRESPONSE']._serialized_start=127
-  _globals['_HOLDRESPONSE']._serialized_end=187
-  _globals['_PUSHREQUEST']._serialized_start=190
-  _globals['_PUSHREQUEST']._serialized_end=336
-  _globals['_PUSHHEADER']._serialized_start=339
-  _globals['_PUSHHEADER']._serialized_end=520
-  _globals['_PART']._serialized_start=522
-  _globals['_PART']._serialized_end=556
-  _globals['_FRAME']._serialized_start=558
-  _globals['_FRAME']._serialized_end=630
-  _globals['_PLACEDPIECES']._serialized_start=632
-  _globals['_PLACEDPIECES']._serialized_end=736
-  _globals['_ACCESS']._serialized_start=738
-  _globals['_ACCESS']._serialized_end=783
-  _globals['_ATTACHREQUEST']._serialized_start=785
-  _globals['_ATTACHREQUEST']._serialized_end=800
-  _globals['_ATTACHRESPONSE']._serialized_start=803
-  _globals['_ATTACHRESPONSE']._serialized_end=1047
-  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_start=1000
-  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_end=1047
-  _globals['_SHMOFFER']._serialized_start=1049
-  _globals['_SHMOFFER']._serialized_end=1092
-  _globals['_MOONCAKEOFFER']._serialized_start=1094
-  _globals['_MOONCAKEOFFER']._serialized_end=1143
-  _globals['_PUSHRESPONSE']._serialized_start=1145
-  _globals['_PUSHRESPONSE']._serialized_end=1213
-  _globals['_PULLREQUEST']._serialized_start=1216
-  _globals['_PULLREQUEST']._serialized_end=1366
-  _globals['_PULLRESPONSE']._serialized_start=1368
-  _globals['_PULLRESPONSE']._serialized_end=1482
-  _globals['_DISCARDREQUEST']._serialized_start=1484
-  _globals['_DISCARDREQUEST']._serialized_end=1522
-  _globals['_DISCARDRESPONSE']._serialized_start=1524
-  _globals['_DISCARDRESPONSE']._serialized_end=1541
-  _globals['_HANDOFF']._serialized_start=1544
-  _globals['_HANDOFF']._serialized_end=1719
-  _globals['_REUSE']._serialized_start=1721
-  _globals['_REUSE']._serialized_end=1814
-  _globals['_GRAFT']._serialized_start=1816
-  _globals['_GRAFT']._serialized_end=1891
-  _globals['_TILE']._serialized_start=1893
-  _globals['_TILE']._serialized_end=1945
-  _globals['_STORE']._serialized_start=1948
-  _globals['_STORE']._serialized_end=2277
+  _globals['_HOLDREQUEST']._serialized_start=65
+  _globals['_HOLDREQUEST']._serialized_end=152
+  _globals['_HOLDRESPONSE']._serialized_start=154
+  _globals['_HOLDRESPONSE']._serialized_end=214
+  _globals['_PUSHREQUEST']._serialized_start=217
+  _globals['_PUSHREQUEST']._serialized_end=363
+  _globals['_PUSHHEADER']._serialized_start=366
+  _globals['_PUSHHEADER']._serialized_end=547
+  _globals['_PART']._serialized_start=549
+  _globals['_PART']._serialized_end=583
+  _globals['_FRAME']._serialized_start=585
+  _globals['_FRAME']._serialized_end=657
+  _globals['_PLACEDPIECES']._serialized_start=659
+  _globals['_PLACEDPIECES']._serialized_end=763
+  _globals['_ACCESS']._serialized_start=765
+  _globals['_ACCESS']._serialized_end=810
+  _globals['_ATTACHREQUEST']._serialized_start=812
+  _globals['_ATTACHREQUEST']._serialized_end=827
+  _globals['_ATTACHRESPONSE']._serialized_start=830
+  _globals['_ATTACHRESPONSE']._serialized_end=1074
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_start=1027
+  _globals['_ATTACHRESPONSE_PROBLEMSENTRY']._serialized_end=1074
+  _globals['_SHMOFFER']._serialized_start=1076
+  _globals['_SHMOFFER']._serialized_end=1119
+  _globals['_MOONCAKEOFFER']._serialized_start=1121
+  _globals['_MOONCAKEOFFER']._serialized_end=1170
+  _globals['_PUSHRESPONSE']._serialized_start=1172
+  _globals['_PUSHRESPONSE']._serialized_end=1240
+  _globals['_PULLREQUEST']._serialized_start=1243
+  _globals['_PULLREQUEST']._serialized_end=1393
+  _globals['_PULLRESPONSE']._serialized_start=1395
+  _globals['_PULLRESPONSE']._serialized_end=1509
+  _globals['_DISCARDREQUEST']._serialized_start=1511
+  _globals['_DISCARDREQUEST']._serialized_end=1549
+  _globals['_DISCARDRESPONSE']._serialized_start=1551
+  _globals['_DISCARDRESPONSE']._serialized_end=1568
+  _globals['_HANDOFF']._serialized_start=1571
+  _globals['_HANDOFF']._serialized_end=1790
+  _globals['_REUSE']._serialized_start=1792
+  _globals['_REUSE']._serialized_end=1885
+  _globals['_GRAFT']._serialized_start=1887
+  _globals['_GRAFT']._serialized_end=1962
+  _globals['_TILE']._serialized_start=1964
+  _globals['_TILE']._serialized_end=2016
+  _globals['_STORE']._serialized_start=2019
+  _globals['_STORE']._serialized_end=2348
 # @@protoc_insertion_point(module_scope)

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from kvrelay.v1 import adapters_pb2 as _adapters_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -615,8 +616,11 @@ class Handoff(_message.Message):
     STORED_BLOCKS_FIELD_NUMBER: _builtins.int
     REUSE_FIELD_NUMBER: _builtins.int
     SHARED_BLOCKS_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     system_fingerprint: _builtins.str
-    """A worker that has another fingerprint refuses with UNAVAILABLE."""
+    """A worker that has another fingerprint refuses with UNAVAILABLE. With an adapter, a dot and the
+    start of its digest follow, so a worker that knows nothing of adapters refuses too.
+    """
     salt: _builtins.bytes
     """Goes into the root of the chain of block hashes."""
     store_address: _builtins.str
@@ -631,6 +635,10 @@ class Handoff(_message.Message):
     def reuse(self) -> Global___Reuse:
         """Set if some of the prompt's KV is taken from a corpus. It goes into that root too."""
 
+    @_builtins.property
+    def adapter(self) -> _adapters_pb2.AdapterSource:
+        """The request's LoRA adapter, if any. A worker that cannot read it refuses with NOT_FOUND."""
+
     def __init__(
         self,
         *,
@@ -641,10 +649,11 @@ class Handoff(_message.Message):
         stored_blocks: _builtins.int = ...,
         reuse: Global___Reuse | None = ...,
         shared_blocks: _builtins.int = ...,
+        adapter: _adapters_pb2.AdapterSource | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["reuse", b"reuse"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "reuse", b"reuse"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_key", b"request_key", "reuse", b"reuse", "salt", b"salt", "shared_blocks", b"shared_blocks", "store_address", b"store_address", "stored_blocks", b"stored_blocks", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "request_key", b"request_key", "reuse", b"reuse", "salt", b"salt", "shared_blocks", b"shared_blocks", "store_address", b"store_address", "stored_blocks", b"stored_blocks", "system_fingerprint", b"system_fingerprint"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
