@@ -283,7 +283,7 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     on_gpu = ops.backend == "cuda"
     if service and on_gpu and grid.size > 1:
         service.require_loopback_for_nccl()  # checked now, since the weights may take minutes
-    if stored.quantization and ops.backend != "native":
+    if stored.quantization and ops.backend == "torch":
         log.warning("the %s ops expand quantised weights, which then save no memory", ops.backend)
     weight_bytes = stored.weight_bytes(shard, ops.backend)
     weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
