@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tests.chaos import corruption
+from tests.chaos.adapters import EVENTS
 from tests.chaos.fleet import ROLES
 
 _GAP_SECONDS = 0.8
@@ -20,7 +21,8 @@ _REDIAL_SECONDS = {"router": 1.5}
 
 @dataclass(frozen=True, eq=False)
 class Fault:
-    kind: str  # kill, terminate, pause, freeze, long-freeze, corrupt-memory or corrupt-disk
+    # kill, terminate, pause, freeze, long-freeze, corrupt-memory, corrupt-disk, or one of EVENTS
+    kind: str
     role: str
     seed: int
 
@@ -38,6 +40,7 @@ def plan(total, rng):
     deck = [(kind, role) for kind in kinds for role in ROLES]
     deck += [("corrupt-memory", "store"), ("corrupt-disk", "store")] * 2
     deck += [("long-freeze", "router")]
+    deck += [(event, "router") for event in EVENTS] * 2
     dealt = []
     while len(dealt) < total:
         dealt += rng.sample(deck, len(deck))
@@ -86,7 +89,9 @@ class Saboteur:
         node.check_alive()
         await _wait_until_busy(node)
         self._say(f"{fault.kind} {node}")
-        if fault.kind.startswith("corrupt"):
+        if fault.kind in EVENTS:
+            await self._load.adapters.change(fault.kind, node)
+        elif fault.kind.startswith("corrupt"):
             wanted = corruption.chains(self._load.upcoming(40), self._worker.system_fingerprint)
             if fault.kind == "corrupt-memory":
                 await corruption.corrupt_memory(node, wanted, self._worker.reaches, rng)

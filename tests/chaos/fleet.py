@@ -78,9 +78,9 @@ class Node:
 
 
 class Fleet:
-    def __init__(self, launcher, redis_program, transports):
+    def __init__(self, launcher, redis_program, transports, router_flags):
         """`transports` has each store's. Workers ask for the first, and fall back to grpc."""
-        self.transports = transports
+        self.transports, self._router_flags = transports, router_flags
         self._launcher, port = launcher, free_port()
         self._redis_url = f"redis://{HOST}:{port}"
         command = [redis_program, *as_flags(port=port, bind=HOST, save="")]
@@ -95,7 +95,7 @@ class Fleet:
         if role == "store":
             arguments = as_flags(store_memory="12MiB", store_disk="64MiB", data_dir=folder)
         elif role == "router":
-            arguments = [launcher.model, *as_flags(port=free_port())]
+            arguments = [launcher.model, *as_flags(port=free_port(), **self._router_flags)]
         else:
             arguments = [launcher.model, *as_flags(kv_cache_memory="10MiB", threads=1)]
         transport = self.transports[nth % len(self.transports) if role == "store" else 0]
@@ -115,6 +115,8 @@ class Fleet:
                 )
                 ready = sum(w.state == "ready" and w.role != "router" for w in view.workers)
                 if (view.index, ready) != ("redis", len(self.services) - 2):
+                    return False
+                if any("--lora-modules" in w.problem for w in view.workers):
                     return False
             return True
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import random
+import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 
 import kvrelay
+from tests.chaos.adapters import FIXED, LIVE
 from tests.cluster.harness import bits
 
 CLIENTS = 10
@@ -16,7 +18,7 @@ CLIENTS = 10
 class Request:
     prompt: list[int]
     options: dict
-    twin: tuple | None = None
+    twins: dict = field(default_factory=dict)  # by system_fingerprint
 
 
 def make_requests(total, seed):
@@ -40,6 +42,7 @@ def make_requests(total, seed):
             "seed": rng.getrandbits(32),
             "logprobs": rng.choice([0, 2]),
             "ignore_eos": rng.random() < 0.8,
+            "model": rng.choice([*FIXED, LIVE, LIVE, *[None] * 6]),
         }
         requests.append(Request(prefix + text(tail), options))
     return requests
@@ -48,24 +51,32 @@ def make_requests(total, seed):
 class Load:
     """Goes round the requests until it is stopped."""
 
-    def __init__(self, client, requests):
-        self._client, self._requests = client, requests
+    def __init__(self, client, requests, adapters):
+        self._client, self._requests, self.adapters = client, requests, adapters
         self._started, self._stopping = 0, False
         self.tally, self.failures = Counter(), []
         self.deadly_faults = set()  # faults under way that a router may count as a worker's death
         self.exposure = {}  # for each open request, the deadly faults since its last token
 
     async def make_twins(self):
+        """A request for the live adapter gets one for each of its versions."""
+        live = [request for request in self._requests if request.options["model"] == LIVE]
+        for requests in (self._requests, live):
+            await self.adapters.load_next(self._client)
+            await self._make_twins(requests)
+        assert all(len(request.twins) == 2 for request in live)
+
+    async def _make_twins(self, requests):
         numbers = count()
 
         async def client():
-            while (number := next(numbers)) < len(self._requests):
-                request = self._requests[number]
+            while (number := next(numbers)) < len(requests):
+                request = requests[number]
                 reply = await self._client.generate(
                     request.prompt, cache_salt=f"twin {number}", **request.options
                 )
                 assert (reply.trace.fallbacks, reply.trace.resumes) == (0, 0), reply.trace
-                request.twin = bits(reply)
+                request.twins[reply.system_fingerprint] = bits(reply)
 
         await asyncio.gather(*(client() for _ in range(CLIENTS)))
 
@@ -92,7 +103,7 @@ class Load:
     async def _compare(self, number):
         (request, salt), name = self._numbered(number), f"chaos-{number}"
         self.exposure[number] = set(self.deadly_faults)
-        streamed = []
+        streamed, model, began = [], request.options["model"], time.monotonic()
         try:
             async for chunk in self._client.stream(
                 request.prompt, cache_salt=salt, request_id=name, **request.options
@@ -100,15 +111,21 @@ class Load:
                 self.exposure[number] = set(self.deadly_faults)
                 streamed += chunk.token_ids
         except kvrelay.Error as error:
-            self.failures.append(f"{name} failed after {len(streamed)} tokens: {error!r}")
+            is_refusal = isinstance(error, kvrelay.NotFoundError) and not streamed
+            if is_refusal and self.adapters.may_be_absent(model, began):
+                self.tally["found_unloaded"] += 1
+            else:
+                self.failures.append(f"{name} failed after {len(streamed)} tokens: {error!r}")
             return
         finally:
             del self.exposure[number]
         reply, trace = chunk.reply, chunk.reply.trace
-        if bits(reply) != request.twin or streamed != reply.token_ids:
+        twin = request.twins.get(reply.system_fingerprint)
+        if bits(reply) != twin or streamed != reply.token_ids:
             self.failures.append(f"{name} differs from its twin: {trace}")
         self.tally.update(
             replies=1,
+            adapted=bool(model),
             tokens=len(streamed),
             disturbed=bool(trace.resumes or trace.fallbacks),
             resumed=bool(trace.resumes),

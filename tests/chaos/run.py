@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import kvrelay
+from tests.chaos.adapters import Adapters
 from tests.chaos.faults import Fault, Saboteur
 from tests.chaos.fleet import Fleet
 from tests.chaos.load import Load, make_requests
@@ -40,6 +41,8 @@ class Outcome:
         lines = [
             f"{self.faults.total()} faults: {listed(self.faults)}",
             f"{counts['replies']:,} replies of {counts['tokens']:,} tokens compared with twins",
+            f"{counts['adapted']:,} of them had an adapter, and {counts['found_unloaded']:,} more "
+            "requests found theirs unloaded",
             f"{counts['disturbed']:,} were disturbed: {counts['resumed']:,} resumed "
             f"({counts['changed_router']:,} on another router), {counts['fell_back']:,} fell back",
             f"fallbacks: {listed(counts, 'fallbacks.')}",
@@ -52,11 +55,12 @@ class Outcome:
 
 
 async def run_chaos(launcher, redis_program, requests, faults, seed, transports, say=print):
-    async with aclosing(Fleet(launcher, redis_program, transports)) as fleet:
+    adapters = Adapters(launcher.model, launcher.folder / "adapters")
+    async with aclosing(Fleet(launcher, redis_program, transports, adapters.router_flags)) as fleet:
         await fleet.wait_until_whole()
         routers = [node.address for node in fleet.of("router")]
         async with kvrelay.AsyncClient(routers, timeout=120) as client:
-            load = Load(client, make_requests(requests, seed))
+            load = Load(client, make_requests(requests, seed), adapters)
             say(f"making {requests:,} twins, with no faults")
             await load.make_twins()
             problems = await _check_transports(fleet)

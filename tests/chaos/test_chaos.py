@@ -11,12 +11,14 @@ from tests.tiny_models import save_tiny_llama
 
 SHORT_PLAN = [
     ("kill", "decode"),
+    ("replace-adapter", "router"),
     ("pause", "store"),
     ("corrupt-memory", "store"),
     ("kill", "router"),
     ("kill", "prefill"),
     ("freeze", "prefill"),
     ("kill", "redis"),
+    ("unload-adapter", "router"),
     ("terminate", "store"),
     ("terminate", "decode"),
     ("kill", "store"),
@@ -33,7 +35,7 @@ def test_no_fault_changes_a_reply(tmp_path, program):
         outcome = asyncio.run(run_chaos(launcher, redis, 100, faults, 1, TRANSPORTS))
     print(outcome)
     assert not outcome.problems
-    assert outcome.counts["replies"] >= 100
+    assert outcome.counts["replies"] >= 100 and outcome.counts["adapted"] >= 20
 
 
 def test_full_plan_does_everything_to_everyone():
