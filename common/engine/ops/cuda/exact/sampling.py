@@ -26,6 +26,7 @@ class HostSampler(Sampler):
         wanted = logits[: len(params)]
         staged = self._device.staging(wanted.shape, wanted.dtype).copy_(wanted)
         self._native.from_numpy(staged.numpy(), self._rows)
+        self._native.keep_rows(self._rows, [])  # the native ops claim their threads only for an op
         samples = self._native.sample(self._rows, params)
         self.tokens = self._upload([sample.token for sample in samples])
         return lambda: samples
