@@ -141,7 +141,7 @@ def spills_in_innermost_loops(cubin):
 
 
 def add_terms(ops, width):
-    tiles = ops.rows(1, 3).long()
+    tiles = ops.rows(1, 17).long()
     ops.add_terms(ops.operand(16, width), tiles, 0, ops.rows(16, width))
 
 

@@ -133,6 +133,8 @@ class _Stack:
             operand = first.operand(x, queues.chosen.numel(), self._orders, queues)
             terms_per_row = 1
         (rows, busy), matrix = queues.load(self._held), first.matrix
+        if len(queues.chosen) > 1:  # a tile of one row would read a weight again for each term
+            rows = max(rows, 2)
         tile = choose_tile(first.layout, tiles, rows, busy * matrix.outputs, self._device)
         self._device.launch(
             kernels.quantized_experts,

@@ -8,18 +8,21 @@ from common.engine.ops.cuda.layout import Layout
 from common.engine.ops.cuda.tiles import Tile
 from common.model.quantization.formats import GROUP
 
-_WARPS_TO_KEEP_BUSY = 5.5  # on each multiprocessor
+_REGISTERS = 255
+_WARPS_TO_KEEP_BUSY = 3.8  # on each multiprocessor
 
 # From the largest to the smallest.
 INTEGER_TILES = (
-    Tile(64, 64, 64, 2, 4),
+    Tile(64, 64, 64, 2, 3),
     Tile(32, 64, 128, 2, 3),
+    Tile(32, 32, 256, 2, 3),
     Tile(16, 32, 256, 2, 3),
     Tile(8, 32, 256, 2, 3),
-    Tile(1, 16, 1024, 4, 3),
+    Tile(1, 32, 512, 2, 3),
+    Tile(1, 16, 512, 2, 4),
 )
 FP8_TILES = (
-    Tile(128, 128, 128, 8, 4),
+    Tile(128, 64, 128, 4, 3),
     Tile(64, 64, 128, 4, 5),
     Tile(16, 32, 256, 4, 4),
 )
@@ -60,4 +63,6 @@ def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[s
         "EVEN": inputs % depth == 0,
         "STAGES": min(tile.stages, device.shared_bytes // stage_bytes),
         "num_warps": tile.warps,
+        # Told that it may use every register, the assembler orders the FMAs better and spills less.
+        "maxnreg": None if layout.is_fp8 or tile.rows == 1 else _REGISTERS,
     }

@@ -26,6 +26,7 @@ def _turned(matrix: tl.tensor, TURN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def multiply_fp8(
     x_rows: tl.tensor,
+    is_row: tl.tensor,
     weight: tl.tuple,
     outputs: tl.tuple,
     inputs: tl.tensor,
@@ -44,10 +45,8 @@ def multiply_fp8(
         step = read_step(weight, outputs, inputs, first, LAYOUT, DEPTH, EVEN)
         for at in tl.static_range(0, DEPTH, HALF):
             places, own = _turned(x_rows[None, :] + depths, FEW), fp8_half(step, at, LAYOUT)
-            if EVEN:
-                x = tl.load(places + first + at)
-            else:
-                x = tl.load(places + first + at, _turned(depths, FEW) < inputs - first - at, 0.0)
+            mask = is_row[None, :] if EVEN else is_row[None, :] & (depths < inputs - first - at)
+            x = tl.load(places + first + at, _turned(mask, FEW), 0.0)
             sums = dot(x, own.T, sums) if FEW else dot(own, x, sums)
             if at % LAYOUT.span != 0 and not LAYOUT.is_by_row:
                 total = fma(sums.to(tl.float32), _turned(scales(step, at, LAYOUT), FEW), total)

@@ -47,6 +47,7 @@ def _scaled(dots: tl.tensor, scale: tl.tensor, LAYOUT: tl.constexpr) -> tl.tenso
 def multiply_rows(
     rounded: tl.tuple,
     first_spans: tl.tensor,
+    is_row: tl.tensor,
     weight: tl.tuple,
     outputs: tl.tuple,
     inputs: tl.tensor,
@@ -55,7 +56,10 @@ def multiply_rows(
     EVEN: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> tl.tensor:
-    """`first_spans` has the place of each row's first span in the `rounded` inputs."""
+    """`first_spans` has the place of each row's first span in the `rounded` inputs.
+
+    `is_row` may be None. It only saves loads, which are slow if many go to one address.
+    """
     SPAN: tl.constexpr = LAYOUT.span
     total = tl.zeros((outputs[0].shape[0], first_spans.shape[0]), tl.float32)
     spans = first_spans[None, None, :] + tl.arange(0, DEPTH // SPAN)[:, None, None] * OCTET
@@ -67,7 +71,8 @@ def multiply_rows(
         if rounded[2] is not None:
             x_sums = unstack(tl.load(rounded[2] + spans + done))
         for span in tl.static_range(DEPTH // SPAN):
-            codes = tl.load(places + done * GROUP + span * OCTET * GROUP)
+            at = places + done * GROUP + span * OCTET * GROUP
+            codes = tl.load(at) if is_row is None else tl.load(at, is_row[None, :], 0)
             own = levels(step, span * SPAN, LAYOUT)
             dots = tl.dot(own, codes, _no_dots(total.shape, LAYOUT), out_dtype=tl.int32)
             scaled = _scaled(dots, scales(step, span * SPAN, LAYOUT), LAYOUT)
@@ -105,6 +110,7 @@ def _in_series(terms: tl.tensor) -> tl.tensor:
 def multiply_row(
     rounded: tl.tuple,
     first_spans: tl.tensor,
+    is_row: tl.tensor,
     weight: tl.tuple,
     outputs: tl.tuple,
     inputs: tl.tensor,

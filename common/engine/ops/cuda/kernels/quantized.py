@@ -71,20 +71,20 @@ def quantized_linear(
     """The grid is [tile of rows][tile of outputs][head]. `outputs` is for one head."""
     tile, head = tl.program_id(1), tl.program_id(2)
     tile_rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    own = _outputs_of(tile, head, outputs, COLUMNS)
+    own, is_row = _outputs_of(tile, head, outputs, COLUMNS), tile_rows < rows
     if LAYOUT.is_fp8:
-        x_rows = tl.minimum(tile_rows, rows - 1).to(tl.int64) * x_stride + head * x_head_stride
-        total = multiply_fp8(x[0] + x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+        x_rows = x[0] + tile_rows.to(tl.int64) * x_stride + head * x_head_stride
+        total = multiply_fp8(x_rows, is_row, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
     else:
         count = tl.cdiv(rows, OCTET)
         octets = head * count + tl.minimum(tile_rows // OCTET, count - 1)
         MULTIPLY: tl.constexpr = multiply_row if ROWS == 1 else multiply_rows
         spans = first_spans_of(octets, tile_rows % OCTET, inputs, LAYOUT.span)
-        total = MULTIPLY(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+        total = MULTIPLY(x, spans, None, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
     admit_next(EARLY)
     total = _with_bias(total, bias, tile, head, outputs) * scale
     out_rows = out + tile_rows.to(tl.int64) * out_stride + head * out_head_stride
-    finish(total, out_rows, tile_rows < rows, tile, outputs, ACTIVATION, ADD, SLOPE, LIMIT)
+    finish(total, out_rows, is_row, tile, outputs, ACTIVATION, ADD, SLOPE, LIMIT)
 
 
 @triton.jit(do_not_specialize=["rows", "first_expert", "held"])
@@ -120,19 +120,20 @@ def quantized_experts(
     MULTIPLY: tl.constexpr = multiply_row if ROWS == 1 else multiply_rows
     for first in range(0, count, ROWS):
         places = first + tl.arange(0, ROWS)
-        terms = tl.load(queue + places, places < count, 0).to(tl.int64)
+        is_term = places < count
+        terms = tl.load(queue + places, is_term, 0).to(tl.int64)
         row = terms // TERMS_PER_ROW
         if LAYOUT.is_fp8:
             x_rows = x[0] + row * inputs
-            total = multiply_fp8(x_rows, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+            total = multiply_fp8(x_rows, is_term, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
         else:
             spans = first_spans_of(row // OCTET, row % OCTET, inputs, LAYOUT.span)
-            total = MULTIPLY(x, spans, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
+            total = MULTIPLY(x, spans, is_term, weight, own, inputs, LAYOUT, DEPTH, EVEN, STAGES)
         total = _with_bias(total, bias, tile, entry, outputs) * tl.load(gains + entry)
         if weights is not None:
             total *= tl.load(weights + terms)[:, None]
         out_rows = out + terms * out_stride
-        finish(total, out_rows, places < count, tile, outputs, ACTIVATION, False, SLOPE, LIMIT)
+        finish(total, out_rows, is_term, tile, outputs, ACTIVATION, False, SLOPE, LIMIT)
 
 
 @triton.jit(do_not_specialize=["rows"])
