@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -147,7 +147,14 @@ class Adapters:
                 raise kvrelay.InvalidRequestError(why_none_runs_adapters(decodes), "lora_name")
             raise kvrelay.UnavailableError(_TOO_OLD if decodes else "no decode worker is ready")
         workers = [worker for worker in self._keepers() if worker.runs_adapters]
-        reads = (_read_on(worker, name, source) for worker in workers)
+        # Workers that share cores take turns, or their reading would stall each other's streams.
+        turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
+
+        async def read_in_turn(worker: Member) -> pb.AdapterSource:
+            async with turns[worker.status.pace.machine or worker.status.id]:
+                return await _read_on(worker, name, source)
+
+        reads = map(read_in_turn, workers)
         found: dict[str, pb.AdapterSource] = {}  # by digest
         for result in await asyncio.gather(*reads, return_exceptions=True):
             if isinstance(result, pb.AdapterSource):
