@@ -97,9 +97,9 @@ def _adapter(decoder: GraphDecoder) -> Adapter:
     return decoder.adapters.load(StoredAdapter(modules, ""))
 
 
-def measure(variant: Variant, folder: Path, size: Size, layers: int) -> list[float]:
+def measure(variant: Variant, folder: Path, size: Size) -> list[float]:
     """Tokens a second for one stream, for many, and for one chunk of a prompt."""
-    spec = read_spec(size.config | {"model_type": "llama", "num_hidden_layers": layers})
+    spec = read_spec(size.config | {"model_type": "llama"})
     on_cpu, cache_dir = size.device == "cpu", str(folder / "cache")
     engine = EngineSettings(
         "cuda", cuda_on_cpu=on_cpu, gpu_numerics=variant.numerics, cache_dir=cache_dir
@@ -132,12 +132,13 @@ def measure(variant: Variant, folder: Path, size: Size, layers: int) -> list[flo
 
 def run(folder: Path, size: Size) -> None:
     if size.device == "cuda":  # compiling takes longer than measuring, so it is done side by side
+        small = size._replace(config=size.config | {"num_hidden_layers": 2, "vocab_size": 8192})
         with ProcessPoolExecutor(len(VARIANTS), multiprocessing.get_context("spawn")) as pool:
-            list(pool.map(partial(measure, folder=folder, size=size, layers=2), VARIANTS))
+            list(pool.map(partial(measure, folder=folder, size=small), VARIANTS))
     print("Tokens a second, in forward passes alone:\n")
     print(f"| weights | one user | {size.users} users | a prompt of {size.step_tokens:,} |")
     print("| --- | --- | --- | --- |")
     for variant in VARIANTS:
-        rates = measure(variant, folder, size, size.config["num_hidden_layers"])
+        rates = measure(variant, folder, size)
         print(f"| {variant.name} |", *(f"{rate:,.0f} |" for rate in rates))
         gc.collect()  # a decoder's layers refer to one another, and hold the card's memory

@@ -6,7 +6,8 @@ from common.engine.gpu.trial import NOISE, Trial, by_step, noise_rows
 from common.engine.ops.interface import AdapterRun, Floats, Ops, Term
 
 _INPUTS, _OUTPUTS = 1152, 288
-_OWNED = {16: range(1, 20), 64: range(23, 139)}  # the rows of the adapter of each rank
+# Runs of rows, each with the rank of its adapter.
+_RUNS = ((16, range(1, 5)), (64, range(5, 9)), (16, range(9, 20)), (64, range(23, 139)))
 
 
 def _term(rank: int) -> Term:
@@ -17,9 +18,10 @@ def _term(rank: int) -> Term:
 def _terms(ops: Ops, step: range) -> Floats:
     x, out = ops.operand(len(step), _INPUTS), noise_rows(ops, "residual", step, _OUTPUTS)
     ops.to_operand(noise_rows(ops, "x", step, _INPUTS), x, len(step))
+    adapters = {rank: ops.adapter([None, _term(rank)]) for rank in dict(_RUNS)}
     runs = [
-        AdapterRun(ops.adapter([None, _term(rank)]), range(rows[0], rows[-1] + 1))
-        for rank, owned in _OWNED.items()
+        AdapterRun(adapters[rank], range(rows[0], rows[-1] + 1))
+        for rank, owned in _RUNS
         if (rows := [row - step.start for row in owned if row in step])
     ]
     if runs:

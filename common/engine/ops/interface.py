@@ -73,6 +73,13 @@ class AdapterRun(NamedTuple):
     rows: range
 
 
+def rows_by_adapter(runs: Sequence[AdapterRun]) -> dict[AdapterWeights, list[int]]:
+    groups: dict[AdapterWeights, list[int]] = {}
+    for weights, rows in runs:
+        groups.setdefault(weights, []).extend(rows)
+    return groups
+
+
 class Pages(Protocol):
     """Paged KV. Pieces may be read and written from any thread, in the layout's wire format."""
 

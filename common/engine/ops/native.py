@@ -13,7 +13,7 @@ from common.engine.core.chunk import ScheduledChunk, attending
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.ops import _native
 from common.engine.ops.adapter_packing import native_adapter
-from common.engine.ops.interface import AdapterRun, Legs, Term
+from common.engine.ops.interface import AdapterRun, Legs, Term, rows_by_adapter
 from common.engine.ops.packing import Layout, SquaresLayout, layouts_of, packed_matrices
 from common.engine.ops.quantized_packing import Bytes, strip_block
 from common.kv.layout import KvLayout, StateLayout
@@ -96,10 +96,7 @@ class NativeOps(_native.Stream):
         return native_adapter(terms)
 
     def adapter_batch(self, runs: Sequence[AdapterRun]) -> _native.AdapterBatch:
-        groups: dict[_native.Adapter, list[int]] = {}
-        for weights, rows in runs:
-            groups.setdefault(weights, []).extend(rows)
-        return _native.AdapterBatch(list(groups.items()))
+        return _native.AdapterBatch(list(rows_by_adapter(runs).items()))
 
     def constant(self, values: NDArray[np.float32]) -> _native.Rows:
         rows = _native.Rows(*values.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import adapters as kernels
-from common.engine.ops.interface import MAX_TERM_RANK, AdapterRun, Term
+from common.engine.ops.interface import MAX_TERM_RANK, AdapterRun, Term, rows_by_adapter
 from common.engine.ops.packing import without_tiny_values
 
 _TILE_ROWS = kernels.SIDE.value
@@ -41,12 +41,13 @@ class DeviceAdapter:
 
 
 def _tiles(runs: Sequence[AdapterRun]) -> NDArray[np.int64]:
+    """An adapter's rows share tiles, so that its matrices are read once for 16 streams."""
     tiles = [
-        (weights.table.data_ptr(), first, min(_TILE_ROWS, rows.stop - first))
-        for weights, rows in runs
-        for first in rows[::_TILE_ROWS]
+        [weights.table.data_ptr(), *own, *[-1] * (_TILE_ROWS - len(own))]
+        for weights, rows in rows_by_adapter(runs).items()
+        for own in (rows[first : first + _TILE_ROWS] for first in range(0, len(rows), _TILE_ROWS))
     ]
-    return np.array(tiles, np.int64).reshape(-1, 3)
+    return np.array(tiles, np.int64)
 
 
 class PaddedTiles:
@@ -54,7 +55,7 @@ class PaddedTiles:
 
     def __init__(self, rows: int, sequences: int, device: Device) -> None:
         self._device, most = device, min(rows, sequences + rows // _TILE_ROWS)
-        self.tiles = torch.zeros(most, 3, dtype=torch.int64, device=device.where)
+        self.tiles = torch.zeros(most, 1 + _TILE_ROWS, dtype=torch.int64, device=device.where)
 
     def fill(self, runs: Sequence[AdapterRun]) -> None:
         used = _tiles(runs)

@@ -17,8 +17,6 @@ from common.model.tensors import Matrix
 from common.model.weights import Weights
 
 _TMA_ALIGNMENT = 16  # bytes
-# How much of a matrix a step of few rows fetches early. More would not stay in the L2 cache.
-PREFETCHED_BYTES = 16 << 20
 
 
 class DeviceWeight:
@@ -46,9 +44,7 @@ class DeviceWeight:
             self.values.shape,
         )
         heads = by_head.heads or 1
-        programs, prefetched, constants = _plan(
-            device, tuple(tiles), rows, heads, all_outputs, inputs
-        )
+        programs, constants = _plan(device, tuple(tiles), rows, heads, all_outputs, inputs)
         described = None, None
         if device.has_tma and not by_head.heads and _is_aligned(x) and _is_aligned(self.values):
             described = (
@@ -61,7 +57,7 @@ class DeviceWeight:
             x[:, by_head.input_first :] if by_head.input_first else x,
             *(self.values, *described, self._bias),
             out[:, by_head.output_first :] if by_head.output_first else out,
-            *(float(self.matrix.scale), rows, all_outputs // heads, inputs, prefetched),
+            *(float(self.matrix.scale), rows, all_outputs // heads, inputs),
             *(x.stride(0), by_head.input_stride, out.stride(0), by_head.output_stride),
             ACTIVATION=self.matrix.activation,
             ADD=add,
@@ -72,14 +68,11 @@ class DeviceWeight:
 @lru_cache(maxsize=256)
 def _plan(
     device: Device, tiles: tuple[Tile, ...], rows: int, heads: int, outputs: int, inputs: int
-) -> tuple[int, int, dict[str, Any]]:
-    """The programs for each head, the inputs to prefetch, and the kernel's constants."""
+) -> tuple[int, dict[str, Any]]:
+    """The programs for each head, and the kernel's constants. All layers ask for the same few."""
     tile = choose_tile(tiles, rows, outputs, device)
-    running_outputs = min(outputs, device.processors * tile.columns)
-    prefetched = min(inputs, PREFETCHED_BYTES // (2 * running_outputs) // 256 * 256)
-    is_limited_by_memory = tile.rows <= 64 and 2 * inputs % _TMA_ALIGNMENT == 0
     constants = {**tile.constants(inputs, device), **device.early}
-    return tile.programs(rows, outputs // heads), prefetched * is_limited_by_memory, constants
+    return tile.programs(rows, outputs // heads), constants
 
 
 def _is_aligned(matrix: Tensor) -> bool:

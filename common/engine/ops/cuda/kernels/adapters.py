@@ -1,7 +1,7 @@
 """LoRA's two products, for rows of any mixture of adapters.
 
-A *tile* is a few consecutive rows of one adapter: the address of that adapter's table, the first
-row, and how many. For each site, a table has the addresses of its two matrices, and their rank.
+A *tile* is the address of an adapter's table, followed by 16 of its rows, where -1 stands for none.
+For each site, a table has the addresses of the adapter's two matrices, and their rank.
 """
 
 import triton
@@ -26,12 +26,12 @@ def add_on_tensor_cores(x: tl.tensor, weight: tl.tensor, total: tl.tensor) -> tl
 def _open_tile(
     tiles: tl.tensor, site: tl.tensor, SIDE_OF_TERM: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A tile that only pads a step has no rows, and so gets a rank of zero."""
-    tile = tiles + 3 * tl.program_id(0)
-    entry, count = tl.load(tile).to(tl.pointer_type(tl.int64)) + 3 * site, tl.load(tile + 2)
-    matrix = tl.load(entry + SIDE_OF_TERM, count > 0, 0).to(tl.pointer_type(tl.bfloat16))
-    rank = tl.load(entry + 2, count > 0, 0).to(tl.int32)
-    rows, is_row = tl.load(tile + 1) + tl.arange(0, SIDE), tl.arange(0, SIDE) < count
+    """A tile that only pads a step has no table, and gets a rank of zero."""
+    tile = tiles + (1 + SIDE) * tl.program_id(0)
+    table, rows = tl.load(tile), tl.load(tile + 1 + tl.arange(0, SIDE))
+    entry, is_row = table.to(tl.pointer_type(tl.int64)) + 3 * site, rows >= 0
+    matrix = tl.load(entry + SIDE_OF_TERM, table != 0, 0).to(tl.pointer_type(tl.bfloat16))
+    rank = tl.load(entry + 2, table != 0, 0).to(tl.int32)
     return rows[:, None], is_row[:, None], tl.multiple_of(matrix, 16), tl.multiple_of(rank, 16)
 
 

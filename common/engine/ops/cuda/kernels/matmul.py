@@ -5,7 +5,7 @@ import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import dot, new_total
 from common.engine.ops.cuda.kernels.epilogue import finish
-from common.engine.ops.cuda.kernels.overlap import admit_next, await_inputs, prefetch
+from common.engine.ops.cuda.kernels.overlap import admit_next, await_inputs
 
 # Consecutive programs cover this many tiles of rows with one tile of weights, so that all but the
 # first read those weights from the cache.
@@ -82,7 +82,7 @@ def _multiply_by_tma(
     return _end(total, x.block_shape[0])
 
 
-@triton.jit(do_not_specialize=["rows", "prefetched"])
+@triton.jit(do_not_specialize=["rows"])
 def linear(
     x: tl.tensor,
     weight: tl.tensor,
@@ -94,7 +94,6 @@ def linear(
     rows: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
-    prefetched: tl.tensor,
     x_stride: tl.tensor,
     x_head_stride: tl.tensor,
     out_stride: tl.tensor,
@@ -109,8 +108,7 @@ def linear(
 ) -> None:
     """The grid is [tile][head]; an ordinary weight has one head. `outputs` is for one head.
 
-    `x_tiles` and `weight_tiles`, if given, describe the same memory as `x` and `weight`. The first
-    `prefetched` weights of each output are fetched while earlier kernels end.
+    `x_tiles` and `weight_tiles`, if given, describe the same memory as `x` and `weight`.
     """
     head, band_tiles = tl.program_id(1), _BAND * tl.cdiv(outputs, COLUMNS)
     band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
@@ -119,12 +117,10 @@ def linear(
     tile_rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)
     is_row = tile_rows < rows
     columns = head * outputs + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
-    weight_rows = weight + columns.to(tl.int64) * inputs
-    if EARLY and prefetched > 0:
-        prefetch(weight_rows, 2 * prefetched)
     await_inputs(EARLY)
     if x_tiles is None:
         x_rows = x + tile_rows * x_stride + head * x_head_stride
+        weight_rows = weight + columns.to(tl.int64) * inputs
         total = multiply(x_rows, is_row, weight_rows, inputs, DEPTH, EVEN)
     else:
         total = _multiply_by_tma(x_tiles, first_row, weight_tiles, tile * COLUMNS, inputs)

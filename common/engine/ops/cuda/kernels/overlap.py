@@ -25,22 +25,6 @@ def admit_next(EARLY: tl.constexpr) -> None:
 
 @triton.jit
 def begin_short_kernel(EARLY: tl.constexpr) -> None:
-    """A short kernel leaves memory idle, so it lets the next product fetch weights meanwhile."""
+    """A short kernel leaves room on the card, so the next can be launched at once."""
     admit_next(EARLY)
     await_inputs(EARLY)
-
-
-@triton.jit
-def prefetch(starts: tl.tensor, size: tl.tensor) -> None:
-    """Asks for `size` bytes from each of `starts` to be brought into the L2 cache.
-
-    All of them must be multiples of 16.
-    """
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2;",
-        "=r,l,r",
-        [starts.to(tl.int64), size],
-        tl.int32,
-        is_pure=False,
-        pack=1,
-    )
