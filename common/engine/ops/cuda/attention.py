@@ -58,9 +58,9 @@ class PagedAttention:
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
         heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
         are_streams, group = sequences.partial_starts is not None, heads // layout.kv_heads
-        constants = _kernel_constants(
-            layout, are_streams and not self._one_shape, device.shared_bytes
-        )
+        by_tma = device.has_tma and sequences.first_blocks is None and _fits_tma(layout)
+        short_tile = are_streams and not self._one_shape
+        constants = _kernel_constants(layout, short_tile, by_tma, device.shared_bytes)
         slices = layout.kv_heads * cdiv(layout.head_dim, constants["SLICE"])
         tiles = cdiv(sequences.most_queries * group, constants["ROWS"])
         partials, splits = None, 1
@@ -68,8 +68,9 @@ class PagedAttention:
             partials = qkv.new_empty(MOST_PARTIALS, heads, layout.head_dim + kernels.TRAILER.value)
             splits = _STREAM_PROGRAMS * device.processors // (count * slices * tiles)
             splits = min(max(splits, 2), 32, cdiv(window, SEGMENT_TOKENS) + 1)
-        by_tma = device.has_tma and sequences.first_blocks is None and not are_streams
-        described = _describe(pages.layers[layer], constants) if by_tma else (None, None)
+        described = (
+            _describe(pages.layers[layer], constants) if by_tma and not short_tile else (None, None)
+        )
         device.launch(
             kernels.attend,
             (slices, tiles * splits, count),
@@ -96,16 +97,20 @@ class PagedAttention:
             )
 
 
+def _fits_tma(layout: KvLayout) -> bool:
+    return layout.dtype == "bfloat16" and layout.head_dim in (64, 128, 256)
+
+
 def _describe(kv: LayerKv, constants: dict[str, Any]) -> Sequence[TensorDescriptor | None]:
-    """The tiles of keys and of values, if TMA can copy them as they are."""
-    if kv.scales is not None or constants["DIM"] not in (64, 128, 256):
-        return None, None
+    """The tiles of keys and of values."""
     slots, keys = kv.heads.flatten(0, 1).flatten(1), constants["KEYS"]
     return [TensorDescriptor.from_tensor(slots, [keys, constants[own]]) for own in ("DIM", "SLICE")]
 
 
 @cache
-def _kernel_constants(layout: KvLayout, short_tile: bool, shared_bytes: int) -> dict[str, Any]:
+def _kernel_constants(
+    layout: KvLayout, short_tile: bool, by_tma: bool, shared_bytes: int
+) -> dict[str, Any]:
     """The attention kernel's compile-time constants.
 
     Only `KEYS` and the cut into `FRONT` and `BACK` affect a result's bits, so those depend on the
@@ -119,10 +124,12 @@ def _kernel_constants(layout: KvLayout, short_tile: bool, shared_bytes: int) -> 
     keys, tall = (64, 128) if padded <= 128 else (32, 64) if padded == 256 else (16, 32)
     if dim < padded <= 128:  # the masks of a padded head need registers too
         keys = 32
+    if by_tma and dim == 128:
+        tall = 64  # two programs then share a multiprocessor, and one multiplies while one weighs
     rows, values = _LEAST_SIDE if short_tile else tall, min(padded, 128)
     if padded >= 256 and shared_bytes >= _HOPPER_SHARED_BYTES:
         keys, tall = 2 * keys, 2 * tall
-        rows, values = (_LEAST_SIDE, 256) if short_tile else (tall, 128)
+        rows, values = (_LEAST_SIDE, 256 if back else front) if short_tile else (tall, 128)
     room = shared_bytes - 2 * rows * (front + back) - 4096
     return {
         "KV_HEADS": layout.kv_heads,
