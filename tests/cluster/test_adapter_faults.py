@@ -96,14 +96,15 @@ def test_a_reply_resumes_on_its_own_version_or_not_at_all(launch, adapters):
 
     cluster.client.load_lora_adapter("x", adapters / "b", load_inplace=True)
     assert resume("x") == expected.token_ids[5:]
-    cluster.client.unload_lora_adapter("x")
+    cluster.client.unload_lora_adapter("x")  # so the worker has to read it again
+    copy_of(adapters, "c", "resumed")
+    assert "its files have changed" in resume("x")
+    copy_of(adapters, "a", "resumed")
     assert resume("x") == expected.token_ids[5:]
     assert "another `model`" in resume("tiny")
     cluster.client.load_lora_adapter("y", adapters / "b")
     assert "no longer served" in resume("y")
     assert "another `model`" in resume("y", ask(cluster, "tiny").system_fingerprint)
-    copy_of(adapters, "c", "resumed")
-    assert "its files have changed" in resume("x")
 
 
 @pytest.mark.slow
