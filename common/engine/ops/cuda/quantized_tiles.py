@@ -8,7 +8,9 @@ from common.engine.ops.cuda.layout import Layout
 from common.engine.ops.cuda.tiles import Tile
 from common.model.quantization.formats import GROUP
 
-_REGISTERS = 255
+# Given a limit, the assembler uses more registers, spills less and orders the FMAs better. Tiles of
+# one row get fewer, so that seven programs fit on a multiprocessor.
+_REGISTERS, _ROW_REGISTERS = 255, 144
 _WARPS_TO_KEEP_BUSY = 3.8  # on each multiprocessor
 
 # From the largest to the smallest.
@@ -52,7 +54,8 @@ def choose_tile(
 
 
 def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[str, Any]:
-    depth = tile.depth
+    # Short spans are twice as many, and a large tile has no registers for all their factors.
+    depth = tile.depth // 2 if layout.span < GROUP and tile.rows >= 32 else tile.depth
     row_bytes = 2 * depth if layout.is_fp8 else depth // layout.span * (GROUP + 8)
     stage_bytes = tile.rows * row_bytes + layout.bytes(tile.columns, depth)
     return {
@@ -63,6 +66,5 @@ def constants(tile: Tile, layout: Layout, inputs: int, device: Device) -> dict[s
         "EVEN": inputs % depth == 0,
         "STAGES": min(tile.stages, device.shared_bytes // stage_bytes),
         "num_warps": tile.warps,
-        # Told that it may use every register, the assembler orders the FMAs better and spills less.
-        "maxnreg": None if layout.is_fp8 or tile.rows == 1 else _REGISTERS,
+        "maxnreg": None if layout.is_fp8 else _ROW_REGISTERS if tile.rows == 1 else _REGISTERS,
     }
