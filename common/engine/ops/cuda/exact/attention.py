@@ -47,7 +47,7 @@ class ChainedAttention(PagedAttention):
         scratch = qkv.new_empty(len(out), heads, splits, kernels.SEGMENT.value)
         device.launch(
             kernels.attend_chained,
-            (layout.kv_heads, cdiv(sequences.most_queries * group, rows) * splits, count),
+            (layout.kv_heads * cdiv(sequences.most_queries * group, rows) * splits, count),
             *(qkv, out, partials, scratch, sinks if partials is None else None),
             *pages.layers[layer],
             *(sequences.table, sequences.query_starts, sequences.lengths, sequences.partial_starts),

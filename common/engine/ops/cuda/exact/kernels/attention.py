@@ -98,7 +98,7 @@ def _slots(
     if first_blocks is None:
         return tl.load(table + segment).to(tl.int64) * SEGMENT + keys % SEGMENT
     else:
-        entries = keys // _BLOCK - tl.load(first_blocks + tl.program_id(2))
+        entries = keys // _BLOCK - tl.load(first_blocks + tl.program_id(1))
         return tl.load(table + entries, mask, 0).to(tl.int64) * _BLOCK + keys % _BLOCK
 
 
@@ -143,12 +143,13 @@ def attend_chained(
 ) -> None:
     """Attends one tile of queries to its sequence's keys. `scale` is for scores in base 2.
 
-    The grid is [KV head][query tile and split][sequence]. A segment's weights pass through
+    The grid is [query tile, split and KV head][sequence]. A segment's weights pass through
     `scratch`, [row][head][split][key], since a loop cannot take slices of a tile in registers.
     """
     begin_short_kernel(EARLY)
-    kv_head, turn = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)
-    sequence, first, split = tl.program_id(2), turn // splits * ROWS, turn % splits
+    kv_head = tl.program_id(0) % KV_HEADS
+    turn = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest tiles go first
+    sequence, first, split = tl.program_id(1), turn // splits * ROWS, turn % splits
     first_row, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
     count = tl.load(query_starts + sequence + 1) - first_row
     begin = tl.maximum(length - count + first // GROUP + 1 - window, 0)
