@@ -62,7 +62,9 @@ def open_adapter(folder: Path) -> StoredAdapter:
         raise AdapterError(f"{_WEIGHTS} has no tensors")
     modules, digest = {}, hashlib.sha256()
     for module, pair in sorted(sides.items()):
-        modules[name := plain_name(f"{module}.weight")] = own = _low_rank(config, module, pair)
+        if (name := plain_name(f"{module}.weight")) in modules:
+            raise AdapterError(f"{module} is adapted twice, under two names")
+        modules[name] = own = _low_rank(config, module, pair)
         digest.update(repr((name, own.scale)).encode())
         for values in (own.down, own.up):
             digest.update(f"{values.dtype} {values.shape}".encode() + values.tobytes())
@@ -80,12 +82,14 @@ def _read_config(folder: Path) -> dict[str, Any]:
     text = _read(folder, _CONFIG)
     try:
         config = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise AdapterError(f"{_CONFIG} is not JSON: {error}") from None
     if not isinstance(config, dict):
         raise AdapterError(f"{_CONFIG} is not a JSON object")
     if config.get("peft_type") != "LORA":
         raise AdapterError(f"peft_type is {config.get('peft_type')}, and only LORA is supported")
+    if config.get("use_rslora") not in (None, False, True):
+        raise AdapterError("use_rslora must be true or false")
     for key, value in config.items():
         if value and key not in _FOLLOWED | _IGNORED and value not in _HARMLESS.get(key, ()):
             raise AdapterError(f"{key} is not supported, and {_CONFIG} has {json.dumps(value)}")
@@ -132,7 +136,7 @@ def _setting(config: dict[str, Any], key: str, patterns: str, module: str) -> fl
             if re.fullmatch(rf"(.*\.)?({pattern})", module)
         )
         value = float(next(matching, config.get(key, 8)))
-    except (TypeError, ValueError, re.error) as error:
+    except (TypeError, ValueError, OverflowError, re.error) as error:
         raise AdapterError(f"{key} or {patterns} is not valid: {error}") from None
     if not math.isfinite(value):
         raise AdapterError(f"{key} is {value} for {module}")

@@ -88,6 +88,7 @@ def rehearse(decoder: Decoder) -> None:
         [(0, 1.0)], np.zeros(2, np.int32), 1, 1.1, 1, 1, b"\xff" * vocabulary
     )
     costliest = SamplingParams(temperature=1.0, top_logprobs=1, adjustments=adjustments)
-    for chunks in ([ScheduledChunk([0] * chunk, 0, pages, 1)], [stream] * streams):
+    longest = ScheduledChunk([0] * chunk, 0, pages, 1, adapter=decoder.adapters.blank())
+    for chunks in ([longest], [stream] * streams):
         decoder.queue(chunks)
         decoder.sample([costliest] * len(chunks))

@@ -146,6 +146,8 @@ def edited(folder, **changes):
         ({"peft_type": "IA3"}, "peft_type is IA3"),
         ({"r": 4}, "but a rank of 4"),
         ({"alpha_pattern": {"(": 1}}, "lora_alpha or alpha_pattern is not valid"),
+        ({"use_rslora": "false"}, "use_rslora must be true or false"),
+        ({"lora_alpha": 10**400}, "lora_alpha or alpha_pattern is not valid"),
         ({"lora_alpha": None}, "lora_alpha or alpha_pattern is not valid"),
     ],
 )
@@ -163,6 +165,10 @@ def test_damaged_files_are_refused_with_their_cause(adapted):
         (tensors | {key: tensors[key].astype(np.int8)}, "is I8"),
         ({name: own for name, own in tensors.items() if name != key}, "needs two matrices"),
         (tensors | {"base_model.model.lm_head.weight": tensors[key]}, "not a LoRA matrix"),
+        (
+            tensors | {name.replace("model.layers", "layers"): tensors[name] for name in tensors},
+            "adapted twice",
+        ),
         ({}, "has no tensors"),
     ):
         save_file(changed, path)
@@ -175,6 +181,12 @@ def test_damaged_files_are_refused_with_their_cause(adapted):
     path.unlink()
     with pytest.raises(AdapterError, match=r"cannot read adapter_model\.safetensors"):
         open_adapter(folder)
+
+
+def test_a_scale_that_overflows_is_refused(adapted):
+    model, folder = adapted()
+    with pytest.raises(AdapterError, match="overflow bfloat16"):
+        load_decoder(model).adapters.load(open_adapter(edited(folder, lora_alpha=1e300)))
 
 
 def test_the_digest_covers_weights_and_scale_and_not_how_the_config_was_saved(adapted):

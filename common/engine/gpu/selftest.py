@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -16,6 +17,7 @@ from common.engine.gpu.graphs import GraphDecoder
 from common.engine.gpu.product_trials import MATMUL, format_trials
 from common.engine.gpu.trial import Trial
 from common.engine.gpu.trials import attention_trials, has_sinks, other_trials
+from common.engine.layers.adapters import Adapter
 from common.engine.ops.cuda.attention import Attention, PagedAttention
 from common.engine.ops.cuda.flash import FLASH_ATTENTIONS, why_not_flash
 from common.engine.ops.cuda.ops import CudaOps
@@ -116,14 +118,17 @@ def _whole(trial: Trial) -> list[range]:
 def certify_model(decoder: GraphDecoder) -> None:
     """The real weights give a few tokens the same logits in steps of every size, and in each graph.
 
-    This also compiles every kernel, so that no request waits for one.
+    An adapter in the step must not change them either. This also compiles every kernel, so that no
+    request waits for one.
     """
     capacity = decoder.capacity
     count = min(_PROBE_TOKENS, capacity.step_tokens, capacity.context - 1)
     probe = ScheduledChunk(list(range(count)), 0, list(range(WIDE_PAGES)), count)
     room = min(capacity.context, WIDE_TOKENS) - count
 
-    def logits(rows: int, chunk_tokens: int, *, last: bool = False) -> bytes:
+    def logits(
+        rows: int, chunk_tokens: int, *, last: bool = False, adapter: Adapter | None = None
+    ) -> bytes:
         """The probe's logits, in a step padded to `rows` with other chunks on its own pages.
 
         After a prompt, the probe counts as a prompt too.
@@ -133,13 +138,16 @@ def certify_model(decoder: GraphDecoder) -> None:
             ScheduledChunk([1] * size, count, probe.pages, int(chunk_tokens == 1 and not last))
             for size in sizes
         ]
-        decoder.queue([*company, probe] if last else [probe, *company])
+        own = replace(probe, adapter=adapter)
+        decoder.queue([*company, own] if last else [own, *company])
         return decoder.ops.to_numpy(decoder.logits, count).tobytes()
 
-    alone = logits(count, room)
+    alone, blank = logits(count, room), decoder.adapters.blank()
     for rows in _step_sizes(capacity.step_tokens):
         if logits(rows, room) != alone:
             raise SelfTestError(f"the model gives a token other bits in a step of {rows}")
+        if logits(rows, room, adapter=blank) != alone:
+            raise SelfTestError(f"an adapter changes the base model's bits in a step of {rows}")
     decoder.capture_graphs()
     steps = [(rows, 1, False) for rows in decoder.graphs]
     steps += ((rows, room, last) for rows in decoder.mixed_graphs for last in (False, True))

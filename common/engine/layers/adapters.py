@@ -64,14 +64,15 @@ class Adapters:
                 f"it adapts {others[0].removesuffix('.weight')}, which is not one of this model's "
                 "attention, recurrent or dense feed-forward projections that can be adapted"
             )
-        terms, ops = [_term(matrix, stored.modules) for matrix in self.matrices], self.buffers.ops
-        out_of_memory = (MemoryError, *ops.out_of_memory)
-        try:
-            weights = ops.adapter(terms)
-        except out_of_memory:
-            raise AdapterError("there is no memory left for it") from None
+        terms = [_term(matrix, stored.modules) for matrix in self.matrices]
+        weights = self.buffers.ops.adapter(terms)
         sites = frozenset(site for site, term in enumerate(terms) if term)
         return Adapter(weights, sites, sum(own.down.nbytes + own.up.nbytes for own in terms if own))
+
+    def blank(self) -> Adapter:
+        """One that adds nothing, but takes every product the way that an adapter's goes."""
+        sites = range(len(self.matrices))
+        return Adapter(self.buffers.ops.adapter([None for _ in sites]), frozenset(sites), 0)
 
     def begin(self, chunks: Sequence[ScheduledChunk]) -> Batch:
         """The products that follow are of these chunks' rows. The result must outlive their ops."""
@@ -145,7 +146,10 @@ def _term(matrix: Matrix, modules: dict[str, LowRank]) -> Term | None:
             end = ends[list(used).index(name)]
             ranks, picked = slice(end - len(own.down), end), own.up.astype(np.float32)
             picked = (picked[list(chain(*part.rows))] if part.rows else picked)[part.kept[0]]
-            down[ranks], up[outputs, ranks] = own.down, picked * (own.scale * matrix.scale)
+            with np.errstate(all="ignore"):
+                down[ranks], up[outputs, ranks] = own.down, picked * (own.scale * matrix.scale)
+    if not (np.isfinite(down).all() and np.isfinite(up).all()):
+        raise AdapterError(f"the weights of {', '.join(used)} overflow bfloat16 once scaled")
     return Term(down, up, matrix.is_gated)
 
 

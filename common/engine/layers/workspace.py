@@ -1,4 +1,4 @@
-"""The buffers that layers compute in. They are allocated once, so a step allocates none."""
+"""The buffers that layers compute in. Each is allocated once, and used by every step."""
 
 from typing import Any, NamedTuple
 

@@ -76,9 +76,9 @@ class AdapterOps:
 
     def add_terms(self, x: Tensor, batch: Tensor, site: int, out: Tensor) -> None:
         device, (add_product, splits, depth), outputs = self.device, self._term_order, out.shape[1]
-        partials = self._partials(len(x))
+        partials = out.new_empty(len(batch), _TILE_ROWS, splits, MAX_TERM_RANK)
         options = {"ADD_PRODUCT": add_product, "SPLITS": splits, **device.early}
-        grid = len(batch), splits, _RANK_PROGRAMS
+        grid = len(batch), min(splits * _RANK_PROGRAMS, device.processors)
         device.launch(
             kernels.shrink, grid, x, partials, batch, site, x.shape[1], DEPTH=depth, **options
         )
@@ -89,6 +89,3 @@ class AdapterOps:
             COLUMNS=_COLUMNS,
             **options,
         )
-
-    def _partials(self, rows: int) -> Tensor:
-        return torch.empty(rows, self._term_order.splits, MAX_TERM_RANK, device=self.device.where)

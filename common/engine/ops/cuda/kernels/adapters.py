@@ -35,6 +35,12 @@ def _open_tile(
     return rows[:, None], is_row[:, None], tl.multiple_of(matrix, 16), tl.multiple_of(rank, 16)
 
 
+@triton.jit
+def _partials_of_rows(partials: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    places = tl.program_id(0).to(tl.int64) * SIDE + tl.arange(0, SIDE)[:, None]
+    return partials + places * (SPLITS * _MOST_RANKS)
+
+
 @triton.jit(do_not_specialize=["site"])
 def shrink(
     x: tl.tensor,
@@ -47,22 +53,23 @@ def shrink(
     DEPTH: tl.constexpr,
     EARLY: tl.constexpr = False,
 ) -> None:
-    """Computes `down @ x` into `partials`, which is [row][split][rank].
+    """Computes `down @ x` into `partials`, which is [tile][row][split][rank].
 
-    The grid is [tile][split][share of the ranks]. The inputs are cut into `SPLITS` by their number
+    The grid is [tile][share of the splits and ranks]. The inputs are cut into `SPLITS` by their number
     alone, so that a few rows keep many programs busy and no batch changes a sum.
     """
     begin_short_kernel(EARLY)
     rows, is_row, down, rank = _open_tile(tiles, site, 0)
-    split, length = tl.program_id(1), tl.cdiv(inputs, SPLITS * DEPTH) * DEPTH
-    for first in range(tl.program_id(2) * SIDE, rank, tl.num_programs(2) * SIDE):
-        ranks, total = first + tl.arange(0, SIDE), new_total(SIDE, SIDE)
+    length = tl.cdiv(inputs, SPLITS * DEPTH) * DEPTH
+    for part in range(tl.program_id(1), rank // SIDE * SPLITS, tl.num_programs(1)):
+        split, ranks = part % SPLITS, part // SPLITS * SIDE + tl.arange(0, SIDE)
+        total = new_total(SIDE, SIDE)
         for done in range(split * length, tl.minimum((split + 1) * length, inputs), DEPTH):
             depths = done + tl.arange(0, DEPTH)[None, :]
             values = tl.load(x + rows * inputs + depths, is_row & (depths < inputs), 0.0)
             weight = tl.load(down + ranks[:, None] * inputs + depths, depths < inputs, 0.0)
             total = ADD_PRODUCT(values, weight, total)
-        places = partials + (rows * SPLITS + split) * _MOST_RANKS + ranks[None, :]
+        places = _partials_of_rows(partials, SPLITS) + split * _MOST_RANKS + ranks[None, :]
         tl.store(places, total.to(tl.float32), is_row)
 
 
@@ -91,7 +98,7 @@ def expand(
     dtype: tl.constexpr = x.dtype.element_ty
     for first in range(0, rank, SIDE):
         ranks = first + tl.arange(0, SIDE)[None, :]
-        starts = partials + rows * SPLITS * _MOST_RANKS + ranks
+        starts = _partials_of_rows(partials, SPLITS) + ranks
         inner = tl.load(starts, is_row, 0.0)
         for split in tl.static_range(1, SPLITS):
             inner += tl.load(starts + split * _MOST_RANKS, is_row, 0.0)

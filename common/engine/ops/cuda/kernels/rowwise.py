@@ -4,11 +4,8 @@ import triton
 import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import store
-from common.engine.ops.cuda.kernels.elementary import store_operand
+from common.engine.ops.cuda.kernels.elementary import LEAST_BFLOAT16, ROUNDER, store_operand
 from common.engine.ops.cuda.kernels.overlap import begin_short_kernel
-
-_LEAST_SCALE = tl.constexpr(2.0**-56)
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding and then subtracting this rounds to an integer
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -87,14 +84,14 @@ def rope_and_store(
     place = slot * STORED_HEADS + head - (HEADS - STORED_HEADS)
     if scales is not None:
         exact = tl.maximum(
-            tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0), _LEAST_SCALE
+            tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), 127.0), LEAST_BFLOAT16
         )
         # The scale is rounded up to bfloat16, so that no code passes 127.
         scale = ((exact.to(tl.int32, bitcast=True) + 0xFFFF) & -0x10000).to(
             tl.float32, bitcast=True
         )
         store(scales + place, scale, is_stored)
-        codes = tl.div_rn(values, scale) + _ROUNDER - _ROUNDER
+        codes = tl.div_rn(values, scale) + ROUNDER - ROUNDER
         store(pages + place * DIM + dims, codes, is_stored & (dims < DIM))
     else:
         store_operand(pages + place * DIM + dims, values, is_stored & (dims < DIM))
