@@ -55,15 +55,15 @@ def shrink(
 ) -> None:
     """Computes `down @ x` into `partials`, which is [tile][row][split][rank].
 
-    The grid is [tile][share of the splits and ranks]. The inputs are cut into `SPLITS` by their number
-    alone, so that a few rows keep many programs busy and no batch changes a sum.
+    The grid is [tile][share of the splits and ranks]. The inputs are cut into `SPLITS` by their
+    number alone, so that a few rows keep many programs busy and no batch changes a sum.
     """
     begin_short_kernel(EARLY)
     rows, is_row, down, rank = _open_tile(tiles, site, 0)
     length = tl.cdiv(inputs, SPLITS * DEPTH) * DEPTH
     for part in range(tl.program_id(1), rank // SIDE * SPLITS, tl.num_programs(1)):
-        split, ranks = part % SPLITS, part // SPLITS * SIDE + tl.arange(0, SIDE)
-        total = new_total(SIDE, SIDE)
+        split = part % SPLITS
+        ranks, total = part // SPLITS * SIDE + tl.arange(0, SIDE), new_total(SIDE, SIDE)
         for done in range(split * length, tl.minimum((split + 1) * length, inputs), DEPTH):
             depths = done + tl.arange(0, DEPTH)[None, :]
             values = tl.load(x + rows * inputs + depths, is_row & (depths < inputs), 0.0)
