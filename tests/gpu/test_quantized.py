@@ -146,6 +146,19 @@ def test_matrices_of_several_parts_have_the_native_bits(names, outputs, options)
 
 
 @slow
+@pytest.mark.parametrize("activation", ["", "swiglu"])
+def test_a_ranks_share_has_the_bits_of_its_columns_in_the_whole(activation):
+    weights, ops = GivenWeights(dict(zip("ab", parts_of("Q4_K", "Q4_K"), strict=True))), cuda_ops()
+    x, sides, found = inputs_of(3, 256) / 64, 1 if activation else 2, []
+    for share in (range(32), range(5, 26)):
+        matrix = Matrix(tuple(Part(own, (32, 256), outputs=share) for own in "ab"), activation)
+        (weight,) = ops.matrices(weights, [matrix])
+        result = product(ops, weight, x, sides * len(share), activate=bool(activation))
+        found.append(result.reshape(3, sides, -1))
+    assert same_bits(found[0][:, :, 5:26].copy(), found[1]) and found[1].any()
+
+
+@slow
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_row_that_is_not_finite_shows_it_and_spoils_no_other(poison):
     ops, x = cuda_ops(), inputs_of(3, 64)
