@@ -73,7 +73,7 @@ class PagedAttention:
         )
         device.launch(
             kernels.attend,
-            (slices, tiles * splits, count),
+            (slices * tiles * splits, count),
             *(qkv, out, partials, *pages.layers[layer]),
             *(sequences.table, sequences.query_starts, sequences.lengths, sequences.partial_starts),
             *(sequences.first_blocks, sinks, *described),

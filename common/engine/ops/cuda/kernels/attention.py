@@ -142,18 +142,20 @@ def attend(
 ) -> None:
     """Attends one tile of queries to its sequence's keys.
 
-    The grid is [KV head and slice of its values][query tile and split][sequence]. A tile's rows are
-    the queries of one KV head: each token's `GROUP`, token after token. A head's dimensions are
-    read as a `FRONT` and perhaps a `BACK`, each a power of two. With `partials`, a program does
-    every `splits`-th segment and writes each segment's result to `partials`. With
-    `first_blocks`, the table has single pages from each sequence's first block on. `key_tiles`
-    and `value_tiles`, if given, describe `pages` as a row for each slot.
+    The grid's first axis, which alone may pass 65,535, is [query tile and split][slice of values]
+    [KV head]. Its second is the sequence. A tile's rows are the queries of one KV head: each
+    token's `GROUP`, token after token. A head's dimensions are read as a `FRONT` and perhaps a
+    `BACK`, each a power of two. With `partials`, a program does every `splits`-th segment and
+    writes each segment's result to `partials`. With `first_blocks`, the table has single pages from
+    each sequence's first block on. `key_tiles` and `value_tiles`, if given, describe `pages` as a
+    row for each slot.
     """
     begin_short_kernel(EARLY)
-    kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * SLICE
+    SLICES: tl.constexpr = KV_HEADS * ((DIM + SLICE - 1) // SLICE)
+    kv_head, first_dim = tl.program_id(0) % KV_HEADS, tl.program_id(0) % SLICES // KV_HEADS * SLICE
     # The last query tiles see the most keys and take longest, so they are started first.
-    turn = tl.num_programs(1) - 1 - tl.program_id(1)
-    sequence, first, split = tl.program_id(2), turn // splits * ROWS, turn % splits
+    turn = (tl.num_programs(0) - 1 - tl.program_id(0)) // SLICES
+    sequence, first, split = tl.program_id(1), turn // splits * ROWS, turn % splits
     first_row, length = tl.load(query_starts + sequence), tl.load(lengths + sequence)
     count = tl.load(query_starts + sequence + 1) - first_row
     earliest = length - count + first // GROUP
