@@ -63,7 +63,7 @@ def shrink(
     length = tl.cdiv(inputs, SPLITS * DEPTH) * DEPTH
     for part in range(tl.program_id(1), rank // SIDE * SPLITS, tl.num_programs(1)):
         split = part % SPLITS
-        ranks, total = part // SPLITS * SIDE + tl.arange(0, SIDE), new_total(SIDE, SIDE)
+        ranks, total = tl.arange(0, SIDE) + part // SPLITS * SIDE, new_total(SIDE, SIDE)
         for done in range(split * length, tl.minimum((split + 1) * length, inputs), DEPTH):
             depths = done + tl.arange(0, DEPTH)[None, :]
             values = tl.load(x + rows * inputs + depths, is_row & (depths < inputs), 0.0)
