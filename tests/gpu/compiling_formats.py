@@ -35,7 +35,7 @@ def main(arch, name):
     x, out = ops.operand(1, _WIDTH), ops.rows(1, _WIDTH)
     ops.embed(down, [0], 1.0, out)
     ops.apply_activation(ops.rows(1, 2 * _WIDTH), up, x, 1)
-    for tile in quantized_tiles.tiles_for(up.layout):
+    for tile in quantized_tiles.tiles_for(up.layout, device):
         with mock.patch.object(quantized, "choose_tile", return_value=tile):
             ops.activate(x, up, x, 1)
             ops.add_experts(x, ops.rows(1, 1), experts, out, 1)

@@ -30,10 +30,10 @@ FP8_TILES = (
 )
 
 
-def tiles_for(layout: Layout) -> Sequence[Tile]:
-    """A format with two planes or with short spans lacks the registers for the largest tile."""
+def tiles_for(layout: Layout, device: Device) -> Sequence[Tile]:
+    """Two planes, short spans, and FP8 before Hopper leave no registers for the largest tile."""
     if layout.is_fp8:
-        return FP8_TILES
+        return FP8_TILES[not device.has_tma :]
     return INTEGER_TILES[len(layout.planes) > 1 or layout.span < GROUP :]
 
 
@@ -46,7 +46,7 @@ def choose_tile(
     """
     if layout.is_fp8 and len(float_tiles) == 1:
         return FP8_TILES[1]
-    tiles, least = tiles_for(layout), min(rows, 64 if layout.is_fp8 else 16)
+    tiles, least = tiles_for(layout, device), min(rows, 64 if layout.is_fp8 else 16)
     *larger, smallest = (own for own in tiles if own.rows >= least)
     wanted = _WARPS_TO_KEEP_BUSY * device.processors
     busy = (own for own in larger if own.programs(rows, outputs) * own.warps >= wanted)
