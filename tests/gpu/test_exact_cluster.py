@@ -6,7 +6,7 @@ import signal
 import pytest
 import torch
 
-from tests.cluster.harness import HOST, Launcher, at_once, bits, free_port, tokens
+from tests.cluster.harness import HOST, Launcher, at_once, bits, free_port, tokens, wait_for
 from tests.gpu.devices import ON_CARD, slow
 
 # In the interpreter, a worker's self-test and warm-up take minutes.
@@ -64,13 +64,18 @@ def test_a_sharded_worker_on_gpus_feeds_a_cpu_and_no_bit_changes(llama, tmp_path
 @pytest.mark.parametrize(("first", "second"), [("cuda", "native"), ("native", "cuda")])
 def test_a_reply_fails_over_to_the_other_back_end(llama, tmp_path, first, second):
     """The second worker starts only when the first has been killed, so the reply waits for it."""
-    request = SAMPLED | {"max_tokens": 2000 if ON_CARD else 150}
+    request = SAMPLED | {"max_tokens": 2000 if ON_CARD else 150, "timeout": PATIENCE}
     with Launcher(tmp_path, tmp_path / "cache", llama) as launch:
         address, port = launch.service("decode", env=ENV, backend=first, **ENGINE), free_port()
         router = launch.router(peers=f"{address},{HOST}:{port}", queue_timeout=PATIENCE)
         on_cpus = serve(launch, backend="native").wait_until_ready()
         expected = on_cpus.client.generate(PROMPTS[0], **request)
-        pid = router.wait_until_ready(2, PATIENCE).workers("decode", "ready")[0]["pid"]
+        wait_for(
+            lambda: router.readiness() == 200 or "is lost" in router.process.log,
+            "a start",
+            PATIENCE,
+        )
+        (pid,) = (own["pid"] for own in router.workers("decode", "ready"))
         for number, chunk in enumerate(router.client.stream(PROMPTS[0], **request)):
             if number == 5:
                 os.kill(pid, signal.SIGKILL)
