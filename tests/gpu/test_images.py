@@ -1,5 +1,7 @@
 """Every family's images on the cuda ops, against transformers and bit for bit."""
 
+import asyncio
+
 import pytest
 
 from common.engine.gpu.selftest import certify_kernels
@@ -46,7 +48,7 @@ def test_self_test_passes_with_images(case, family):  # noqa: F811
 @both_encoders
 @on_a_loop
 async def test_reply_after_images_has_the_same_bits_in_graphs_and_ahead(case, family):  # noqa: F811
-    own = case(family)
+    own = await asyncio.to_thread(case, family)  # it runs an event loop of its own
     features = features_of(opened(own.folder), cuda_ops(), own.tiles)
 
     async with running(own.folder, ops=cuda_ops(), plugins=[ImageFeatures(None)]) as engine:
