@@ -70,8 +70,13 @@ test-mooncake: .venv/installed-dev
 test-other-arch: .venv/installed-dev
 	$(RUN) scripts/check-other-arch
 
+# Whole models are slow in Triton's interpreter, so only three families stand for the rest.
+GPU_KERNEL_TESTS = kernels products quantized sampling exact_ops compiling exact_compiling
 check-gpu-kernels: .venv/installed-dev
-	$(RUN) pytest -n 2 -m '' $(addprefix tests/gpu/test_,kernels.py products.py same_bits.py sampling.py compiling.py)
+	$(RUN) pytest -n 2 --dist worksteal -m '' $(GPU_KERNEL_TESTS:%=tests/gpu/test_%.py) \
+		tests/gpu/test_adapters.py::test_terms_are_right_and_the_same_in_any_step \
+		$(foreach family,llama gpt_oss lfm2, \
+			'tests/gpu/test_same_bits.py::test_chunks_company_pages_and_graphs_change_no_bit[$(family)-False]')
 
 # DEVICE=cpu runs the same kernels in Triton's interpreter, and the benchmark at a tiny size.
 DEVICE ?= cuda

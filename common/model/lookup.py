@@ -54,8 +54,8 @@ def _wants_gguf(files: ModelFiles, names: Collection[str], tag: str) -> bool:
 def _refuse_adapter(model: str, folder: Path) -> None:
     if (folder / "adapter_config.json").exists():
         raise StartupError(
-            f"{model} has an adapter_config.json, and kvrelay cannot apply adapters; merge it into "
-            "the weights with PEFT's merge_and_unload, or remove that file to serve the base model"
+            f"{model} has an adapter_config.json, so it is an adapter; serve its base model with "
+            "--lora-modules NAME=PATH, or remove that file if the folder holds the base"
         )
 
 

@@ -167,7 +167,7 @@ def test_only_tensors_that_are_not_used_are_named(tmp_path, family, caplog):
 def test_adapter_is_refused_by_name(tied):
     (tied / "adapter_config.json").write_text('{"peft_type": "LORA"}')
     for weights in (False, True):
-        with pytest.raises(StartupError, match=r"adapter_config\.json.*merge"):
+        with pytest.raises(StartupError, match=r"adapter_config\.json.*--lora-modules"):
             find_model(str(tied), None, weights=weights)
 
 

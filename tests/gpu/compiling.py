@@ -128,8 +128,11 @@ def spills_in_innermost_loops(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
-        listing = subprocess.check_output(command, text=True)
+        command = [triton.knobs.nvidia.cuobjdump.path, file.name]
+        # Spills go to the stack, and to disassemble a kernel takes about as long as to compile it.
+        if " STACK:0 " in subprocess.check_output([*command, "-res-usage"], text=True):
+            return 0, 0
+        listing = subprocess.check_output([*command, "-sass"], text=True)
     code = {int(at, 16): text for at, text in re.findall(r"/\*(\w{4,})\*/ +(.*);", listing)}
     jumps = ((at, re.search(r"BRA.* 0x(\w+)", text)) for at, text in code.items())
     loops = [range(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from common.machine.errors import StartupError
@@ -20,3 +22,10 @@ def _card_if_asked_for():
 @pytest.fixture(scope="package")
 def llama(tmp_path_factory):
     return save_tiny_llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="package")
+def kernel_cache(tmp_path_factory):
+    """Models have many kernels in common, so all of a run's workers share what they compile."""
+    own = tmp_path_factory.getbasetemp()
+    return (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "triton"

@@ -34,13 +34,14 @@ def compiled_within_limits(module, arch, name, cache):
 
 
 @pytest.mark.parametrize(("arch", "model"), one_quick((90, "quick"), *EVERY))
-def test_kernels_fit_shared_memory_and_spill_in_no_inner_loop(arch, model, tmp_path):
-    assert {"linear", "attend", "norm"} < compiled_within_limits("compiling", arch, model, tmp_path)
+def test_kernels_fit_shared_memory_and_spill_in_no_inner_loop(arch, model, kernel_cache):
+    names = compiled_within_limits("compiling", arch, model, kernel_cache)
+    assert {"linear", "attend", "norm"} < names
 
 
 @slow
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("arch", CARDS)
-def test_quantised_kernels_do_too_in_every_tile(arch, name, tmp_path):
-    names = compiled_within_limits("compiling_formats", arch, name, tmp_path)
+def test_quantised_kernels_do_too_in_every_tile(arch, name, kernel_cache):
+    names = compiled_within_limits("compiling_formats", arch, name, kernel_cache)
     assert {"quantized_linear", "quantized_experts", "look_up"} < names

@@ -19,11 +19,11 @@ CASES += [(89, name) for name in ("odd", "windows", "sinks", "latent", "delta ru
 @slow
 @pytest.mark.skipif(ON_CARD, reason="the other tests compile for the card that is there")
 @pytest.mark.parametrize(("arch", "model"), CASES)
-def test_kernels_are_exact_fit_shared_memory_and_spill_in_no_inner_loop(arch, model, tmp_path):
+def test_kernels_are_exact_fit_shared_memory_and_spill_in_no_inner_loop(arch, model, kernel_cache):
     done = run(
         *(arch, model),
         command=[sys.executable, "-m", "tests.gpu.compiling_exact"],
-        env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
+        env={"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(kernel_cache)},
         cwd=Path(__file__).parents[2],
         timeout=290,
     )

@@ -14,7 +14,7 @@ from common.engine.ops.cuda.kernels import attention as kernels
 from common.engine.ops.cuda.pages import DevicePages, LayerKv
 from common.kv.layout import KvLayout
 
-_NO_WINDOW = 1 << 30
+NO_WINDOW = 1 << 30
 _LEAST_SIDE = 16  # the smallest matrix side that a tensor core multiplies
 # The streams' segments are spread over about this many programs for each multiprocessor.
 _STREAM_PROGRAMS = 16
@@ -56,7 +56,7 @@ class PagedAttention:
         sinks: Tensor | None = None,
     ) -> None:
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
-        heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
+        heads, window = out.shape[1] // layout.head_dim, window or NO_WINDOW
         are_streams, group = sequences.partial_starts is not None, heads // layout.kv_heads
         by_tma = device.has_tma and sequences.first_blocks is None and _fits_tma(layout)
         short_tile = are_streams and not self._one_shape

@@ -4,14 +4,13 @@ import numpy as np
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from common.engine.ops.cuda.attention import PagedAttention
+from common.engine.ops.cuda.attention import NO_WINDOW, PagedAttention
 from common.engine.ops.cuda.batch import MOST_PARTIALS, Sequences
 from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.exact.kernels import attention as kernels
 from common.engine.ops.cuda.kernels.elementary import LANES, LOG2_E
 from common.engine.ops.cuda.pages import DevicePages
 
-_NO_WINDOW = 1 << 30
 _STREAM_PROGRAMS = 8  # the streams' segments are spread over this many for each multiprocessor
 _TILE_VALUES = 4096  # how many output values one program keeps in its registers
 _MOST_ROWS = 32
@@ -34,7 +33,7 @@ class ChainedAttention(PagedAttention):
         sinks: Tensor | None = None,
     ) -> None:
         device, layout, count = self._device, pages.layout, len(sequences.lengths)
-        heads, window = out.shape[1] // layout.head_dim, window or _NO_WINDOW
+        heads, window = out.shape[1] // layout.head_dim, window or NO_WINDOW
         group, width = heads // layout.kv_heads, max(next_power_of_2(layout.head_dim), LANES.value)
         tile = _tile(width, group if sequences.partial_starts is not None else None)
         rows, partials, splits = tile["ROWS"], None, 1
