@@ -75,7 +75,7 @@ class WorkerAdapters:
 
     def _load(self, folder: Path, digest: str) -> tuple[str, Adapter]:
         decoder = self._model().decoder
-        no_memory = (MemoryError, *decoder.ops.out_of_memory)
+        no_memory: tuple[type[Exception], ...] = (MemoryError, *decoder.ops.out_of_memory)
         try:
             stored = open_adapter(folder)
             if digest not in ("", stored.digest):

@@ -40,7 +40,7 @@ def native_adapter(terms: Sequence[Term | None]) -> _native.Adapter:
 def _blocks(term: Term) -> Iterator[_Block]:
     """The parts of `up` that are not zero. The zeros would be a third of a usual adapter."""
     squares, stride = as_squares(term.up, is_gated=term.is_gated), 1 + term.is_gated
-    is_used = squares.any(axis=2)
+    is_used = squares.max(axis=2) > 0
     firsts, ends = is_used.argmax(1), is_used.shape[1] - is_used[:, ::-1].argmax(1)
     steps = list(map(range, firsts.tolist(), (ends * is_used.any(axis=1)).tolist()))
     for side in range(stride):
