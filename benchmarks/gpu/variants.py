@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 from unittest.mock import patch
 
 import ml_dtypes
@@ -30,6 +30,7 @@ from common.model.families import read_spec
 from common.model.quantization.formats import Format, Quantized
 from common.model.quantization.ggml import FORMATS
 from common.model.tensors import Matrix
+from common.model.weight_cache import WeightCache
 from common.model.weights import Weights, plain_name
 from common.worker.gpu_ops import cuda_ops
 
@@ -39,7 +40,7 @@ _DISTINCT_ROWS, _RANK, _STEPS = 256, 16, 5
 class Variant(NamedTuple):
     name: str
     format: Format | None = None
-    numerics: str = "fast"
+    numerics: Literal["fast", "cpu"] = "fast"
     adapters: int = 0
 
 
@@ -60,7 +61,8 @@ def _noise(*shape: int) -> NDArray[Any]:
 class _NoiseWeights:
     """A matrix repeats its first rows, since to draw billions of numbers would take minutes."""
 
-    identity, cache = "noise", None
+    identity = "noise"
+    cache: WeightCache | None = None
 
     def __init__(self, format: Format | None) -> None:
         self._format, self._noise_matrix = format, cache(noise_matrix)
@@ -112,14 +114,19 @@ def measure(variant: Variant, folder: Path, size: Size) -> list[float]:
         decoder = GraphDecoder(spec, _NoiseWeights(variant.format), ops, capacity)
     with patch("common.engine.gpu.graphs._SIZES", (1, size.users)):
         decoder.capture_graphs()
-    adapters = [_adapter(decoder) for _ in range(variant.adapters)] or [None]
+    adapters = [_adapter(decoder) for _ in range(variant.adapters)]
 
     def chunk(user: int, start: int, count: int) -> ScheduledChunk:
-        own_pages, adapter = pages[WIDE_PAGES * user :], adapters[user % len(adapters)]
+        own_pages = pages[WIDE_PAGES * user :]
+        adapter = adapters[user % len(adapters)] if adapters else None
         return ScheduledChunk(size.prompt(count), start, own_pages, 1, adapter=adapter)
 
     def rate(chunks: list[ScheduledChunk], steps: int) -> float:
-        seconds = best_seconds(ops.device, lambda: [decoder.queue(chunks) for _ in range(steps)])
+        def queue() -> None:
+            for _ in range(steps):
+                decoder.queue(chunks)
+
+        seconds = best_seconds(ops.device, queue)
         return steps * sum(len(own.tokens) for own in chunks) / seconds
 
     streams = [chunk(user, size.question, 1) for user in range(size.users)]
