@@ -60,6 +60,7 @@ class Adapters:
     ) -> None:
         self._members, self._model_names, self._counters = members, model_names, counters
         self._places = AllowedPlaces(settings.allowed_lora_paths)
+        self._allows_loading = bool(settings.allowed_lora_paths)
         self._unread = read_modules(settings.lora_modules)
         if taken := [name for name in self._unread if name in model_names]:
             raise StartupError(f"--lora-modules: {taken[0]!r} is the name of a model")
@@ -89,6 +90,10 @@ class Adapters:
     async def find(self, name: str, tag: str = "") -> Adapter | None:
         """The name's present version, or for a resumed reply the one with this tag."""
         await self.refresh()
+        if not (name in self._modules or name in self._catalog.entries or await self._catch_up()):
+            raise kvrelay.UnavailableError(
+                f"this router has yet to hear from the workers whether {name[:256]!r} is an adapter"
+            )
         entry = self._entry(name)
         if name in self._unread and name not in self._catalog.entries:
             raise kvrelay.UnavailableError(f"this router is still loading the adapter {name!r}")
@@ -195,6 +200,16 @@ class Adapters:
         for worker in workers[:2]:
             if await self._sync(worker, (), _ASK_SECONDS):
                 return
+
+    async def _catch_up(self) -> bool:
+        """Returns whether the catalog is whole. A router that has just started has none of it."""
+        known = ("", self._catalog.summary)
+        others = (own for own in self._keepers() if own.status.adapter_cache.catalog not in known)
+        answers = await asyncio.gather(*(self._sync(own, (), _SYNC_SECONDS) for own in others))
+        if self._catalog.entries:
+            return True
+        has_met_all = bool(self._members.ready("decode")) and self._members.has_tried_all()
+        return all(answers) and (has_met_all or not self._allows_loading)
 
     async def _publish(self, entry: pb.CatalogEntry) -> None:
         self._catalog.merge([entry])

@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _ASK_SECONDS = 1.0
 _SILENT_SECONDS = 8
+_UNTRIED = "never reached"
 
 
 class Member:
@@ -37,7 +38,7 @@ class Member:
         self, address: str, channel: grpc.aio.Channel, on_change: Callable[[], None]
     ) -> None:
         self.address = address
-        self.status = pb.WorkerStatus(address=address, state="starting", problem="never reached")
+        self.status = pb.WorkerStatus(address=address, state="starting", problem=_UNTRIED)
         self.worker, self.store = WorkerStub(channel), StoreStub(channel)
         self.prefill, self.decode = PrefillStub(channel), DecodeStub(channel)
         self.scorer, self._history = ScorerStub(channel), HistoryStub(channel)
@@ -80,6 +81,11 @@ class Member:
         if limit == math.inf:
             limit = streams + costs.of_chunk(int(load.mean_context), pace.step_tokens)
         return max(limit, streams, self.status.pace.last_gap_ms / 1000)
+
+    @property
+    def is_untried(self) -> bool:
+        """Whether the first call to it has neither been answered nor failed."""
+        return self.status.problem == _UNTRIED
 
     @property
     def is_lost(self) -> bool:

@@ -180,6 +180,9 @@ class Membership:
         had = (role, "" if role == "store" else fingerprint) in self._ever_ready
         return had and not self.ready(role, fingerprint)
 
+    def has_tried_all(self) -> bool:
+        return not any(member.is_untried for member in self._members.values())
+
     def all_peers_are_ready(self) -> bool:
         return all(self._members[address].status.state == "ready" for address in self._peers)
 

@@ -61,6 +61,25 @@ def test_adapters_reach_late_workers_and_other_routers_and_outlive_them(launch, 
 
 
 @pytest.mark.slow
+def test_a_new_router_that_has_heard_from_no_worker_does_not_deny_an_adapter(launch, adapters):
+    peers = launch.service("decode")
+    first = launch.router(peers=peers, allowed_lora_paths=adapters).wait_until_ready()
+    first.client.load_lora_adapter("x", adapters / "a")
+    expected, pid = ask(first, "x"), first.workers("decode")[0]["pid"]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        second = launch.router(peers=peers, allowed_lora_paths=adapters)
+        wait_for(lambda: second.readiness() == 503, "the second router")
+        with pytest.raises(kvrelay.UnavailableError, match="has yet to hear"):
+            ask(second, "x")
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    assert bits(ask(second.wait_until_ready(), "x")) == bits(expected)
+    with pytest.raises(kvrelay.NotFoundError):
+        ask(second, "y")
+
+
+@pytest.mark.slow
 def test_a_reply_keeps_its_version_through_a_kill_after_its_files_changed(launch, adapters):
     cluster = launch.serve(decode_workers=2, allowed_lora_paths=adapters).wait_until_ready(5)
     cluster.client.load_lora_adapter("x", copy_of(adapters, "a", "killed"))
