@@ -298,6 +298,21 @@ def arenas_here():
     return [name for name in lines + links if "kvrelay-arena" in name]
 
 
+def test_a_link_that_falls_back_lets_go_of_the_stores_memory(launch):
+    async def is_unmapped():
+        return not arenas_here()
+
+    async def main():
+        async with peer_of(Store(launch, "shm")) as peer:
+            await hand_off(peer)
+            assert arenas_here()
+            peer.new_request().link.fall_back("a test")
+            await until(is_unmapped, "the arena to be unmapped", 20)
+
+    gc.collect()
+    asyncio.run(main())
+
+
 @pytest.mark.parametrize("transport", IN_ARENA)
 def test_killed_store_leaves_no_memory_behind_and_its_successor_is_used(launch, transport):
     async def is_unmapped():

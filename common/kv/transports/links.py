@@ -90,6 +90,8 @@ class StoreLink:
                 chosen.set_result(None)
             if self._chosen is chosen:
                 self._chosen = self._attachment = None
+            # The error that ended the stream may keep this frame, which must not keep the mapping.
+            del chosen
 
     async def _choose(self, connector: Connector, call: Any) -> Transport:
         try:
