@@ -15,7 +15,6 @@ from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.engine.layers.adapters import Adapter
 from common.model.adapters import AdapterError, open_adapter
-from common.model.shards import Shard
 from common.worker.adapter_cache import AdapterCache
 from common.worker.adapter_files import find_adapter, too_large
 from common.worker.loading import LoadedModel
@@ -87,9 +86,7 @@ class WorkerAdapters:
             raise kvrelay.ServerError("out of memory; lower the memory for KV") from None
 
     def _problem(self) -> str:
-        decoder = self._model().decoder
-        is_whole = decoder.shard == Shard.whole(decoder.spec)
-        return "" if is_whole else "a sharded worker cannot run adapters"
+        return self._model().decoder.adapters.problem
 
     @handler
     async def ReadAdapter(

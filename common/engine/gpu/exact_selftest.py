@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, cast
 
 from common.engine.gpu.product_trials import MATMUL, format_trials
-from common.engine.gpu.selftest import SelfTestError
+from common.engine.gpu.selftest import SelfTestError, must_run
 from common.engine.gpu.trial import Trial
 from common.engine.gpu.trials import attention_trials, other_trials
 from common.engine.ops.cuda.exact.ops import ExactOps
@@ -62,13 +62,8 @@ def _bits(trial: Trial, ops: Ops) -> bytes:
 
 
 def _compare(ops: ExactOps, name: str, check: Check) -> object:
-    try:
+    with must_run(name, ops.out_of_memory):
         found = check(ops)
-    except ops.out_of_memory:
-        raise
-    except Exception as error:  # Triton and its C compiler each have their own
-        reason = str(error).strip().partition("\n")[0]
-        raise SelfTestError(f"{name} did not run ({reason})") from error
     if found != check(cast(Ops, Unqueued(ops.native))):
         raise SelfTestError(f"{name} lacks the CPU's bits, which --gpu-numerics cpu asks for")
     return found

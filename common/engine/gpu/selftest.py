@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -39,6 +40,18 @@ class SelfTestError(StartupError):
         self.problem = problem
 
 
+@contextmanager
+def must_run(kernel: str, out_of_memory: tuple[type[Exception], ...]) -> Iterator[None]:
+    """Any error fails the self-test, except a lack of memory, which is not the kernel's fault."""
+    try:
+        yield
+    except out_of_memory:
+        raise
+    except Exception as error:  # Triton, its C compiler and flash-attn each have their own
+        reason = str(error).strip().partition("\n")[0]
+        raise SelfTestError(f"{kernel} did not run ({reason})") from error
+
+
 def certify_kernels(ops: CudaOps, spec: ModelSpec, formats: Sequence[Format] = ()) -> str:
     """Chooses tiles and an attention that pass, and returns the digest of their arithmetic."""
     test = _KernelTest(ops)
@@ -57,13 +70,8 @@ class _KernelTest:
         self._expected = cache(lambda trial: trial.run(reference, _whole(trial)))
 
     def run(self, trial: Trial) -> Floats:
-        try:
+        with must_run(trial.kernel, self._ops.out_of_memory):
             whole, chunked = (trial.run(self._ops, own) for own in (_whole(trial), trial.steps))
-        except self._ops.out_of_memory:
-            raise
-        except Exception as error:  # Triton, its C compiler and flash-attn each have their own
-            reason = str(error).strip().partition("\n")[0]
-            raise SelfTestError(f"{trial.kernel} did not run ({reason})") from error
         expected = self._expected(trial)
         errors, sizes = (np.linalg.norm(own, axis=1) for own in (whole - expected, expected))
         if not (errors <= trial.tolerance * sizes).all():

@@ -41,7 +41,8 @@ class Adapters:
     """
 
     def __init__(self, buffers: Buffers, *, is_sharded: bool) -> None:
-        self.buffers, self._is_sharded = buffers, is_sharded
+        self.buffers = buffers
+        self.problem = "a sharded worker cannot run adapters" if is_sharded else ""
         self.matrices: list[Matrix] = []  # by site
         self._unadaptable: set[str] = set()
         # What the ops are told of the current rows, and the sites at which any of them has a term.
@@ -56,8 +57,8 @@ class Adapters:
         return _AdaptedLinear(self, len(self.matrices) - 1, weight)
 
     def load(self, stored: StoredAdapter) -> Adapter:
-        if self._is_sharded:
-            raise AdapterError("a sharded worker cannot run adapters")
+        if self.problem:
+            raise AdapterError(self.problem)
         names = {plain_name(part.name) for matrix in self.matrices for part in matrix.parts}
         if others := sorted(stored.modules.keys() - (names - self._unadaptable)):
             raise AdapterError(
