@@ -45,6 +45,7 @@ class StatusResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     INDEX_PROBLEM_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
     index: _builtins.str
     """"redis", "embedded", or "degraded" while Redis is out of reach or takes no writes."""
     index_problem: _builtins.str
@@ -57,6 +58,10 @@ class StatusResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdapterStatus]:
         """The LoRA adapters that this router serves, by name."""
 
+    @_builtins.property
+    def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___ModelStatus]:
+        """The language models that this router serves. The first takes requests that name none."""
+
     def __init__(
         self,
         *,
@@ -64,14 +69,323 @@ class StatusResponse(_message.Message):
         workers: _abc.Iterable[Global___WorkerStatus] | None = ...,
         index_problem: _builtins.str = ...,
         adapters: _abc.Iterable[Global___AdapterStatus] | None = ...,
+        models: _abc.Iterable[Global___ModelStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "index", b"index", "index_problem", b"index_problem", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "index", b"index", "index_problem", b"index_problem", "models", b"models", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StatusResponse: _TypeAlias = StatusResponse  # noqa: Y015
+
+@_typing.final
+class ModelStatus(_message.Message):
+    """A model, as one router serves it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    FORMER_FINGERPRINTS_FIELD_NUMBER: _builtins.int
+    UPDATED_AT_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    DECODE_WORKERS_FIELD_NUMBER: _builtins.int
+    PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
+    ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
+    QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What requests give as their `model`."""
+    weights: _builtins.str
+    """The digest of the weights that new requests get; empty while its workers do not agree on one."""
+    path: _builtins.str
+    """Those weights' folder, file or hub id."""
+    revision: _builtins.str
+    """Their commit on the hub."""
+    updated_at: _builtins.float
+    """When it was last updated, in seconds since 1970; 0 if it never was."""
+    max_model_len: _builtins.int
+    """The most tokens that a prompt and its reply may have together."""
+    decode_workers: _builtins.int
+    """The decode workers that can take its new requests."""
+    prefill_workers: _builtins.int
+    """The prefill workers that can."""
+    active_requests: _builtins.int
+    """Its requests that this router has accepted and not finished, queued ones included."""
+    queued_requests: _builtins.int
+    """Those that wait in its queue."""
+    problem: _builtins.str
+    """Why it cannot be served; empty if it can."""
+    @_builtins.property
+    def system_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a new reply may report: one for each kind of arithmetic among its decode workers."""
+
+    @_builtins.property
+    def former_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of earlier versions on which replies are still ending."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        weights: _builtins.str = ...,
+        path: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        system_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
+        former_fingerprints: _abc.Iterable[_builtins.str] | None = ...,
+        updated_at: _builtins.float = ...,
+        max_model_len: _builtins.int = ...,
+        decode_workers: _builtins.int = ...,
+        prefill_workers: _builtins.int = ...,
+        active_requests: _builtins.int = ...,
+        queued_requests: _builtins.int = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "decode_workers", b"decode_workers", "former_fingerprints", b"former_fingerprints", "max_model_len", b"max_model_len", "name", b"name", "path", b"path", "prefill_workers", b"prefill_workers", "problem", b"problem", "queued_requests", b"queued_requests", "revision", b"revision", "system_fingerprints", b"system_fingerprints", "updated_at", b"updated_at", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelStatus: _TypeAlias = ModelStatus  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """Names a checkpoint, and the model that is to move to it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """A hub id, REPO:Q4_K_M, or an absolute path that routers and workers can all read."""
+    revision: _builtins.str
+    """On the hub: a branch, a tag or a commit."""
+    model: _builtins.str
+    """The served model's name. It may be left out if there is only one."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        model: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "path", b"path", "revision", b"revision"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsResponse(_message.Message):
+    """New requests get the new weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    CHANGED_FIELD_NUMBER: _builtins.int
+    changed: _builtins.bool
+    """False if those weights were being served already."""
+    @_builtins.property
+    def model(self) -> Global___ModelStatus:
+        """As it now is."""
+
+    def __init__(
+        self,
+        *,
+        model: Global___ModelStatus | None = ...,
+        changed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
+
+@_typing.final
+class WeightsSource(_message.Message):
+    """Where one version of a model's weights is read from."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """As a worker's MODEL, with a folder or a file as an absolute path."""
+    revision: _builtins.str
+    """On the hub: a commit, or before the first reading any revision."""
+    tokenizer: _builtins.str
+    """As --tokenizer: where the tokenizer is, if it is not with the weights."""
+    weights: _builtins.str
+    """Their digest; empty before the first reading. A worker refuses files that have another."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        revision: _builtins.str = ...,
+        tokenizer: _builtins.str = ...,
+        weights: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["path", b"path", "revision", b"revision", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsSource: _TypeAlias = WeightsSource  # noqa: Y015
+
+@_typing.final
+class WeightsUpdate(_message.Message):
+    """Which weights a model's new requests get. Routers and workers pass it on to each other."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    CHANGED_AT_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
+    changed_at: _builtins.int
+    """Nanoseconds since 1970. Of two updates, the later counts."""
+    @_builtins.property
+    def source(self) -> Global___WeightsSource:
+        """With its digest."""
+
+    @_builtins.property
+    def replaces(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """It binds only workers that were started on weights with one of these digests. So a deployment
+        that restarts its workers on yet other weights is not moved back to these.
+        """
+
+    def __init__(
+        self,
+        *,
+        source: Global___WeightsSource | None = ...,
+        changed_at: _builtins.int = ...,
+        replaces: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_at", b"changed_at", "replaces", b"replaces", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsUpdate: _TypeAlias = WeightsUpdate  # noqa: Y015
+
+@_typing.final
+class WeightsVersion(_message.Message):
+    """One version of its weights that a worker can run. The fields are as in WorkerStatus."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    ACTIVE_REQUESTS_FIELD_NUMBER: _builtins.int
+    system_fingerprint: _builtins.str
+    """What its requests name."""
+    quantization: _builtins.str
+    """How it is quantised."""
+    active_requests: _builtins.int
+    """The worker's requests that run on it."""
+    @_builtins.property
+    def source(self) -> Global___WeightsSource:
+        """With its digest, and on the hub its commit."""
+
+    @_builtins.property
+    def text(self) -> Global___TextDigests:
+        """Its tokenizer, template and defaults."""
+
+    def __init__(
+        self,
+        *,
+        source: Global___WeightsSource | None = ...,
+        system_fingerprint: _builtins.str = ...,
+        quantization: _builtins.str = ...,
+        text: Global___TextDigests | None = ...,
+        active_requests: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "quantization", b"quantization", "source", b"source", "system_fingerprint", b"system_fingerprint", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsVersion: _TypeAlias = WeightsVersion  # noqa: Y015
+
+@_typing.final
+class WeightsState(_message.Message):
+    """A worker's weights. The rest of its status describes the current version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class FailuresEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    STARTED_ON_FIELD_NUMBER: _builtins.int
+    CANNOT_UPDATE_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    started_on: _builtins.str
+    """The digest of the weights that it was started on."""
+    cannot_update: _builtins.str
+    """Why it cannot take updates; empty if it can."""
+    @_builtins.property
+    def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightsVersion]:
+        """Those that it can run now."""
+
+    @_builtins.property
+    def update(self) -> Global___WeightsUpdate:
+        """The latest update that it knows, even if that does not bind it or is not loaded yet."""
+
+    @_builtins.property
+    def failures(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By digest, why it could not load a version that it should have."""
+
+    def __init__(
+        self,
+        *,
+        versions: _abc.Iterable[Global___WeightsVersion] | None = ...,
+        update: Global___WeightsUpdate | None = ...,
+        started_on: _builtins.str = ...,
+        cannot_update: _builtins.str = ...,
+        failures: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cannot_update", b"cannot_update", "failures", b"failures", "started_on", b"started_on", "update", b"update", "versions", b"versions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightsState: _TypeAlias = WeightsState  # noqa: Y015
 
 @_typing.final
 class LoadLoraAdapterRequest(_message.Message):
@@ -82,22 +396,26 @@ class LoadLoraAdapterRequest(_message.Message):
     LORA_NAME_FIELD_NUMBER: _builtins.int
     LORA_PATH_FIELD_NUMBER: _builtins.int
     LOAD_INPLACE_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     lora_name: _builtins.str
     """What requests will give as their `model`."""
     lora_path: _builtins.str
     """A folder on the workers' machines, or OWNER/NAME[@REVISION], within --allowed-lora-paths."""
     load_inplace: _builtins.bool
     """If the name is taken by an adapter, replace that."""
+    model: _builtins.str
+    """The served model that it adapts. Unset: the first."""
     def __init__(
         self,
         *,
         lora_name: _builtins.str = ...,
         lora_path: _builtins.str = ...,
         load_inplace: _builtins.bool = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["load_inplace", b"load_inplace", "lora_name", b"lora_name", "lora_path", b"lora_path", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -176,6 +494,7 @@ class AdapterStatus(_message.Message):
     PATH_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """What requests give as their `model`."""
     path: _builtins.str
@@ -184,6 +503,8 @@ class AdapterStatus(_message.Message):
     """Its commit on the hub."""
     digest: _builtins.str
     """Of its content. Its replies' system_fingerprint has the first 16 characters."""
+    model: _builtins.str
+    """The model that it adapts."""
     def __init__(
         self,
         *,
@@ -191,10 +512,11 @@ class AdapterStatus(_message.Message):
         path: _builtins.str = ...,
         revision: _builtins.str = ...,
         digest: _builtins.str = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "name", b"name", "path", b"path", "revision", b"revision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "model", b"model", "name", b"name", "path", b"path", "revision", b"revision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -612,6 +934,7 @@ class WorkerStatus(_message.Message):
     REACHES_FIELD_NUMBER: _builtins.int
     ENCODERS_FIELD_NUMBER: _builtins.int
     ADAPTER_CACHE_FIELD_NUMBER: _builtins.int
+    WEIGHTS_STATE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     role: _builtins.str
@@ -716,6 +1039,10 @@ class WorkerStatus(_message.Message):
     def adapter_cache(self) -> Global___AdapterCache:
         """Unset if the worker is too old for adapters."""
 
+    @_builtins.property
+    def weights_state(self) -> Global___WeightsState:
+        """Unset if the worker is too old for updates."""
+
     def __init__(
         self,
         *,
@@ -761,10 +1088,11 @@ class WorkerStatus(_message.Message):
         reaches: _abc.Iterable[_builtins.int] | None = ...,
         encoders: _abc.Iterable[Global___EncoderStatus] | None = ...,
         adapter_cache: Global___AdapterCache | None = ...,
+        weights_state: Global___WeightsState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "pace", b"pace", "pages", b"pages", "text", b"text"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "pace", b"pace", "pages", b"pages", "text", b"text", "weights_state", b"weights_state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "adapter_cache", b"adapter_cache", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "encoders", b"encoders", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "restricts_tokens", b"restricts_tokens", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "adapter_cache", b"adapter_cache", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "encoders", b"encoders", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "restricts_tokens", b"restricts_tokens", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights", "weights_state", b"weights_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

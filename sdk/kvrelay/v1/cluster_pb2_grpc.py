@@ -35,6 +35,11 @@ class ClusterStub:
                 request_serializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/kvrelay.v1.Cluster/UpdateWeights',
+                request_serializer=kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServicer:
@@ -69,6 +74,14 @@ class ClusterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Moves a model to new weights, on every router. Replies that have begun end on their old ones.
+        If it is refused, nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +104,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.UnloadLoraAdapter,
                     request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -202,6 +220,33 @@ class Cluster:
             '/kvrelay.v1.Cluster/UnloadLoraAdapter',
             kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterRequest.SerializeToString,
             kvrelay_dot_v1_dot_cluster__pb2.UnloadLoraAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Cluster/UpdateWeights',
+            kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_cluster__pb2.UpdateWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

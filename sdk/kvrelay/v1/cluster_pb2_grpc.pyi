@@ -39,6 +39,10 @@ class ClusterStub:
     """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes."""
     UnloadLoraAdapter: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UnloadLoraAdapterRequest, _cluster_pb2.UnloadLoraAdapterResponse]
     """Stops serving it to new requests. Replies that have begun go on."""
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.UpdateWeightsRequest, _cluster_pb2.UpdateWeightsResponse]
+    """Moves a model to new weights, on every router. Replies that have begun end on their old ones.
+    If it is refused, nothing changes.
+    """
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
@@ -53,6 +57,10 @@ class ClusterAsyncStub(ClusterStub):
     """Serves a LoRA adapter under a name, on every router. If it is refused, nothing changes."""
     UnloadLoraAdapter: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UnloadLoraAdapterRequest, _cluster_pb2.UnloadLoraAdapterResponse]  # type: ignore[assignment]
     """Stops serving it to new requests. Replies that have begun go on."""
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_cluster_pb2.UpdateWeightsRequest, _cluster_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
+    """Moves a model to new weights, on every router. Replies that have begun end on their old ones.
+    If it is refused, nothing changes.
+    """
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     """The view from a router. Once API keys are set, it needs an admin key."""
@@ -88,6 +96,16 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.UnloadLoraAdapterResponse, _abc.Awaitable[_cluster_pb2.UnloadLoraAdapterResponse]]:
         """Stops serving it to new requests. Replies that have begun go on."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _cluster_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cluster_pb2.UpdateWeightsResponse, _abc.Awaitable[_cluster_pb2.UpdateWeightsResponse]]:
+        """Moves a model to new weights, on every router. Replies that have begun end on their old ones.
+        If it is refused, nothing changes.
+        """
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
