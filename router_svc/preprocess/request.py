@@ -6,6 +6,7 @@ from typing import Any
 
 from common.kv.tiles import Tile
 from kvrelay import ContextLengthError
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import BadWord, Grammar
 from kvrelay.v1.store_pb2 import Reuse
@@ -62,6 +63,20 @@ class ResolvedRequest:
         return bool(self.bad_words or self.sampling.allowed_token_ids)
 
     @property
+    def processes_logprobs(self) -> bool:
+        return self.sampling.logprobs_mode == PROCESSED_LOGPROBS
+
+    @property
+    def needs(self) -> dict[str, str]:
+        """The flags that a worker's status must have, each with the options that need it."""
+        needs = {}
+        if self.restricts_tokens:
+            needs["restricts_tokens"] = "allowed_token_ids and bad_words"
+        if self.processes_logprobs:
+            needs["replays_sampling"] = "processed logprobs"
+        return needs
+
+    @property
     def is_echo_only(self) -> bool:
         return self.sampling.HasField("max_tokens") and self.sampling.max_tokens == 0
 
@@ -79,6 +94,9 @@ class ResolvedScoreRequest:
     tiles: tuple[Tile, ...] = ()
     fingerprint: str = ""  # of the weights that must score it, if any must
     adapter: Adapter | None = None
+    # If set, the tokens after its prompt are scored as that request's reply.
+    reply_to: ResolvedRequest | None = None
+    draws: bool = False  # whether each of those is drawn again, and reported in its place
 
 
 def fit_length(request: ResolvedRequest, room: int, limit_name: str) -> int:

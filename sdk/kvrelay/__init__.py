@@ -36,6 +36,7 @@ from kvrelay._types import (
     Source,
     ToolCall,
     Trace,
+    UpdateResult,
     Usage,
 )
 from kvrelay._version import __version__
@@ -74,6 +75,7 @@ __all__ = [
     "ToolCall",
     "Trace",
     "UnavailableError",
+    "UpdateResult",
     "Usage",
     "__version__",
 ]

@@ -21,16 +21,17 @@ from kvrelay._embedding import (
 from kvrelay._errors import Error, ServerError
 from kvrelay._generation import Generation
 from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
-from kvrelay._messages import read_score
+from kvrelay._messages import read_score, read_update
 from kvrelay._requests import detokenize_request, generate_request, score_request, tokenize_request
-from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions
+from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions, UpdateResult
 from kvrelay.protocol.json_forms import read_adapter, read_status
-from kvrelay.protocol.routers import DEFAULT_TARGET, RouterPool
+from kvrelay.protocol.routers import DEFAULT_TARGET, UPDATE_SECONDS, RouterPool
 from kvrelay.v1.cluster_pb2 import (
     DrainRequest,
     LoadLoraAdapterRequest,
     StatusRequest,
     UnloadLoraAdapterRequest,
+    UpdateWeightsRequest,
 )
 from kvrelay.v1.cluster_pb2_grpc import ClusterStub
 from kvrelay.v1.embedding_pb2_grpc import EmbeddingStub
@@ -160,6 +161,8 @@ class Client:
         continue_final_message: bool | None = None,
         add_generation_prompt: bool | None = None,
         add_special_tokens: bool | None = None,
+        model: str | None = None,
+        system_fingerprint: str | None = None,
         timeout: float | None = None,
     ) -> list[int]:
         """The tokens that `generate` would make of a text or a chat."""
@@ -172,20 +175,38 @@ class Client:
             continue_final_message=continue_final_message,
             add_generation_prompt=add_generation_prompt,
             add_special_tokens=add_special_tokens,
+            model=model,
+            system_fingerprint=system_fingerprint,
         )
         return list(
             self._routers.call(lambda on: InferenceStub(on).Tokenize, request, timeout).token_ids
         )
 
-    def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
+    def detokenize(
+        self,
+        token_ids: Sequence[int],
+        *,
+        model: str | None = None,
+        system_fingerprint: str | None = None,
+        timeout: float | None = None,
+    ) -> str:
         """The text that these tokens spell, with the names of any special tokens."""
-        request = detokenize_request(token_ids)
+        request = detokenize_request(token_ids, model=model, system_fingerprint=system_fingerprint)
         response = self._routers.call(lambda on: InferenceStub(on).Detokenize, request, timeout)
         return str(response.text)
 
-    def token_strs(self, token_ids: Sequence[int], *, timeout: float | None = None) -> list[str]:
+    def token_strs(
+        self,
+        token_ids: Sequence[int],
+        *,
+        model: str | None = None,
+        system_fingerprint: str | None = None,
+        timeout: float | None = None,
+    ) -> list[str]:
         """Each token as the tokenizer's vocabulary writes it."""
-        request = detokenize_request(token_ids, return_token_strs=True)
+        request = detokenize_request(
+            token_ids, model=model, system_fingerprint=system_fingerprint, return_token_strs=True
+        )
         response = self._routers.call(lambda on: InferenceStub(on).Detokenize, request, timeout)
         return list(response.token_strs)
 
@@ -231,11 +252,18 @@ class Client:
         lora_path: str | os.PathLike[str],
         *,
         load_inplace: bool = False,
+        model: str = "",
         timeout: float | None = None,
     ) -> dict[str, str]:
-        """Serves a LoRA adapter as the `model` of this name. Returns its entry in `status`."""
+        """Serves a LoRA adapter as the `model` of this name. Returns its entry in `status`.
+
+        `model` is the served model that it adapts, by default the first.
+        """
         request = LoadLoraAdapterRequest(
-            lora_name=lora_name, lora_path=os.fspath(lora_path), load_inplace=load_inplace
+            lora_name=lora_name,
+            lora_path=os.fspath(lora_path),
+            load_inplace=load_inplace,
+            model=model,
         )
         response = self._routers.call(lambda on: ClusterStub(on).LoadLoraAdapter, request, timeout)
         return read_adapter(response.adapter)
@@ -244,3 +272,22 @@ class Client:
         """Stops serving it to new requests. Replies that have begun go on."""
         request = UnloadLoraAdapterRequest(lora_name=lora_name)
         self._routers.call(lambda on: ClusterStub(on).UnloadLoraAdapter, request, timeout)
+
+    def update_weights(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        model: str = "",
+        revision: str = "",
+        timeout: float | None = None,
+    ) -> UpdateResult:
+        """Moves a model to the weights at `path`, and returns once every new request gets them.
+
+        `path` is a hub id, or an absolute path that routers and workers can all read. Loading may
+        take minutes, so the client's default timeout does not apply.
+        """
+        request = UpdateWeightsRequest(path=os.fspath(path), revision=revision, model=model)
+        response = self._routers.call(
+            lambda on: ClusterStub(on).UpdateWeights, request, timeout or UPDATE_SECONDS
+        )
+        return read_update(response)

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from kvrelay._types import Logprob, Score, ToolCall, Trace, Usage
+from kvrelay._types import Logprob, Score, ToolCall, Trace, UpdateResult, Usage
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.cluster_pb2 import UpdateWeightsResponse
 
 T = TypeVar("T")
 
@@ -66,4 +67,16 @@ def read_score(response: pb.ScoreResponse) -> Score:
         request_id=response.request_id,
         usage=read_record(Usage, response.usage),
         trace=read_record(Trace, response.trace),
+    )
+
+
+def read_update(response: UpdateWeightsResponse) -> UpdateResult:
+    model = response.model
+    return UpdateResult(
+        model=model.name,
+        changed=response.changed,
+        weights=model.weights,
+        path=model.path,
+        revision=model.revision,
+        system_fingerprints=list(model.system_fingerprints),
     )

@@ -50,9 +50,8 @@ def tokenize_request(prompt: Prompt, **options: object) -> pb.TokenizeRequest:
     return request
 
 
-def detokenize_request(
-    token_ids: Sequence[int], *, return_token_strs: bool = False
-) -> pb.DetokenizeRequest:
-    request = pb.DetokenizeRequest(return_token_strs=return_token_strs)
-    set_field(request, "token_ids", token_ids)
+def detokenize_request(token_ids: Sequence[int], **options: object) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest()
+    for name, value in (options | {"token_ids": token_ids}).items():
+        set_field(request, name, value)
     return request

@@ -20,6 +20,7 @@ class _PromptOptions(TypedDict, total=False):
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     model: str | None
+    system_fingerprint: str | None
     request_id: str | None
     cache_salt: str | None
     priority: int | None
@@ -198,6 +199,18 @@ class Score:
     request_id: str
     usage: Usage
     trace: Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpdateResult:
+    """The weights that a model's new requests now get."""
+
+    model: str
+    changed: bool  # False if they were being served already
+    weights: str  # their digest
+    path: str
+    revision: str  # their commit on the hub
+    system_fingerprints: list[str]  # one for each kind of arithmetic among the workers
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -126,11 +126,12 @@ class Body(JsonBody):
         *("min_tokens", "stop", "stop_token_ids", "ignore_eos"),
         *("allowed_token_ids", "bad_words", "skip_special_tokens", "include_stop_str_in_output"),
         *("corpus", "cache_salt", "truncate_prompt_tokens", "add_special_tokens"),
-        *("prompt_logprobs", "priority"),
+        *("prompt_logprobs", "priority", "system_fingerprint"),
     )
     neutral_values: ClassVar[dict[str, list[object]]] = _NEUTRAL_VALUES
 
     model: str | None = None
+    system_fingerprint: str | None = None
     n: int = 1
     max_tokens: int | None = None
     max_completion_tokens: int | None = None

@@ -21,6 +21,7 @@ class TokenizeBody(JsonBody):
     """Gives the tokens that a completion's prompt, or a chat, would be made into."""
 
     model: str | None = None
+    system_fingerprint: str | None = None
     prompt: str | None = None
     messages: shapes.Messages | None = None
     tools: shapes.Tools = None

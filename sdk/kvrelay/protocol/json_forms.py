@@ -20,7 +20,7 @@ def read_source(source: inference_pb2.Source) -> dict[str, Any]:
 
 
 def read_adapter(adapter: cluster_pb2.AdapterStatus) -> dict[str, str]:
-    return {name: getattr(adapter, name) for name in ("name", "path", "revision", "digest")}
+    return {field.name: getattr(adapter, field.name) for field in adapter.DESCRIPTOR.fields}
 
 
 def read_status(response: cluster_pb2.StatusResponse) -> dict[str, Any]:

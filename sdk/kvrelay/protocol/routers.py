@@ -15,6 +15,8 @@ from kvrelay.protocol.channels import Dialer
 from kvrelay.protocol.failover import Attempts
 
 DEFAULT_TARGET = "localhost:50051"
+# The deadline of a call that may download and load a whole model.
+UPDATE_SECONDS = 24 * 3600.0
 
 Tls: TypeAlias = bool | str | os.PathLike[str]
 

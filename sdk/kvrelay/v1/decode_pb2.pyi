@@ -62,7 +62,9 @@ class DecodeGenerateRequest(_message.Message):
 
     @_builtins.property
     def sampling(self) -> _inference_pb2.Sampling:
-        """With every default filled in. stop_token_ids include end-of-text unless it is to be ignored."""
+        """With every default filled in. stop_token_ids include end-of-text unless it is to be ignored.
+        Ask for processed logprobs only of a worker that has `replays_sampling`.
+        """
 
     @_builtins.property
     def handoff(self) -> _store_pb2.Handoff:
@@ -324,6 +326,7 @@ class Token(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    RAW_LOGPROB_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Its id."""
     logprob: _builtins.float
@@ -332,6 +335,8 @@ class Token(_message.Message):
     """On the last token: "stop" or "length"."""
     computed_tokens: _builtins.int
     """On the first token: how many tokens the worker computed to get it."""
+    raw_logprob: _builtins.float
+    """Set if `logprob` is a processed one: the token's log-probability under the model itself."""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The likeliest tokens."""
@@ -349,11 +354,14 @@ class Token(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         finish_reason: _builtins.str = ...,
         computed_tokens: _builtins.int = ...,
+        raw_logprob: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_raw_logprob", b"_raw_logprob", "raw_logprob", b"raw_logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_raw_logprob", b"_raw_logprob", "computed_tokens", b"computed_tokens", "finish_reason", b"finish_reason", "id", b"id", "logprob", b"logprob", "raw_logprob", b"raw_logprob", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__raw_logprob: _TypeAlias = _typing.Literal["raw_logprob"]  # noqa: Y015
+    _WhichOneofArgType__raw_logprob: _TypeAlias = _typing.Literal["_raw_logprob", b"_raw_logprob"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__raw_logprob) -> _WhichOneofReturnType__raw_logprob | None: ...
 
 Global___Token: _TypeAlias = Token  # noqa: Y015

@@ -38,6 +38,11 @@ class InferenceStub:
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
                 _registered_method=True)
+        self.Verify = channel.unary_unary(
+                '/kvrelay.v1.Inference/Verify',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.VerifyResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -76,6 +81,14 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Verify(self, request, context):
+        """Draws a reply's tokens again, in one pass, and says whether they are those of its receipt.
+        A reply that cannot be checked is an error: NOT_FOUND if its fingerprint is not served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -98,6 +111,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Detokenize,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.VerifyRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.VerifyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -212,6 +230,33 @@ class Inference:
             '/kvrelay.v1.Inference/Detokenize',
             kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.Inference/Verify',
+            kvrelay_dot_v1_dot_inference__pb2.VerifyRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.VerifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,10 @@ class InferenceStub:
     """Returns the tokens that Generate would make of a prompt or a chat."""
     Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
     """Returns the text that some tokens spell, with the names of any special tokens."""
+    Verify: _grpc.UnaryUnaryMultiCallable[_inference_pb2.VerifyRequest, _inference_pb2.VerifyResponse]
+    """Draws a reply's tokens again, in one pass, and says whether they are those of its receipt.
+    A reply that cannot be checked is an error: NOT_FOUND if its fingerprint is not served.
+    """
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -65,6 +69,10 @@ class InferenceAsyncStub(InferenceStub):
     """Returns the tokens that Generate would make of a prompt or a chat."""
     Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
     """Returns the text that some tokens spell, with the names of any special tokens."""
+    Verify: _aio.UnaryUnaryMultiCallable[_inference_pb2.VerifyRequest, _inference_pb2.VerifyResponse]  # type: ignore[assignment]
+    """Draws a reply's tokens again, in one pass, and says whether they are those of its receipt.
+    A reply that cannot be checked is an error: NOT_FOUND if its fingerprint is not served.
+    """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """What applications call. Routers serve it.
@@ -106,5 +114,15 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
         """Returns the text that some tokens spell, with the names of any special tokens."""
+
+    @_abc_1.abstractmethod
+    def Verify(
+        self,
+        request: _inference_pb2.VerifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.VerifyResponse, _abc.Awaitable[_inference_pb2.VerifyResponse]]:
+        """Draws a reply's tokens again, in one pass, and says whether they are those of its receipt.
+        A reply that cannot be checked is an error: NOT_FOUND if its fingerprint is not served.
+        """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -14,20 +14,23 @@ _sym_db = _symbol_database.Default()
 
 
 from kvrelay.v1 import decode_pb2 as kvrelay_dot_v1_dot_decode__pb2
+from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 from kvrelay.v1 import store_pb2 as kvrelay_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/scorer.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/decode.proto\x1a\x16kvrelay/v1/store.proto\"\xc9\x01\n\x12ScorerScoreRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05\x66irst\x18\x03 \x01(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x01(\x05\x12$\n\x07handoff\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x1f\n\x05tiles\x18\x06 \x03(\x0b\x32\x10.kvrelay.v1.Tile\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x03\"\\\n\x13ScorerScoreResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Token\x12\"\n\x06loaded\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Loaded2T\n\x06Scorer\x12J\n\x05Score\x12\x1e.kvrelay.v1.ScorerScoreRequest\x1a\x1f.kvrelay.v1.ScorerScoreResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/scorer.proto\x12\nkvrelay.v1\x1a\x17kvrelay/v1/decode.proto\x1a\x1akvrelay/v1/inference.proto\x1a\x16kvrelay/v1/store.proto\"\xed\x01\n\x12ScorerScoreRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\r\n\x05\x66irst\x18\x03 \x01(\x05\x12\x14\n\x0ctop_logprobs\x18\x04 \x01(\x05\x12$\n\x07handoff\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.Handoff\x12\x1f\n\x05tiles\x18\x06 \x03(\x0b\x32\x10.kvrelay.v1.Tile\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x03\x12\"\n\x06replay\x18\t \x01(\x0b\x32\x12.kvrelay.v1.Replay\"\xb4\x01\n\x06Replay\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12&\n\x08sampling\x18\x02 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x03 \x01(\x05\x12$\n\x07grammar\x18\x04 \x01(\x0b\x32\x13.kvrelay.v1.Grammar\x12&\n\tbad_words\x18\x05 \x03(\x0b\x32\x13.kvrelay.v1.BadWord\x12\r\n\x05\x64raws\x18\x06 \x01(\x08\"\\\n\x13ScorerScoreResponse\x12!\n\x06tokens\x18\x01 \x03(\x0b\x32\x11.kvrelay.v1.Token\x12\"\n\x06loaded\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.Loaded2T\n\x06Scorer\x12J\n\x05Score\x12\x1e.kvrelay.v1.ScorerScoreRequest\x1a\x1f.kvrelay.v1.ScorerScoreResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.scorer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SCORERSCOREREQUEST']._serialized_start=89
-  _globals['_SCORERSCOREREQUEST']._serialized_end=290
-  _globals['_SCORERSCORERESPONSE']._serialized_start=292
-  _globals['_SCORERSCORERESPONSE']._serialized_end=384
-  _globals['_SCORER']._serialized_start=386
-  _globals['_SCORER']._serialized_end=470
+  _globals['_SCORERSCOREREQUEST']._serialized_start=117
+  _globals['_SCORERSCOREREQUEST']._serialized_end=354
+  _globals['_REPLAY']._serialized_start=357
+  _globals['_REPLAY']._serialized_end=537
+  _globals['_SCORERSCORERESPONSE']._serialized_start=539
+  _globals['_SCORERSCORERESPONSE']._serialized_end=631
+  _globals['_SCORER']._serialized_start=633
+  _globals['_SCORER']._serialized_end=717
 # @@protoc_insertion_point(module_scope)

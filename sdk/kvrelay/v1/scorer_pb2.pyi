@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from kvrelay.v1 import decode_pb2 as _decode_pb2
+from kvrelay.v1 import inference_pb2 as _inference_pb2
 from kvrelay.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
@@ -34,6 +35,7 @@ class ScorerScoreRequest(_message.Message):
     TILES_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    REPLAY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """For logs."""
     first: _builtins.int
@@ -56,6 +58,10 @@ class ScorerScoreRequest(_message.Message):
     def tiles(self) -> _containers.RepeatedCompositeFieldContainer[_store_pb2.Tile]:
         """Its images."""
 
+    @_builtins.property
+    def replay(self) -> Global___Replay:
+        """If set, the tokens are taken for a reply. Send it only to a worker that has `replays_sampling`."""
+
     def __init__(
         self,
         *,
@@ -67,14 +73,63 @@ class ScorerScoreRequest(_message.Message):
         tiles: _abc.Iterable[_store_pb2.Tile] | None = ...,
         tenant: _builtins.str = ...,
         priority: _builtins.int = ...,
+        replay: Global___Replay | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handoff", b"handoff", "replay", b"replay"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "handoff", b"handoff", "priority", b"priority", "request_id", b"request_id", "tenant", b"tenant", "tiles", b"tiles", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first", b"first", "handoff", b"handoff", "priority", b"priority", "replay", b"replay", "request_id", b"request_id", "tenant", b"tenant", "tiles", b"tiles", "token_ids", b"token_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ScorerScoreRequest: _TypeAlias = ScorerScoreRequest  # noqa: Y015
+
+@_typing.final
+class Replay(_message.Message):
+    """The rules under which a reply was sampled. The fields are as for Decode.Generate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    DRAWS_FIELD_NUMBER: _builtins.int
+    prompt_tokens: _builtins.int
+    """How many of token_ids are the prompt."""
+    choice: _builtins.int
+    """Which of the request's choices this is."""
+    draws: _builtins.bool
+    """Report the token that is drawn at each position, in place of the one that is there."""
+    @_builtins.property
+    def sampling(self) -> _inference_pb2.Sampling:
+        """With every default filled in."""
+
+    @_builtins.property
+    def grammar(self) -> _decode_pb2.Grammar:
+        """If set, it constrains the reply's tokens."""
+
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.BadWord]:
+        """Sampling.bad_words, as tokens."""
+
+    def __init__(
+        self,
+        *,
+        prompt_tokens: _builtins.int = ...,
+        sampling: _inference_pb2.Sampling | None = ...,
+        choice: _builtins.int = ...,
+        grammar: _decode_pb2.Grammar | None = ...,
+        bad_words: _abc.Iterable[_decode_pb2.BadWord] | None = ...,
+        draws: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_words", b"bad_words", "choice", b"choice", "draws", b"draws", "grammar", b"grammar", "prompt_tokens", b"prompt_tokens", "sampling", b"sampling"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Replay: _TypeAlias = Replay  # noqa: Y015
 
 @_typing.final
 class ScorerScoreResponse(_message.Message):
