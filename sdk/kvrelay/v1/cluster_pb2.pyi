@@ -254,8 +254,13 @@ class WeightsUpdate(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     CHANGED_AT_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
+    TEXT_DIGEST_FIELD_NUMBER: _builtins.int
     changed_at: _builtins.int
     """Nanoseconds since 1970. Of two updates, the later counts."""
+    text_digest: _builtins.str
+    """What follows the dash in its replies' system_fingerprint, on the router that made the update.
+    Another router that has the same need not read the files.
+    """
     @_builtins.property
     def source(self) -> Global___WeightsSource:
         """With its digest."""
@@ -272,10 +277,11 @@ class WeightsUpdate(_message.Message):
         source: Global___WeightsSource | None = ...,
         changed_at: _builtins.int = ...,
         replaces: _abc.Iterable[_builtins.str] | None = ...,
+        text_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_at", b"changed_at", "replaces", b"replaces", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed_at", b"changed_at", "replaces", b"replaces", "source", b"source", "text_digest", b"text_digest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -929,6 +935,7 @@ class WorkerStatus(_message.Message):
     PACE_FIELD_NUMBER: _builtins.int
     TAKES_STREAMS_FIELD_NUMBER: _builtins.int
     RESTRICTS_TOKENS_FIELD_NUMBER: _builtins.int
+    REPLAYS_SAMPLING_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_FIELD_NUMBER: _builtins.int
     KV_TRANSPORT_PROBLEM_FIELD_NUMBER: _builtins.int
     REACHES_FIELD_NUMBER: _builtins.int
@@ -999,6 +1006,8 @@ class WorkerStatus(_message.Message):
     """It serves Decode. A prefill worker that does may be given streams while it is idle."""
     restricts_tokens: _builtins.bool
     """Its Decode obeys allowed_token_ids and bad words. A worker of 0.1.0 would ignore them."""
+    replays_sampling: _builtins.bool
+    """Its Decode and Scorer obey logprobs_mode, and its Scorer replays. One of 0.1.0 does neither."""
     kv_transport: _builtins.str
     """How KV moves: "grpc", "shm" or "mooncake", or several with commas. A worker names those that it
     uses with its stores, and a store those that it offers.
@@ -1083,6 +1092,7 @@ class WorkerStatus(_message.Message):
         pace: Global___Pace | None = ...,
         takes_streams: _builtins.bool = ...,
         restricts_tokens: _builtins.bool = ...,
+        replays_sampling: _builtins.bool = ...,
         kv_transport: _builtins.str = ...,
         kv_transport_problem: _builtins.str = ...,
         reaches: _abc.Iterable[_builtins.int] | None = ...,
@@ -1092,7 +1102,7 @@ class WorkerStatus(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter_cache", b"adapter_cache", "pace", b"pace", "pages", b"pages", "text", b"text", "weights_state", b"weights_state"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "adapter_cache", b"adapter_cache", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "encoders", b"encoders", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "reproducible", b"reproducible", "restricts_tokens", b"restricts_tokens", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights", "weights_state", b"weights_state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_requests", b"active_requests", "adapter_cache", b"adapter_cache", "address", b"address", "backend", b"backend", "cached_blocks", b"cached_blocks", "cannot_encode", b"cannot_encode", "counters", b"counters", "encoders", b"encoders", "expert_loads", b"expert_loads", "id", b"id", "index_problem", b"index_problem", "isa", b"isa", "kv_bytes_total", b"kv_bytes_total", "kv_bytes_used", b"kv_bytes_used", "kv_dtype", b"kv_dtype", "kv_tokens_total", b"kv_tokens_total", "kv_transport", b"kv_transport", "kv_transport_problem", b"kv_transport_problem", "max_model_len", b"max_model_len", "max_num_seqs", b"max_num_seqs", "model", b"model", "numerics", b"numerics", "pace", b"pace", "pages", b"pages", "pid", b"pid", "pinned_blocks", b"pinned_blocks", "problem", b"problem", "prompt_tokens_per_second", b"prompt_tokens_per_second", "quantization", b"quantization", "queued_requests", b"queued_requests", "queued_tokens", b"queued_tokens", "reaches", b"reaches", "replays_sampling", b"replays_sampling", "reproducible", b"reproducible", "restricts_tokens", b"restricts_tokens", "revision", b"revision", "role", b"role", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_streams", b"takes_streams", "text", b"text", "version", b"version", "weights", b"weights", "weights_state", b"weights_state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
