@@ -16,6 +16,7 @@ from common.telemetry import scope, tracing
 from kvrelay.v1.inference_pb2 import Trace, Usage
 from router_svc.observe import latencies
 from router_svc.observe.request_trace import RequestTrace
+from router_svc.observe.usage import Tokens, UsageCounts
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +71,10 @@ def logging_refusal() -> Iterator[None]:
 class Record:
     """One request's outcome, counts and times. It has none of the request's text."""
 
-    def __init__(self, kind: str, tenant: str, counters: Counter[str]) -> None:
+    def __init__(self, kind: str, tenant: str, model: str, counters: Counter[str]) -> None:
         self.request_id, self.trace_id = scope.current().request_id, scope.current().trace_id
         self.record_id = secrets.token_hex(8)
-        self.kind, self.tenant, self.outcome = kind, tenant, "running"
+        self.kind, self.tenant, self.model, self.outcome = kind, tenant, model, "running"
         self.started, self.arrived = time.time(), time.monotonic()
         self.usage, self._proto = Usage(), Trace()
         self._traces: Collection[RequestTrace] = ()
@@ -107,6 +108,14 @@ class Record:
         self._catch_up()
         return float(sum(getattr(self._proto, f"{s}_ms") for s in latencies.FIRST_TOKEN_STAGES))
 
+    @property
+    def tokens(self) -> Tokens:
+        """What it used. A request that ended before its first token used nothing."""
+        generated = sum(trace.tokens for trace in self._traces)
+        if self.outcome != "ok" and not generated:
+            return Tokens()
+        return Tokens(self.usage.prompt_tokens, self.usage.cached_tokens, generated)
+
     def _catch_up(self) -> None:
         """Brings the figures of a running request up to date from its traces."""
         if self.outcome == "running":
@@ -123,6 +132,7 @@ class Record:
             "request_id": self.request_id,
             "kind": self.kind,
             "tenant": self.tenant,
+            "model": self.model,
             "outcome": self.outcome,
             "first_token_ms": self.first_token_ms,
             "total_ms": self.seconds * 1000,
@@ -167,7 +177,7 @@ def _export_spans(record: Record, fields: dict[str, Any]) -> None:
 
 class Recorder:
     def __init__(self, counters: Counter[str]) -> None:
-        self._counters = counters
+        self._counters, self.usage = counters, UsageCounts()
         self._running: set[Record] = set()
         self._ended: deque[Record] = deque(maxlen=_KEPT_RECORDS)
 
@@ -175,9 +185,10 @@ class Recorder:
         return [*self._ended, *self._running]
 
     @contextmanager
-    def record(self, kind: str, request_id: str, tenant: str) -> Iterator[Record]:
+    def record(self, kind: str, request_id: str, tenant: str, model: str = "") -> Iterator[Record]:
+        """`model` is the served name, never the request's own text. It is empty if none matched."""
         with scope.changed(request_id=request_id), tracing.span(kind):
-            self._running.add(record := Record(kind, tenant, self._counters))
+            self._running.add(record := Record(kind, tenant, model, self._counters))
             try:
                 yield record
             except BaseException as error:
@@ -191,6 +202,7 @@ class Recorder:
                 self._report(record)
 
     def _report(self, record: Record) -> None:
+        self.usage.add(record.model, record.tenant, record.outcome, record.tokens)
         if record.outcome != "ok":
             self._counters[f"failures.{record.outcome}"] += 1
         elif record.kind in ("generate", "score"):  # an encoder's tokens are never cached
