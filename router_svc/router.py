@@ -21,6 +21,9 @@ from router_svc.preprocess.preprocessor import Preprocessor
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 from router_svc.preprocess.validation import resolve_request_id
+from router_svc.verification.replay import Replay, replayed_request
+
+Queued = pb.GenerateRequest | pb.ScoreRequest | pb.VerifyRequest
 
 
 class Router:
@@ -89,6 +92,21 @@ class Router:
             record.succeed(response.usage, response.trace)
             return response
 
+    async def verify(self, wire: pb.VerifyRequest, caller: Caller) -> pb.VerifyResponse:
+        with (
+            self._record("verify", wire, caller) as record,
+            self._ticket(wire, caller) as ticket,
+        ):
+            on_growth, generate = partial(self._admission.grow, ticket), replayed_request(wire)
+            request = await self._preprocessor.for_generation(generate, caller, on_growth, None)
+
+            replay = Replay(self.model, self._dispatcher, request, ticket, caller)
+            record.follow(len(request.prompt), replay.traces)
+
+            response = await replay.verify(wire)
+            record.succeed(response.usage, response.trace)
+            return response
+
     async def tokenize(self, wire: pb.TokenizeRequest, caller: Caller) -> pb.TokenizeResponse:
         with self._admission.ticket(caller.tenant.name, wire.ByteSize()):
             token_ids = await self._preprocessor.tokenize(wire)
@@ -116,13 +134,11 @@ class Router:
         return request
 
     def _ticket(
-        self, wire: pb.GenerateRequest | pb.ScoreRequest, caller: Caller, *, resumes: bool = False
+        self, wire: Queued, caller: Caller, *, resumes: bool = False
     ) -> AbstractContextManager[Ticket]:
         tenant, size = caller.tenant.name, wire.ByteSize()
         return self._admission.ticket(tenant, size, priority=wire.priority, resumes=resumes)
 
-    def _record(
-        self, kind: str, wire: pb.GenerateRequest | pb.ScoreRequest, caller: Caller
-    ) -> AbstractContextManager[Record]:
+    def _record(self, kind: str, wire: Queued, caller: Caller) -> AbstractContextManager[Record]:
         wire.request_id = resolve_request_id(wire.request_id)
         return self.recorder.record(kind, wire.request_id, caller.tenant.name)

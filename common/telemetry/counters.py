@@ -27,6 +27,7 @@ def _by_cause(role: str, meaning: str, causes: str) -> CounterSpec:
 COUNTERS = {
     "replies": _plain(ROUTER, "Replies that were finished."),
     "scores": _plain(ROUTER, "Texts that were scored."),
+    "verifications": _plain(ROUTER, "Receipts that were replayed, whatever the result."),
     "encoder_requests": CounterSpec(
         "Requests to embed or to rerank that were finished.", {"router": _TASKS}, "task"
     ),

@@ -1,7 +1,7 @@
 """The job that gets the logprobs of given tokens."""
 
 import secrets
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Iterator, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
@@ -44,9 +44,15 @@ class ScoringJob:
     """Runs on a prefill worker, or else a decode worker. A retry skips the tokens that it has."""
 
     def __init__(
-        self, dispatcher: Dispatcher, request: ResolvedScoreRequest, ticket: Ticket, caller: Caller
+        self,
+        dispatcher: Dispatcher,
+        request: ResolvedScoreRequest,
+        ticket: Ticket,
+        caller: Caller,
+        suspects: Collection[str] = (),
     ) -> None:
-        self.request = request
+        """A worker whose id is among the `suspects` is used only if no other can be."""
+        self.request, self._suspects = request, suspects
         self.trace = RequestTrace(request.id, ticket.arrived, dispatcher.counters)
         # Of the workers that score it. Both may change until the first score has come.
         self.fingerprint, self.reproducible = request.fingerprint, False
@@ -115,7 +121,13 @@ class ScoringJob:
         decodes = self._members.decode_workers(self.fingerprint)
         self._adapter.check(everyone := prefills + decodes)
         prefills, decodes = self._adapter.among(prefills), self._adapter.among(decodes)
-        for workers in (prefills, decodes):
+        if self.request.reply_to and (prefills or decodes):
+            prefills, decodes = _replaying(prefills), _replaying(decodes)
+            if not (prefills or decodes):
+                raise kvrelay.UnavailableError(
+                    "every worker is too old for receipts and processed logprobs; upgrade one"
+                )
+        for workers in (*map(self._trusted, (prefills, decodes)), prefills, decodes):
             if roomy := [worker for worker in workers if worker.max_request_tokens >= needed]:
                 return roomy
         if self._pinned_fingerprint:
@@ -128,6 +140,9 @@ class ScoringJob:
             f"of {room:,}; shorten it",
             "prompt",
         )
+
+    def _trusted(self, workers: list[Member]) -> list[Member]:
+        return [worker for worker in workers if worker.status.id not in self._suspects]
 
     def _prefix_hashes(self, root: bytes) -> list[bytes]:
         # A token's score comes from the logits of the token before it, which must be computed.
@@ -195,6 +210,7 @@ class ScoringJob:
             tiles=tile_messages(self.request.tiles),
             tenant=self._ticket.tenant,
             priority=self._ticket.priority,
+            replay=_replay(self.request),
         )
         call = worker.scorer.Score(request, timeout=self._budget.call_timeout)
         if store:
@@ -238,6 +254,25 @@ class ScoringJob:
             self._budget.renew_deadline()
         else:
             self._budget.check_deadline(interruption)
+
+
+def _replaying(workers: list[Member]) -> list[Member]:
+    return [worker for worker in workers if worker.status.replays_sampling]
+
+
+def _replay(request: ResolvedScoreRequest) -> pb.Replay | None:
+    if not (reply_to := request.reply_to):
+        return None
+    replay = pb.Replay(
+        prompt_tokens=len(reply_to.prompt),
+        sampling=reply_to.sampling,
+        choice=reply_to.choice,
+        grammar=reply_to.grammar,
+        bad_words=reply_to.bad_words,
+        draws=request.draws,
+    )
+    replay.sampling.MergeFromString(reply_to.logit_bias)
+    return replay
 
 
 async def _read(call: _Call) -> pb.ScorerScoreResponse:

@@ -18,6 +18,7 @@ from router_svc.dispatch.scoring import ScoringJob
 from router_svc.observe.request_trace import RequestTrace
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest
+from router_svc.preprocess.sampling import worker_sampling
 from router_svc.preprocess.served_model import ServedModel
 
 
@@ -104,12 +105,7 @@ class TokenStreams:
         return self._dispatcher.admission.ticket(tenant, priority=priority, is_sibling=True)
 
     def _for_workers(self, choice: int) -> ResolvedRequest:
-        """Workers stop at tokens. Stop strings are for the output stage, which has the text."""
-        sampling = pb.Sampling()
-        sampling.CopyFrom(self._request.sampling)
-        sampling.ClearField("stop")
-        sampling.ClearField("bad_words")  # they get these as tokens
-        sampling.stop_token_ids[:] = self._model.stop_tokens(sampling)
+        sampling = worker_sampling(self._request, self._model)
         fingerprint = self._request.fingerprint
         if self._leader:
             sampling.max_tokens, fingerprint = self.limits.max_tokens, self.limits.fingerprint

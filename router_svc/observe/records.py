@@ -25,11 +25,12 @@ _STAGES = (*latencies.FIRST_TOKEN_STAGES, "decode")
 _SUCCESS_COUNTERS = {
     "generate": "replies",
     "score": "scores",
+    "verify": "verifications",
     "embedding": "encoder_requests.embedding",
     "rerank": "encoder_requests.rerank",
 }
 # The kinds that generate nothing, and what the log says was done.
-_DONE = {"score": "scored", "embedding": "embedded", "rerank": "reranked"}
+_DONE = {"score": "scored", "verify": "verified", "embedding": "embedded", "rerank": "reranked"}
 # An error's outcome is that of the first entry that it matches.
 _FAILURES: dict[type[BaseException] | tuple[type[BaseException], ...], str] = {
     (asyncio.CancelledError, GeneratorExit, kvrelay.DeadlineExceededError): "cancelled",

@@ -9,7 +9,7 @@ from typing import Protocol
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Token
-from router_svc.output.logprobs import write_logprobs, write_prompt_logprobs
+from router_svc.output.logprobs import raw_logprob, write_logprobs, write_prompt_logprobs
 from router_svc.output.parsing import ReplyParser
 from router_svc.output.reply_text import ReplyText
 from router_svc.preprocess.request import ResolvedRequest
@@ -56,9 +56,12 @@ class Choice:
         self._hidden_tokens = hidden_tokens(sampling, vocabulary)
         if markers := form.markers:  # the parser must see these, even where they are special tokens
             self._hidden_tokens -= {vocabulary.added_token(marker) for marker in markers}
+        self.for_receipt: pb.ReceiptChoice | None = None
         for earlier in request.so_far:
             if self.message(Token(id=earlier)).finish_reason:
                 raise InvalidRequestError("resume has tokens past the reply's end", "resume")
+        if request.for_receipt:
+            self.for_receipt = received_for_receipt(request.received[request.choice])
 
     @property
     def reasoning_tokens(self) -> int:
@@ -103,13 +106,21 @@ class Choice:
             response.stop_string = self._text.stop_string if reason == "stop" else ""
         if self._with_logprobs:
             write_logprobs(token, self._vocabulary, response.logprobs.add())
+        if self.for_receipt is not None:
+            response.raw_logprobs.append(logprob := raw_logprob(token))
+            self.for_receipt.token_ids.append(token.id)
+            self.for_receipt.raw_logprobs.append(logprob)
         return response
 
 
+def received_for_receipt(received: pb.ReceivedChoice) -> pb.ReceiptChoice:
+    return pb.ReceiptChoice(token_ids=received.token_ids, raw_logprobs=received.raw_logprobs)
+
+
 def echo_messages(
-    request: ResolvedRequest, scores: Sequence[Token], vocabulary: Vocabulary
+    request: ResolvedRequest, scores: Sequence[Token] | None, vocabulary: Vocabulary
 ) -> Iterator[pb.GenerateResponse]:
-    """A message for each token of the prompt. `scores` are of every token but the first."""
+    """A message for each token of the prompt. `scores`, if any, are of all but the first."""
     prompt, sampling = request.prompt, request.sampling
     hidden, with_logprobs = hidden_tokens(sampling, vocabulary), sampling.HasField("logprobs")
     pieces = [vocabulary.token_bytes(token) for token in prompt]
@@ -123,7 +134,7 @@ def echo_messages(
         response = pb.GenerateResponse(
             text=text.add(shown, last=False), token_ids=(token,), echoed=True
         )
-        if with_logprobs:
+        if with_logprobs and scores is not None:
             score = scores[position - 1] if position else None
             write_prompt_logprobs(
                 token, score, sampling.logprobs, vocabulary, response.logprobs.add()

@@ -14,6 +14,10 @@ from router_svc.preprocess.vocabulary import Vocabulary
 _TOKENS_PER_MESSAGE = 64
 
 
+def raw_logprob(token: Token) -> float:
+    return token.raw_logprob if token.HasField("raw_logprob") else token.logprob
+
+
 def write_logprobs(token: Token, vocabulary: Vocabulary, entry: pb.TokenLogprobs) -> None:
     chosen = entry.chosen
     chosen.token_id, chosen.logprob = token.id, token.logprob

@@ -10,8 +10,9 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Token
 from router_svc.dispatch.interleaving import interleave
 from router_svc.dispatch.streams import TokenStreams
-from router_svc.output.choice import Choice, Outlet, echo_messages
+from router_svc.output.choice import Choice, Outlet, echo_messages, received_for_receipt
 from router_svc.output.logprobs import prompt_logprob_messages
+from router_svc.output.receipt import write_receipt
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 
@@ -36,6 +37,8 @@ class Reply:
         # The messages of several choices wait in a queue, which the outlet would overtake.
         self._outlet = outlet if len(self._indices) == 1 else None
         self._token_counts = [len(choice.token_ids) for choice in request.received]
+        received = request.received if request.for_receipt else ()
+        self._for_receipt = [received_for_receipt(choice) for choice in received]
         finished = (i for i, choice in enumerate(request.received) if choice.finished)
         self._reasoning_tokens = sum(map(self._earlier_reasoning_tokens, finished))
 
@@ -59,7 +62,7 @@ class Reply:
         return self._choices()
 
     def finish_choice(self, message: pb.GenerateResponse) -> bool:
-        """If this ends the last choice, adds the reply's usage and trace, and returns True."""
+        """If this ends the last choice, adds usage, trace and any receipt, and returns True."""
         self._unfinished -= 1
         if self._unfinished:
             return False
@@ -70,6 +73,14 @@ class Reply:
         # Only the router that began a reply knew how much of its prompt was cached.
         if not self._request.is_resumed:
             message.usage.cached_tokens = self._streams.cached_tokens()
+        if self._for_receipt:
+            resolved, traces = (
+                self._resolved().resolved,
+                (own.proto for own in self._streams.traces),
+            )
+            message.receipt.CopyFrom(
+                write_receipt(self._request, resolved, self._for_receipt, traces)
+            )
         return True
 
     def _choices(self) -> Messages:
@@ -93,6 +104,8 @@ class Reply:
         # The last message waits until the worker is freed and the trace is complete.
         self._token_counts[index] = choice.token_count
         self._reasoning_tokens += choice.reasoning_tokens
+        if choice.for_receipt is not None:
+            self._for_receipt[index] = choice.for_receipt
         yield message
 
     async def _with_siblings(self, leader: Messages) -> Messages:

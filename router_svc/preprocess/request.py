@@ -48,6 +48,7 @@ class ResolvedRequest:
     prompt_logprobs: int | None = None  # how many alternatives, if the prompt's are wanted
     returns_prompt_token_ids: bool = False
     returns_logit_bias: bool = False
+    for_receipt: pb.GenerateRequest | None = None  # if one is wanted: what was sent, less sampling
 
     # Set by `for_choice`.
     choice: int = 0
@@ -64,7 +65,8 @@ class ResolvedRequest:
 
     @property
     def processes_logprobs(self) -> bool:
-        return self.sampling.logprobs_mode == PROCESSED_LOGPROBS
+        sampling = self.sampling
+        return sampling.logprobs_mode == PROCESSED_LOGPROBS and sampling.HasField("logprobs")
 
     @property
     def needs(self) -> dict[str, str]:
@@ -94,7 +96,8 @@ class ResolvedScoreRequest:
     tiles: tuple[Tile, ...] = ()
     fingerprint: str = ""  # of the weights that must score it, if any must
     adapter: Adapter | None = None
-    # If set, the tokens after its prompt are scored as that request's reply.
+    # If set, the tokens after its prompt are scored as that request's reply. Its sampling is as
+    # workers take it.
     reply_to: ResolvedRequest | None = None
     draws: bool = False  # whether each of those is drawn again, and reported in its place
 

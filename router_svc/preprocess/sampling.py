@@ -3,8 +3,10 @@
 import math
 import secrets
 
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS, RAW_LOGPROBS
 from kvrelay.v1.inference_pb2 import Sampling
 from router_svc.preprocess.checks import MAX_CHOICES, check_ids, require
+from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 
 MAX_TOP_LOGPROBS = 20
@@ -33,6 +35,13 @@ def check_range(field: str, value: float) -> None:
         require(False, field, f"must be {allowed}, not {value}")
 
 
+def check_logprobs_mode(mode: str) -> None:
+    rule = f"must be {RAW_LOGPROBS} or {PROCESSED_LOGPROBS}"
+    if mode in ("raw_logits", "processed_logits"):
+        rule = f"{mode} is not supported, as no route reports logits; it {rule}"
+    require(mode in ("", RAW_LOGPROBS, PROCESSED_LOGPROBS), "logprobs_mode", rule)
+
+
 def new_seed() -> int:
     return secrets.randbits(31)
 
@@ -57,6 +66,7 @@ def resolve_sampling(
     if wire.HasField("max_tokens") and sampling.min_tokens > wire.max_tokens >= 0:
         sampling.min_tokens = wire.max_tokens
     sampling.MergeFrom(wire)
+    check_logprobs_mode(sampling.logprobs_mode)
     for field in _RANGES:
         check_range(field, getattr(sampling, field))
     penalty = sampling.repetition_penalty
@@ -77,6 +87,20 @@ def resolve_sampling(
     bias.logit_bias.MergeFrom(sampling.logit_bias)
     sampling.ClearField("logit_bias")
     return sampling, bias.SerializeToString()
+
+
+def worker_sampling(request: ResolvedRequest, model: ServedModel) -> Sampling:
+    """Workers stop at tokens. Stop strings are for the output stage, which has the text."""
+    sampling = Sampling()
+    sampling.CopyFrom(request.sampling)
+    sampling.ClearField("stop")
+    sampling.ClearField("bad_words")  # they get these as tokens
+    sampling.stop_token_ids[:] = model.stop_tokens(sampling)
+    if not sampling.HasField("logprobs"):
+        sampling.ClearField("logprobs_mode")
+        if request.for_receipt:
+            sampling.logprobs = 0
+    return sampling
 
 
 def _check_tokens(sampling: Sampling, model: ServedModel) -> None:

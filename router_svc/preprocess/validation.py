@@ -4,10 +4,12 @@ Here and in the other stages, `wire` is a request as its client sent it.
 """
 
 import secrets
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 from kvrelay import ContextLengthError, InvalidRequestError
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Grammar
 from router_svc.preprocess.bad_words import read_bad_words
@@ -16,11 +18,16 @@ from router_svc.preprocess.checks import check_ids, require
 from router_svc.preprocess.grammars import write_grammar
 from router_svc.preprocess.prompts import read_prompt, read_token_ids, tokenize
 from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest, fit_length
-from router_svc.preprocess.sampling import check_range, new_seed, resolve_sampling
+from router_svc.preprocess.sampling import check_range, new_seed, resolve_sampling, worker_sampling
 from router_svc.preprocess.served_model import ServedModel
 from router_svc.preprocess.threads import offload_if_large
 
 MAX_ID_CHARACTERS = 256
+# A receipt leaves out what cannot change a reply's tokens, and what it has in fields of its own.
+_NOT_IN_RECEIPTS = (
+    *("sampling", "model", "system_fingerprint", "resume", "request_id", "cache_salt", "priority"),
+    *("return_receipt", "return_prompt_token_ids", "prompt_logprobs"),
+)
 
 
 async def resolve(
@@ -60,7 +67,10 @@ async def resolve(
         prompt_logprobs=wire.prompt_logprobs if wire.HasField("prompt_logprobs") else None,
         returns_prompt_token_ids=wire.return_prompt_token_ids,
         returns_logit_bias=bool(wire.sampling.logit_bias),  # not one that a list's prompts share
+        for_receipt=_for_receipt(wire, options_from) if wire.return_receipt else None,
     )
+    rule = "needs a reply, so max_tokens must be at least 1"
+    require(not (wire.return_receipt and request.is_echo_only), "return_receipt", rule)
     max_tokens = fit_length(request, model.context, "this model's context")
     check_ids(prompt, "prompt", model.vocab_size)
     if wire.resume.choices:
@@ -73,7 +83,7 @@ async def resolve_score(wire: pb.ScoreRequest, model: ServedModel) -> ResolvedSc
     check_range("logprobs", wire.logprobs)
     continuation = await _continuation(wire, model)
     keep_last = _tokens_to_keep(wire, model.context - len(continuation))
-    prompt, _, tiles = await read_prompt(wire, model, keep_last=keep_last)
+    prompt, reply_format, tiles = await read_prompt(wire, model, keep_last=keep_last)
     rule = "needs two tokens, as the first has no score"
     require(continuation or len(prompt) > 1, "prompt", rule)
     if len(prompt) + len(continuation) > model.context:
@@ -84,10 +94,67 @@ async def resolve_score(wire: pb.ScoreRequest, model: ServedModel) -> ResolvedSc
         )
     check_ids(prompt, "prompt", model.vocab_size)
     check_ids(continuation, "continuation", model.vocab_size)
-    first = len(prompt) if continuation else 1
-    return ResolvedScoreRequest(
-        request_id, prompt + continuation, first, wire.logprobs, salt, tiles
+    tokens, first = prompt + continuation, len(prompt) if continuation else 1
+    work = partial(resolve_sampling, wire.sampling, model)
+    sampling, logit_bias = await offload_if_large(wire.sampling.ByteSize(), work)
+    if sampling.logprobs_mode != PROCESSED_LOGPROBS:
+        _refuse_unused_sampling(wire)
+        return ResolvedScoreRequest(request_id, tokens, first, wire.logprobs, salt, tiles)
+    sampling.logprobs = wire.logprobs
+    request = ResolvedRequest(
+        id=request_id,
+        prompt=tokens[:first],
+        sampling=sampling,
+        salt=salt,
+        reply_format=reply_format,
+        grammar=await _grammar(wire, reply_format, model),
+        bad_words=await read_bad_words(sampling.bad_words, model),
+        tiles=tiles,
+        logit_bias=logit_bias,
     )
+    rule = "is needed for processed logprobs under a grammar"
+    require(continuation or not request.grammar, "continuation", rule)
+    return as_reply(request, tokens[first:], model)
+
+
+def as_reply(
+    request: ResolvedRequest, reply: list[int], model: ServedModel, *, draws: bool = False
+) -> ResolvedScoreRequest:
+    """Asks for the logprobs that `request` would report of `reply`, or for its own tokens there."""
+    sampling = worker_sampling(request, model)
+    sampling.logprobs = 0 if draws else sampling.logprobs
+    return ResolvedScoreRequest(
+        id=request.id,
+        tokens=request.prompt + reply,
+        first=len(request.prompt),
+        top_logprobs=sampling.logprobs,
+        salt=request.salt,
+        tiles=request.tiles,
+        fingerprint=request.fingerprint,
+        adapter=request.adapter,
+        reply_to=replace(request, sampling=sampling),
+        draws=draws,
+    )
+
+
+def _refuse_unused_sampling(wire: pb.ScoreRequest) -> None:
+    """Whoever sends a temperature with raw logprobs expects it to count, and it would not."""
+    given = [field.name for field, _ in wire.sampling.ListFields() if field.name != "logprobs_mode"]
+    for name in given + ["structured_outputs"] * wire.HasField("structured_outputs"):
+        require(False, name, f"changes a score only if logprobs_mode is {PROCESSED_LOGPROBS}")
+
+
+def _for_receipt(
+    wire: pb.GenerateRequest, options_from: ResolvedRequest | None
+) -> pb.GenerateRequest:
+    kept = pb.GenerateRequest()
+    kept.CopyFrom(wire)
+    for field in _NOT_IN_RECEIPTS:
+        kept.ClearField(field)
+    first = options_from.for_receipt if options_from else None
+    if first and first.HasField("structured_outputs"):
+        kept.structured_outputs.CopyFrom(first.structured_outputs)
+    return kept
 
 
 def resolve_request_id(sent: str) -> str:
@@ -135,7 +202,7 @@ def _template_time(resumed: str) -> datetime:
 
 
 async def _grammar(
-    wire: pb.GenerateRequest, reply_format: ReplyFormat, model: ServedModel
+    wire: pb.GenerateRequest | pb.ScoreRequest, reply_format: ReplyFormat, model: ServedModel
 ) -> Grammar | None:
     outputs = wire.structured_outputs if wire.HasField("structured_outputs") else None
     if outputs is None and not reply_format.calls:
@@ -156,6 +223,8 @@ def _check_resume(wire: pb.GenerateRequest, choices: int, max_tokens: int, vocab
         has_room = choice.finished or len(choice.token_ids) < max(max_tokens, 1)
         require(has_room, "resume", "already has max_tokens tokens")
         check_ids(choice.token_ids, "resume", vocab_size)
+        has_logprobs = not wire.return_receipt or len(choice.raw_logprobs) == len(choice.token_ids)
+        require(has_logprobs, "resume", "needs each token's raw_logprobs, for the receipt")
 
 
 async def _continuation(wire: pb.ScoreRequest, model: ServedModel) -> list[int]:

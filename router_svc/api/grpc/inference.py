@@ -31,6 +31,11 @@ class InferenceApi(PublicService):
             return await self._router.score(await parse(pb.ScoreRequest, data), caller)
 
     @handler
+    async def Verify(self, data: bytes, context: Context) -> pb.VerifyResponse:
+        async with self._enter(context) as caller:
+            return await self._router.verify(await parse(pb.VerifyRequest, data), caller)
+
+    @handler
     async def Tokenize(self, data: bytes, context: Context) -> pb.TokenizeResponse:
         async with self._enter(context) as caller:
             return await self._router.tokenize(await parse(pb.TokenizeRequest, data), caller)

@@ -1,0 +1,1 @@
+"""Checks a reply against its receipt, by drawing its tokens again."""
