@@ -1,5 +1,6 @@
 """Works out the processes of a cluster on one machine, and refuses one that cannot run."""
 
+import json
 import logging
 import os
 import secrets
@@ -8,11 +9,13 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import TYPE_CHECKING, Annotated, Any
 
-from common.cluster.addresses import bind, join_address
+from common.cluster.addresses import join_address
+from common.cluster.more_models import MoreModels, check_names, router_entry, settings_for
 from common.cluster.settings import (
     LATE_REQUEST_SECONDS,
     Backend,
@@ -37,16 +40,14 @@ from common.model.lookup import find_model
 from common.model.plans import choose_grid
 from common.model.shards import Shard
 from common.model.spec import ModelSpec
+from kvrelay_cli.children import LOOPBACK, reserve_port, service_child
 from kvrelay_cli.devices import assign_devices
-from kvrelay_cli.flags import to_environment
 from kvrelay_cli.supervisor import Child
 
 if TYPE_CHECKING:  # it brings in numpy
     from common.engine.runner.stored_model import StoredModel
 
 log = logging.getLogger(__name__)
-
-_LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
@@ -73,33 +74,50 @@ class ClusterSettings:
     store: StoreSettings
 
 
-def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack) -> list[Child]:
+@dataclass(frozen=True)
+class _Pool:
+    """One model, fetched, and its workers' processes."""
+
+    settings: ClusterSettings  # which name the model's local copy
+    files: ModelFiles
+    stored: "StoredModel"
+    ranks: list[tuple[str, ShardSettings]]  # each with its role
+
+
+@dataclass(frozen=True)
+class _Worker:
+    """One process of a worker."""
+
+    pool: _Pool
+    role: str
+    shards: ShardSettings
+    engine: EngineSettings
+    environment: dict[str, str]
+
+
+def with_more_models(first: ClusterSettings, more: MoreModels) -> list[ClusterSettings]:
+    """The settings of each model's part of the cluster."""
+    groups = vars(first).values()
+    further = [
+        ClusterSettings(*(settings_for(entry, group) for group in groups))
+        for entry in more.entries()
+    ]
+    check_names([own.model for own in (first, *further)])
+    return [first, *further]
+
+
+def plan_children(
+    models: list[ClusterSettings], folder: Path, resources: ExitStack, updates_fd: int
+) -> list[Child]:
     """The processes to start. Their ports and shared table of cores last as long as `resources`."""
-    topology = settings.topology
-    if topology.prefill_workers and not topology.store_nodes:
+    settings = models[0]
+    stores = settings.topology.store_nodes
+    if not stores and any(own.topology.prefill_workers for own in models):
         raise StartupError("prefill workers need a store; with --store-nodes 0, run none of them")
-    model, files, stored = _fetch_model(_fetch_encoders(settings.model), settings.engine)
-    roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
-    ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, stored.spec)]
-    backends = {"prefill": topology.prefill_backend, "decode": topology.decode_backend}
-    devices = assign_devices(settings.engine, backends, [(role, s.rank) for role, s in ranks])
-    on_cpu = [
-        (device.engine, shards.rank)
-        for device, (_, shards) in zip(devices, ranks, strict=True)
-        if device.engine.backend != "cuda"
-    ]
-    workers = [
-        (role, shards.rank, device.engine.backend)
-        for device, (role, shards) in zip(devices, ranks, strict=True)
-    ]
-    speculate, drafter_bytes = _fetch_drafter(settings, files, stored, workers)
-    kv_memory, store = _share_memory(settings, stored, drafter_bytes, on_cpu)
-    if topology.store_nodes:  # a store does not know the model, so it cannot say this itself
-        dtype = settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
-        layout = block_layout(stored.spec, dtype)
-        tokens = int(store.store_memory) // layout.block_bytes * BLOCK_TOKENS
-        less = ", less its windows or snapshots" if tail_layouts(stored.spec, dtype) else ""
-        log.info("each store's memory holds %s tokens%s", f"{tokens:,}", less)
+    pools = [_fetch_pool(own) for own in models]
+    workers, store = _plan_workers(pools)
+    for pool in pools if stores else ():  # a store does not know the models, so it cannot say this
+        _log_capacity(store, pool)
     # With keys set, the machine's other users must not get in through the inner ports either.
     secret = secrets.token_urlsafe(32) if settings.router.has_keys else None
     redis_url, children = _redis(settings.service.redis_url, secret, resources)
@@ -107,31 +125,80 @@ def plan_children(settings: ClusterSettings, folder: Path, resources: ExitStack)
     if public.cluster_token is None and public.cluster_certfile is None:
         public = replace(public, cluster_token=secret)
 
-    cores = resources.enter_context(_shared_memory(8 * len(ranks)))
-    loopback = replace(public, host=_LOOPBACK, advertise_host=None)
+    cores = resources.enter_context(_shared_memory(8 * len(workers)))
+    loopback = replace(public, host=LOOPBACK, advertise_host=None)
     addresses = []
-    for slot, (role, shards) in enumerate(ranks):
-        service = replace(loopback, grpc_port=_reserve_port(resources))
-        if shards.rank == 0:
+    for slot, worker in enumerate(workers):
+        service, engine = replace(loopback, grpc_port=reserve_port(resources)), worker.engine
+        if worker.shards.rank == 0:
             addresses.append(join_address(service.host, service.grpc_port))
-        engine, environment = devices[slot]
-        engine = replace(engine, cluster_weights=stored.digest, speculate=speculate)
         if engine.backend != "cuda":
-            core_share = f"{slot}:/dev/fd/{cores}"
-            engine = replace(engine, kv_cache_memory=kv_memory, core_share=core_share)
-        child = _service(role, model, service, engine, replace(shards, group_address=addresses[-1]))
-        child.environment.update(environment)
+            engine = replace(engine, core_share=f"{slot}:/dev/fd/{cores}")
+        shards = replace(worker.shards, group_address=addresses[-1])
+        child = service_child(worker.role, worker.pool.settings.model, service, engine, shards)
+        child.environment.update(worker.environment)
         children.append(replace(child, descriptors=(cores,)))
-    for number in range(topology.store_nodes):
-        service = replace(loopback, grpc_port=_reserve_port(resources))
+    for number in range(stores):
+        service = replace(loopback, grpc_port=reserve_port(resources))
         addresses.append(join_address(service.host, service.grpc_port))
         store_folder = str(folder.absolute() / f"store-{number}")
-        children.append(_service("store", service, replace(store, data_dir=store_folder)))
-    router = replace(settings.router, peers=",".join(addresses), wait_for_peers=True)
+        children.append(service_child("store", service, replace(store, data_dir=store_folder)))
+    # The router comes first, since it is the slowest to start.
+    return [_router(pools, public, addresses, updates_fd), *children]
+
+
+def _router(
+    pools: list[_Pool], service: ServiceSettings, peers: list[str], updates_fd: int
+) -> Child:
+    first, *further = (pool.settings for pool in pools)
+    router = replace(first.router, peers=",".join(peers), wait_for_peers=True)
     if router.drain_delay is None:
         router = replace(router, drain_delay=LATE_REQUEST_SECONDS)
-    # The router comes first, since it is the slowest to start.
-    return [_service("router", model, public, router), *children]
+    entries = [router_entry(own.model, own.router) for own in further]
+    more = MoreModels(more_models=json.dumps(entries) if entries else None)
+    router = replace(router, updates_fd=updates_fd)
+    child = service_child("router", first.model, more, service, router)
+    return replace(child, descriptors=(updates_fd,))
+
+
+def _fetch_pool(settings: ClusterSettings) -> _Pool:
+    topology = settings.topology
+    model, files, stored = fetch_model(_fetch_encoders(settings.model), settings.engine)
+    roles = ["prefill"] * topology.prefill_workers + ["decode"] * topology.decode_workers
+    ranks = [(role, rank) for role in roles for rank in _ranks(settings, role, stored.spec)]
+    return _Pool(replace(settings, model=model), files, stored, ranks)
+
+
+def _plan_workers(pools: list[_Pool]) -> tuple[list[_Worker], StoreSettings]:
+    """Gives each worker process its device and its memory. Also returns the stores' settings."""
+    first = pools[0].settings
+    backends = {"prefill": first.topology.prefill_backend, "decode": first.topology.decode_backend}
+    processes = [(role, shards.rank) for pool in pools for role, shards in pool.ranks]
+    devices = iter(assign_devices(first.engine, backends, processes))
+    workers, weight_bytes = list[_Worker](), 0
+    for pool in pools:
+        placed = [(role, shards, next(devices)) for role, shards in pool.ranks]
+        ranks = [(role, shards.rank, device.engine.backend) for role, shards, device in placed]
+        speculate, drafter_bytes = _fetch_drafter(pool.settings, pool.files, pool.stored, ranks)
+        weight_bytes += _host_bytes(pool.stored, ranks) + drafter_bytes
+        for role, shards, (on_device, environment) in placed:
+            engine = replace(
+                pool.settings.engine,
+                backend=on_device.backend,
+                gpu_memory_utilization=on_device.gpu_memory_utilization,
+                cluster_weights=pool.stored.digest,
+                speculate=speculate,
+            )
+            workers.append(_Worker(pool, role, shards, engine, environment))
+    return _share_memory(first, workers, weight_bytes)
+
+
+def _log_capacity(store: StoreSettings, pool: _Pool) -> None:
+    spec, dtype = pool.stored.spec, pool.settings.engine.kv_cache_dtype.replace("auto", "bfloat16")
+    tokens = int(store.store_memory) // block_layout(spec, dtype).block_bytes * BLOCK_TOKENS
+    less = ", less its windows or snapshots" if tail_layouts(spec, dtype) else ""
+    name = pool.settings.model.name
+    log.info("each store's memory holds %s tokens of %s%s", f"{tokens:,}", name, less)
 
 
 def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardSettings]:
@@ -147,7 +214,7 @@ def _ranks(settings: ClusterSettings, role: str, spec: ModelSpec) -> list[ShardS
     return [replace(shards, rank=rank) for rank in range(grid.size)]
 
 
-def _fetch_model(
+def fetch_model(
     model: ModelSettings, engine: EngineSettings
 ) -> tuple[ModelSettings, ModelFiles, "StoredModel"]:
     """Downloads and opens the model. Also returns the settings that name its local copy.
@@ -213,33 +280,39 @@ def _fetch_drafter(
     return engine.speculate, size
 
 
-def _share_memory(
-    settings: ClusterSettings,
-    model: "StoredModel",
-    drafter_bytes: int,
-    on_cpu: list[tuple[EngineSettings, int]],
-) -> tuple[str, StoreSettings]:
-    """Divides this machine's memory. Returns each worker's share for KV, and the stores' settings.
-
-    `on_cpu` has the settings and the rank of each worker process that has no GPU.
-    """
-    processes, stores = len(on_cpu), settings.topology.store_nodes
-    weight_bytes = model.weight_bytes(whole := Shard.whole(model.spec), "native")
+def _host_bytes(model: "StoredModel", processes: Sequence[tuple[str, int, Backend]]) -> int:
+    """The memory to leave for one model's weights."""
+    on_cpu = [(rank, backend) for _, rank, backend in processes if backend != "cuda"]
+    mapped = model.weight_bytes(whole := Shard.whole(model.spec), "native")
     if not on_cpu:  # the weights are on GPUs, but a larger model still wants a larger store
-        weight_bytes = min(weight_bytes, available_memory() // 4)
-    elif any(engine.backend == "torch" for engine, _ in on_cpu) or not has_native_ops():
-        copies = sum(rank == 0 for _, rank in on_cpu)  # one for each worker
-        weight_bytes = copies * model.weight_bytes(whole, "torch")
-    weight_bytes += drafter_bytes
-    sizes = (settings.engine.kv_cache_memory if on_cpu else "0", settings.store.store_memory)
-    kv, stored = (
-        memory_budget(size, flag, reserved=weight_bytes, sharers=max(processes + stores, 1))
-        for size, flag in zip(sizes, ("--kv-cache-memory", "--store-memory"), strict=True)
-    )
-    total = kv * processes + stored * stores
-    what = f"KV memory for {processes} workers of {format_size(kv)} and {stores} stores"
+        return min(mapped, available_memory() // 4)
+    if any(backend == "torch" for _, backend in on_cpu) or not has_native_ops():
+        copies = sum(rank == 0 for rank, _ in on_cpu)  # one for each worker
+        return copies * model.weight_bytes(whole, "torch")
+    return mapped
+
+
+def _share_memory(
+    settings: ClusterSettings, workers: list[_Worker], weight_bytes: int
+) -> tuple[list[_Worker], StoreSettings]:
+    """Divides this machine's memory for KV among the stores and the workers that have no GPU."""
+    stores = settings.topology.store_nodes
+    on_cpu = [index for index, worker in enumerate(workers) if worker.engine.backend != "cuda"]
+    share = partial(memory_budget, reserved=weight_bytes, sharers=max(len(on_cpu) + stores, 1))
+    sizes = {
+        size: share(size, "--kv-cache-memory")
+        for size in {workers[index].engine.kv_cache_memory for index in on_cpu}
+    }
+    stored = share(settings.store.store_memory, "--store-memory")
+    total, workers = stored * stores, list(workers)
+    for index in on_cpu:
+        engine = workers[index].engine
+        total += (kv := sizes[engine.kv_cache_memory])
+        workers[index] = replace(workers[index], engine=replace(engine, kv_cache_memory=str(kv)))
+    each = " or ".join(map(format_size, sorted(sizes.values()) or [0]))
+    what = f"KV memory for {len(on_cpu)} workers of {each} and {stores} stores"
     memory_budget(str(total), f"{what} of {format_size(stored)}", reserved=weight_bytes)
-    return str(kv), replace(settings.store, store_memory=str(stored))
+    return workers, replace(settings.store, store_memory=str(stored))
 
 
 def _redis(url: str | None, password: str | None, ports: ExitStack) -> tuple[str, list[Child]]:
@@ -250,15 +323,15 @@ def _redis(url: str | None, password: str | None, ports: ExitStack) -> tuple[str
         reason = "as asked" if url else "since neither redis-server nor valkey-server is on PATH"
         log.info("running on the embedded index, %s", reason)
         return "none", []
-    port = _reserve_port(ports)
+    port = reserve_port(ports)
     log.info("starting %s for the index on port %d", Path(program).name, port)
     # It saves nothing, and must not load a dump.rdb from the current folder.
-    options = {"port": port, "bind": _LOOPBACK, "save": "", "dir": "/", "dbfilename": "unsaved"}
+    options = {"port": port, "bind": LOOPBACK, "save": "", "dir": "/", "dbfilename": "unsaved"}
     # The options go to its standard input, since `ps` would show a password among arguments.
     options["requirepass"] = password or ""
     configuration = "".join(f'{key} "{value}"\n' for key, value in options.items())
     child = Child("redis", [program, "-"], dict(os.environ), configuration=configuration)
-    return f"redis://{f':{password}@' if password else ''}{_LOOPBACK}:{port}", [child]
+    return f"redis://{f':{password}@' if password else ''}{LOOPBACK}:{port}", [child]
 
 
 @contextmanager
@@ -268,21 +341,3 @@ def _shared_memory(size: int) -> Iterator[int]:
     with os.fdopen(os.memfd_create("cores"), "r+b") if is_linux else TemporaryFile() as file:
         file.truncate(size)
         yield file.fileno()
-
-
-def _reserve_port(ports: ExitStack) -> int:
-    bound = bind(_LOOPBACK, 0, "port")
-    port: int = bound.getsockname()[1]
-    # On Linux a child can listen on a port that we only bind, and nobody else is given it.
-    if sys.platform == "linux":
-        ports.enter_context(bound)
-    else:
-        bound.close()
-    return port
-
-
-def _service(role: str, *settings: object) -> Child:
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith("KVRELAY_")}
-    # -P, or a folder called `common` in the current folder would be imported in place of ours.
-    command = [sys.executable, "-P", "-m", "kvrelay_cli", role]
-    return Child(role, command, inherited | to_environment(*settings))

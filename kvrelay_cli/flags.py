@@ -9,7 +9,7 @@ import typer
 
 from common.cluster.settings import Flag
 
-_LISTS = ("served_model_name", "lora_modules", "allowed_lora_paths")
+_LISTS = ("served_model_name", "lora_modules", "allowed_lora_paths", "allowed_model_paths")
 
 
 def variable(name: str) -> str:
@@ -23,7 +23,8 @@ def _flag(name: str) -> str:
 def _parameter(name: str, annotation: Any, default: object) -> inspect.Parameter:
     kind, flag = get_args(annotation)
     assert isinstance(flag, Flag)
-    shared: dict[str, Any] = {"help": flag.help, "envvar": variable(name), "show_envvar": False}
+    envvar = variable(name) if flag.has_variable else None
+    shared: dict[str, Any] = {"help": flag.help, "envvar": envvar, "show_envvar": False}
     if flag.positional:
         info = typer.Argument(**shared)
     else:

@@ -5,10 +5,11 @@ import signal
 import ssl
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from common.cluster.addresses import bind, join_address, local_host
+from common.cluster.more_models import MoreModels
 from common.cluster.settings import (
     EngineSettings,
     ModelSettings,
@@ -17,10 +18,12 @@ from common.cluster.settings import (
     ShardSettings,
     StoreSettings,
 )
+from common.cluster.update_reports import UpdateReports
 from common.machine.errors import StartupError
 from common.machine.folders import UnwritableFolderError, data_folder, lock_data_folder
 from common.telemetry.logs import start_logging
-from kvrelay_cli.cluster_plan import ClusterSettings, Topology, plan_children
+from kvrelay_cli.children import follow_update
+from kvrelay_cli.cluster_plan import ClusterSettings, Topology, plan_children, with_more_models
 from kvrelay_cli.services import refuse_empty_secrets
 from kvrelay_cli.supervisor import Supervisor, describe_exit
 
@@ -32,6 +35,7 @@ _POLL_SECONDS = 0.2
 
 def serve(
     model: ModelSettings,
+    more: MoreModels,
     topology: Topology,
     service: ServiceSettings,
     router: RouterSettings,
@@ -49,26 +53,30 @@ def serve(
     for port, flag in ((router.port, "--port"), (service.grpc_port, "--grpc-port")):
         bind(service.host, port, flag).close()
     settings = ClusterSettings(model, topology, service, router, engine, shards, store)
-    folder = data_folder(store.data_dir)
+    models, folder = with_more_models(settings, more), data_folder(store.data_dir)
     with ExitStack() as resources:
         # `serve` writes nothing there itself. If the folder is unwritable, each store reports it.
         with suppress(UnwritableFolderError):
             resources.enter_context(lock_data_folder(folder))
-        children = plan_children(settings, folder, resources)
+        updates = resources.enter_context(closing(UpdateReports()))
+        children = plan_children(models, folder, resources, updates.router_end)
         stop = _stop_on_signals()
         with Supervisor(children) as supervisor:
             for child in children:
                 supervisor.start(child)
             host = local_host(service.host)
             if _wait_until_ready(supervisor, host, router, stop):
+                names = ", ".join(own.model.name for own in models)
                 log.info(
                     "ready in %.1f s: %s on %s://%s/v1 and gRPC %s",
-                    *(time.monotonic() - began, model.name, router.scheme),
+                    *(time.monotonic() - began, names, router.scheme),
                     *(join_address(host, router.port), join_address(host, service.grpc_port)),
                 )
             while not stop.wait(_POLL_SECONDS):
                 # Well after a worker's own watchdog, which can say what went wrong.
                 supervisor.kill_frozen(round(3 * engine.watchdog_timeout / _POLL_SECONDS) + 25)
+                for report in updates.new():
+                    follow_update(children, report)
                 supervisor.restart_dead()
             # Drain even if stopped while starting: the router takes requests before all are ready.
             log.info("stopping once replies are done; signal again to stop now")

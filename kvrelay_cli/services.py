@@ -9,6 +9,7 @@ from typing import Any
 
 import uvloop
 
+from common.cluster.more_models import MoreModels
 from common.cluster.settings import (
     EngineSettings,
     ModelSettings,
@@ -47,7 +48,9 @@ def _run(role: str, settings: ServiceSettings, service: Coroutine[Any, Any, None
     uvloop.run(_with_heartbeat(service))
 
 
-def router(model: ModelSettings, service: ServiceSettings, settings: RouterSettings) -> None:
+def router(
+    model: ModelSettings, more: MoreModels, service: ServiceSettings, settings: RouterSettings
+) -> None:
     """Run a router: the gRPC and OpenAI front door."""
     # transformers would import torch, which costs seconds and 230 MB, only to tokenize.
     sys.modules["torch"] = None  # type: ignore[assignment]
@@ -55,7 +58,7 @@ def router(model: ModelSettings, service: ServiceSettings, settings: RouterSetti
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     from router_svc.service import run
 
-    _run("router", service, run(model, service, settings))
+    _run("router", service, run(model, more, service, settings))
 
 
 def _run_worker(role: str, service: ServiceSettings, settings: WorkerSettings) -> None:

@@ -120,6 +120,7 @@ class Encoders:
             record = claims.enter_context(self._recorder.record(kind, wire.request_id, tenant))
             refuse_unknown_fields(wire, nested=False)
             pool.served.check_name(wire.model)
+            record.model = pool.name
             claims.enter_context(self._requests.holding(tenant, 1))
             with self._dispatcher.admission.ticket(tenant, wire.ByteSize()):
                 inputs = await read()

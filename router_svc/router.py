@@ -29,6 +29,8 @@ Queued = pb.GenerateRequest | pb.ScoreRequest | pb.VerifyRequest
 class Router:
     """What every dialect of the api stage calls, once it has turned its own format into `wire`.
 
+    It serves one version of one model. `Models.open` gives a request the right one.
+
     A request has a ticket in the queue from the start, so that the queue's limits also bound how
     many are being preprocessed.
     """
@@ -40,8 +42,8 @@ class Router:
         dispatcher: Dispatcher,
         recorder: Recorder,
     ) -> None:
-        self.model, self.recorder = model, recorder
-        self._preprocessor, self._dispatcher = preprocessor, dispatcher
+        self.model, self.pool, self._recorder = model, dispatcher.members, recorder
+        self._preprocessor, self.dispatcher = preprocessor, dispatcher
         self._admission = dispatcher.admission
 
     async def generate(
@@ -66,7 +68,7 @@ class Router:
             request = await self._preprocessor.for_generation(wire, caller, on_growth, options_from)
 
             # 3. dispatch: queue, placement and failover, behind a token stream for each choice.
-            streams = TokenStreams(self._dispatcher, self.model, request, ticket, caller)
+            streams = TokenStreams(self.dispatcher, self.model, request, ticket, caller)
             record.follow(len(request.prompt), streams.traces)
 
             # 4. output: text, stop strings, tool calls and logprobs.
@@ -85,7 +87,7 @@ class Router:
             on_growth = partial(self._admission.grow, ticket)
             request = await self._preprocessor.for_scoring(wire, caller, on_growth)
 
-            job = ScoringJob(self._dispatcher, request, ticket, caller)
+            job = ScoringJob(self.dispatcher, request, ticket, caller)
             record.follow(len(request.tokens), [job.trace])
 
             response = await score_response(self.model, job)
@@ -100,7 +102,7 @@ class Router:
             on_growth, generate = partial(self._admission.grow, ticket), replayed_request(wire)
             request = await self._preprocessor.for_generation(generate, caller, on_growth, None)
 
-            replay = Replay(self.model, self._dispatcher, request, ticket, caller)
+            replay = Replay(self.model, self.dispatcher, request, ticket, caller)
             record.follow(len(request.prompt), replay.traces)
 
             response = await replay.verify(wire)
@@ -114,7 +116,7 @@ class Router:
 
     async def detokenize(self, wire: pb.DetokenizeRequest, caller: Caller) -> pb.DetokenizeResponse:
         with self._admission.ticket(caller.tenant.name, wire.ByteSize()):
-            await self._preprocessor.choose_adapter(wire.model)
+            await self._preprocessor.choose_adapter(wire.model, wire.system_fingerprint)
             return await detokenize(wire, self.model)
 
     async def check(
@@ -125,8 +127,8 @@ class Router:
             with self._ticket(wire, caller) as ticket:
                 on_growth = partial(self._admission.grow, ticket)
                 request = await self._preprocessor.validate(wire, caller, on_growth, options_from)
-            if not request.is_echo_only and (workers := self._dispatcher.members.decode_workers()):
-                resolve_limits(request, workers, self.model.context)
+            if not request.is_echo_only and (workers := self.pool.decode_workers()):
+                resolve_limits(request, self.pool, workers)
         except Error:
             # Only a refusal is recorded here. A request that passes gets its record in `generate`.
             with self._record("generate", wire, caller):
@@ -141,4 +143,4 @@ class Router:
 
     def _record(self, kind: str, wire: Queued, caller: Caller) -> AbstractContextManager[Record]:
         wire.request_id = resolve_request_id(wire.request_id)
-        return self.recorder.record(kind, wire.request_id, caller.tenant.name)
+        return self._recorder.record(kind, wire.request_id, caller.tenant.name, self.model.name)

@@ -1,4 +1,4 @@
-"""Adapters' names, and the places that they may be read from. Workers follow the links."""
+"""Adapters' names, and the places that adapters and new weights may be read from."""
 
 import os
 import re
@@ -25,11 +25,15 @@ def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111 (these remove `..`)
 
 
-def source_of(path: str) -> AdapterSource:
-    """OWNER/NAME[@REVISION] is on the hub, unless there is such a folder here."""
+def check_path(path: str, field: str) -> None:
     if not 0 < len(path) <= _MAX_PATH_CHARACTERS or not path.isprintable():
         rule = f"must be 1 to {_MAX_PATH_CHARACTERS:,} printable characters"
-        raise kvrelay.InvalidRequestError(f"lora_path {rule}", "lora_path")
+        raise kvrelay.InvalidRequestError(f"{field} {rule}", field)
+
+
+def source_of(path: str) -> AdapterSource:
+    """OWNER/NAME[@REVISION] is on the hub, unless there is such a folder here."""
+    check_path(path, "lora_path")
     if (match := _HUB_ID.fullmatch(path)) and not os.path.isdir(path):  # noqa: PTH112
         return AdapterSource(path=match[1], revision=match[2])
     return AdapterSource(path=_absolute(path))
@@ -59,34 +63,40 @@ def read_modules(listed: str) -> dict[str, AdapterSource]:
 
 
 class AllowedPlaces:
-    """Reads --allowed-lora-paths."""
+    """Reads --allowed-lora-paths or --allowed-model-paths."""
 
-    def __init__(self, listed: str) -> None:
+    def __init__(self, listed: str, flag: str) -> None:
+        self._flag = flag
         self._folders: list[str] = []
         self._on_hub: list[str] = []
         for word in _words(listed):
             if match := _HUB_PLACE.fullmatch(word):
                 self._on_hub.append(match[1])
             elif word.startswith("hf:"):
-                raise StartupError(
-                    f"--allowed-lora-paths takes folders, hf:OWNER and hf:OWNER/NAME; not {word!r}"
-                )
+                rule = "takes folders, hf:OWNER and hf:OWNER/NAME"
+                raise StartupError(f"{flag} {rule}; not {word!r}")
             else:
                 self._folders.append(_absolute(word))
 
-    def source_of(self, path: str) -> AdapterSource:
-        """Refuses a path that is outside them as it is written."""
-        source = source_of(path)
-        contains = PurePosixPath(source.path).is_relative_to
-        if is_on_hub(source):
-            if any(map(contains, self._on_hub)):
-                return source
-        elif folders := [
+    def check(self, path: str) -> str:
+        """Refuses an absolute path or a hub id that is outside them as it is written.
+
+        Returns the allowed folder that holds the path; for a hub id, nothing.
+        """
+        contains, is_folder = PurePosixPath(path).is_relative_to, path.startswith("/")
+        if not is_folder and any(map(contains, self._on_hub)):
+            return ""
+        if folders := [
             own for own in self._folders if contains(own) or contains(os.path.realpath(own))
         ]:
-            source.within = min(folders, key=len)
-            return source
-        what = "the hub id" if is_on_hub(source) else "the folder"
+            return min(folders, key=len)
+        what = "the folder" if is_folder else "the hub id"
         raise kvrelay.PermissionDeniedError(
-            f"{what} {source.path} is not within the router's --allowed-lora-paths"
+            f"{what} {path} is not within the router's {self._flag}"
         )
+
+    def source_of(self, path: str) -> AdapterSource:
+        """Workers follow any links, and refuse files that then lie outside `within`."""
+        source = source_of(path)
+        source.within = self.check(source.path)
+        return source

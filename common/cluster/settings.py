@@ -27,6 +27,7 @@ class Flag:
     hidden: bool = False  # how `serve` talks to its children; not for users
     positional: bool = False
     short: str = ""  # such as -o
+    has_variable: bool = True  # false where KVRELAY_<FLAG> means something else to the services
 
 
 def _refuse_blank(settings: object, *names: str) -> None:
@@ -294,6 +295,9 @@ class RouterSettings:
     allowed_lora_paths: Annotated[
         str, Flag("Folders and hf:OWNER that admins may load adapters from, with commas.")
     ] = ""
+    allowed_model_paths: Annotated[
+        str, Flag("Folders and hf:OWNER that `kvrelay update` may read, with commas. Default: any.")
+    ] = ""
     min_prefill_tokens: Annotated[
         int | None, Flag("Skip prefill below this many uncached tokens. Default: by load.", min=1)
     ] = None
@@ -339,6 +343,7 @@ class RouterSettings:
         str, Flag("Each router's memory for what previous_response_id goes on from; 0 stores none.")
     ] = "256MiB"
     wait_for_peers: Annotated[bool, Flag("Be ready only once all are.", hidden=True)] = False
+    updates_fd: Annotated[int | None, Flag("Report each update here.", hidden=True)] = None
 
     def __post_init__(self) -> None:
         _refuse_blank(self, "api_key", "api_keys_file", "ssl_certfile", "chat_template")

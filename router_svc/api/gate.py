@@ -9,14 +9,14 @@ import kvrelay
 from common.cluster.service import Service
 from common.telemetry import scope
 from router_svc.api.tenants import Tenants
-from router_svc.dispatch.admission import Admission
+from router_svc.models.models import Models
 from router_svc.preprocess.caller import Caller
 
 
 class RequestGate:
-    def __init__(self, service: Service, tenants: Tenants, admission: Admission) -> None:
+    def __init__(self, service: Service, tenants: Tenants, models: Models) -> None:
         self.tenants = tenants
-        self._service, self._admission = service, admission
+        self._service, self._models = service, models
         # Each open call runs under a timeout that never expires, unless `close` makes it.
         self._timeouts: set[asyncio.Timeout] = set()
 
@@ -36,7 +36,7 @@ class RequestGate:
         if not self._service.accepts_requests:
             raise kvrelay.UnavailableError("this router is stopping; try another")
         if not resumes:
-            self._admission.check(tenant.name)
+            self._models.check_queue(tenant.name)
         until_closed = asyncio.timeout(None)
         self._timeouts.add(until_closed)
         try:

@@ -5,7 +5,6 @@ import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from weakref import WeakValueDictionary
 
@@ -21,8 +20,8 @@ from kvrelay.v1 import adapters_pb2 as pb
 from kvrelay.v1.cluster_pb2 import AdapterStatus
 from router_svc.cluster.calls import MemberLostError, supervised
 from router_svc.cluster.member import Member
-from router_svc.cluster.membership import Membership
 from router_svc.cluster.mismatches import ENGINE_ROLES
+from router_svc.cluster.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -53,13 +52,13 @@ class Adapters:
 
     def __init__(
         self,
-        members: Membership,
+        members: Pool,
         settings: RouterSettings,
         model_names: Collection[str],
         counters: Counter[str],
     ) -> None:
         self._members, self._model_names, self._counters = members, model_names, counters
-        self._places = AllowedPlaces(settings.allowed_lora_paths)
+        self._places = AllowedPlaces(settings.allowed_lora_paths, "--allowed-lora-paths")
         self._allows_loading = bool(settings.allowed_lora_paths)
         self._unread = read_modules(settings.lora_modules)
         if taken := [name for name in self._unread if name in model_names]:
@@ -68,7 +67,6 @@ class Adapters:
         self._catalog = Catalog()
         self._changes = WeakValueDictionary[str, asyncio.Lock]()  # by name
         self._counted: set[str] = set()
-        members.adapter_statuses = lambda: map(_status, self.served())
 
     @property
     def problem(self) -> str:
@@ -87,8 +85,35 @@ class Adapters:
             if entry.HasField("source") and name not in self._model_names
         ]
 
+    def statuses(self) -> list[AdapterStatus]:
+        return [*map(self._status, self.served())]
+
+    def _status(self, entry: pb.CatalogEntry) -> AdapterStatus:
+        source, model = entry.source, self._members.model.model
+        return AdapterStatus(
+            name=entry.name,
+            path=source.path,
+            revision=source.revision,
+            digest=source.digest,
+            model=model,
+        )
+
+    def serves(self, name: str) -> bool:
+        return self._entry(name).HasField("source") or name in self._unread
+
+    def knows(self, name: str) -> bool:
+        return self.serves(name) or name in self._catalog.entries
+
+    async def name_of(self, tag: str) -> str:
+        """A name that has, or lately had, the version with this tag."""
+        await self.refresh()
+        for name, entry in sorted((self._modules | self._catalog.entries).items()):
+            if tag in map(adapter_tag, resumable_versions(entry)):
+                return name
+        raise kvrelay.NotFoundError("the adapter that this system_fingerprint names is not served")
+
     async def find(self, name: str, tag: str = "") -> Adapter | None:
-        """The name's present version, or for a resumed reply the one with this tag."""
+        """The name's present version, or the one with this tag."""
         await self.refresh()
         if not (name in self._modules or name in self._catalog.entries or await self._catch_up()):
             raise kvrelay.UnavailableError(
@@ -103,7 +128,8 @@ class Adapters:
             if adapter_tag(source) == tag:
                 return Adapter(name, source)
         raise kvrelay.NotFoundError(
-            f"this reply began on a version of the adapter {name[:256]!r} that is no longer served"
+            f"the system_fingerprint names a version of the adapter {name[:256]!r} that is no "
+            "longer served"
         )
 
     def count_request(self, adapter: Adapter | None) -> None:
@@ -124,10 +150,10 @@ class Adapters:
             source = await self._read(name, source)
             await self._publish(entry := successor(self._entry(name), source))
         log.info("loaded the adapter %s from %s", name, source.path)
-        return _status(entry)
+        return self._status(entry)
 
     def _check_vacancy(self, name: str, in_place: bool) -> None:
-        if self._entry(name).HasField("source") or name in self._unread:
+        if self.serves(name):
             if not in_place:
                 problem = f"the adapter {name!r} has already been loaded; set load_inplace"
                 raise kvrelay.InvalidRequestError(f"{problem} to replace it", "lora_name")
@@ -182,7 +208,7 @@ class Adapters:
                     self._modules[name] = pb.CatalogEntry(name=name, source=found)
                     del self._unread[name]
                 except kvrelay.UnavailableError:
-                    await self._wait_for_change()
+                    await self._members.cluster.wait_for_change(_LOOK_SECONDS)
                 except kvrelay.Error as error:
                     raise StartupError(f"--lora-modules: {error}") from None
 
@@ -208,7 +234,7 @@ class Adapters:
         answers = await asyncio.gather(*(self._sync(own, (), _SYNC_SECONDS) for own in others))
         if self._catalog.entries:
             return True
-        has_met_all = bool(self._members.ready("decode")) and self._members.has_tried_all()
+        has_met_all = bool(self._members.ready("decode")) and self._members.cluster.has_tried_all()
         return all(answers) and (has_met_all or not self._allows_loading)
 
     async def _publish(self, entry: pb.CatalogEntry) -> None:
@@ -235,12 +261,7 @@ class Adapters:
             summary, entries = self._catalog.summary, list(self._catalog.entries.values())
             others = (own for own in self._keepers() if own.status.adapter_cache.catalog != summary)
             await asyncio.gather(*(self._sync(own, entries, _SYNC_SECONDS) for own in others))
-            await self._wait_for_change()
-
-    async def _wait_for_change(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_SECONDS):
-                await self._members.changed.wait()
+            await self._members.cluster.wait_for_change(_LOOK_SECONDS)
 
 
 async def _read_on(worker: Member, name: str, source: pb.AdapterSource) -> pb.AdapterSource:
@@ -251,10 +272,3 @@ async def _read_on(worker: Member, name: str, source: pb.AdapterSource) -> pb.Ad
     except kvrelay.Error as error:
         error.args = (f"cannot load the adapter {name!r} from {source.path}: {error}",)
         raise
-
-
-def _status(entry: pb.CatalogEntry) -> AdapterStatus:
-    source = entry.source
-    return AdapterStatus(
-        name=entry.name, path=source.path, revision=source.revision, digest=source.digest
-    )

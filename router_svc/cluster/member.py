@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import Context
 
@@ -23,12 +23,29 @@ from kvrelay.v1.prefill_pb2_grpc import PrefillStub
 from kvrelay.v1.scorer_pb2_grpc import ScorerStub
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from kvrelay.v1.store_pb2_grpc import StoreStub
+from kvrelay.v1.weights_pb2_grpc import WeightsStub
 
 log = logging.getLogger(__name__)
 
 _ASK_SECONDS = 1.0
 _SILENT_SECONDS = 8
 _UNTRIED = "never reached"
+
+
+def _versions_of(status: pb.WorkerStatus) -> Sequence[pb.WeightsVersion]:
+    if status.weights_state.versions or not status.system_fingerprint:
+        return status.weights_state.versions
+    # A worker that is too old for updates has only one.
+    source, fingerprint = pb.WeightsSource(weights=status.weights), status.system_fingerprint
+    return [pb.WeightsVersion(source=source, system_fingerprint=fingerprint, text=status.text)]
+
+
+def _weights_of(status: pb.WorkerStatus) -> object:
+    """All of a status that decides which versions the worker is used for."""
+    state = status.weights_state
+    versions = [(own.system_fingerprint, own.text.vocabulary) for own in state.versions]
+    current = status.model, status.system_fingerprint
+    return current, state.started_on, state.update.changed_at, versions
 
 
 class Member:
@@ -43,7 +60,9 @@ class Member:
         self.prefill, self.decode = PrefillStub(channel), DecodeStub(channel)
         self.scorer, self._history = ScorerStub(channel), HistoryStub(channel)
         self.encoder, self.corpus_store = EncoderStub(channel), ShelfStub(channel)
-        self.adapters = AdaptersStub(channel)
+        self.adapters, self.weights = AdaptersStub(channel), WeightsStub(channel)
+        self.versions: dict[str, pb.WeightsVersion] = {}  # those that it can run, by fingerprint
+        self.versions_by_weights: dict[str, pb.WeightsVersion] = {}
         self.channel, self._on_change = channel, on_change
         self.ledger = Ledger()
         # Whoever finds its streams stalled sets this. Until its next status, others are preferred.
@@ -60,6 +79,15 @@ class Member:
     @property
     def is_prefill(self) -> bool:
         return self.status.role == "prefill"
+
+    @property
+    def started_on(self) -> str:
+        """The digest of its first weights; empty until it has read them."""
+        return self.status.weights_state.started_on or self.status.weights
+
+    @property
+    def current_version(self) -> pb.WeightsVersion | None:
+        return self.versions.get(self.status.system_fingerprint)
 
     @property
     def runs_adapters(self) -> bool:
@@ -112,7 +140,9 @@ class Member:
                 if self.status.id:
                     self._mark_lost(reason)
                 if not self.status.id or error.code() is not grpc.StatusCode.UNAVAILABLE:
-                    self.status.problem = f"cannot reach it: {reason}"
+                    was_untried, self.status.problem = self.is_untried, f"cannot reach it: {reason}"
+                    if was_untried:
+                        self._on_change()
             await asyncio.sleep(0.1)
 
     def _update(self, status: pb.WorkerStatus) -> None:
@@ -121,8 +151,12 @@ class Member:
         if status.state == "lost":  # the status that a process sends as it exits
             status.active_requests = status.pinned_blocks = 0
         self._update_ledger()
-        if (status.id, status.state) != (previous.id, previous.state):
+        versions = _versions_of(status)
+        self.versions = {own.system_fingerprint: own for own in versions}
+        self.versions_by_weights = {own.source.weights: own for own in versions}
+        if is_news := (status.id, status.state) != (previous.id, previous.state):
             log.info("%s at %s is %s", status.id, self.address, status.state)
+        if is_news or _weights_of(status) != _weights_of(previous):
             self._on_change()
 
     def _update_ledger(self) -> None:

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 
 from google.protobuf.message import DecodeError
 
@@ -12,27 +15,29 @@ from common.cluster.load import Ledger
 from common.cluster.service import Service
 from kvrelay.v1 import cluster_pb2 as pb
 from router_svc.cluster.member import Member
-from router_svc.cluster.mismatches import ENGINE_ROLES, name_mismatches, why_outdated, why_unused
 
 log = logging.getLogger(__name__)
 
 _ROLES = ["router", "prefill", "decode", "store"]
+# Workers drop the connections of a router that has been frozen for somewhat longer than this.
+_SUSPENDED_SECONDS = 4.0
 
 
 class Membership:
     """Redis only supplies addresses and advice. Each member's state comes from the member."""
 
-    def __init__(
-        self, service: Service, model_status: pb.WorkerStatus, peers: Iterable[str]
-    ) -> None:
-        """`model_status` describes this router's model. `peers` are the addresses in --peers."""
-        self._service, self._model_status = service, model_status
+    def __init__(self, service: Service, peers: Iterable[str]) -> None:
+        """`peers` are the addresses in --peers."""
+        self._service = service
         self._reader = service.index.reader() if service.index else None
         self._read_problem = ""
         self.changed = asyncio.Event()  # is set, and replaced, when a member changes state
         self._peers = set(peers)
-        self._ever_ready: set[tuple[str, str]] = set()  # (role, fingerprint)
-        self.adapter_statuses: Callable[[], Iterable[pb.AdapterStatus]] = tuple
+        self.ever_ready: set[tuple[str, str]] = set()  # (role, fingerprint)
+        # Whether the processes that were there at its start have answered, or had time to.
+        self.has_settled = False
+        self._ticked_at, self._woke_at = time.monotonic(), -math.inf
+        self.describe_models: Callable[[pb.StatusResponse], None] = lambda _: None
         self.listeners: list[Callable[[], None]] = []
         self._members = {address: self._connect(address) for address in self._peers}
         self._other_routers: list[pb.WorkerStatus] = []
@@ -43,6 +48,13 @@ class Membership:
         if self._reader is None:
             return "embedded"
         return "degraded" if self._index_problem() else "redis"
+
+    @property
+    def was_suspended(self) -> bool:
+        """Whether this router stood still so lately that its members' statuses may be stale."""
+        now = time.monotonic()
+        is_waking = now - self._ticked_at > _SUSPENDED_SECONDS
+        return is_waking or now - self._woke_at < _SUSPENDED_SECONDS
 
     def _index_problem(self) -> str:
         """Why Redis may lack a process, or some of a process's blocks."""
@@ -57,21 +69,28 @@ class Membership:
         return self._service.index_problem or self._read_problem or next(others, "")
 
     def _connect(self, address: str) -> Member:
-        return Member(address, self._service.credentials.dial(address), self._on_change)
+        return Member(address, self._service.credentials.dial(address), self.announce_change)
 
-    def _on_change(self) -> None:
+    def announce_change(self) -> None:
+        self.has_settled = self.has_settled or self.has_tried_all()
         for member in self._members.values():
             if member.status.state == "ready":
-                self._ever_ready.add((member.status.role, member.status.system_fingerprint))
+                self.ever_ready.add((member.status.role, member.status.system_fingerprint))
         self._group_by_machine()
         changed, self.changed = self.changed, asyncio.Event()
         changed.set()
         for listener in self.listeners:
             listener()
 
+    async def wait_for_change(self, seconds: float) -> None:
+        """Returns at the next change, or after so many seconds."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.changed.wait()
+
     def _group_by_machine(self) -> None:
         machines = defaultdict[str, list[Ledger]](list)
-        for member in self._distinct():
+        for member in self.distinct():
             if member.ledger.pace.machine and not member.is_lost:
                 machines[member.ledger.pace.machine].append(member.ledger)
         for ledgers in machines.values():
@@ -83,8 +102,14 @@ class Membership:
         try:
             while True:
                 await asyncio.gather(self._discover(), asyncio.sleep(1))
+                if (now := time.monotonic()) - self._ticked_at > _SUSPENDED_SECONDS:
+                    self._woke_at = now
+                self._ticked_at = now
                 for member in self._members.values():
                     member.tick()
+                if self._members and not self.has_settled:
+                    self.has_settled = True
+                    self.announce_change()
         finally:
             for member in self._members.values():
                 member.close()
@@ -114,41 +139,17 @@ class Membership:
             log.warning("cannot read Redis (%s); asking known workers directly", error)
         self._read_problem, self._other_routers = f"cannot read Redis: {error}", []
 
-    def _serves(self, status: pb.WorkerStatus, role: str, fingerprint: str) -> bool:
-        if status.role != role or role == "store":
-            return status.role == role
-        return fingerprint in ("", status.system_fingerprint) and not why_unused(
-            status, self._model_status
-        )
-
-    def model_mismatch(self) -> str:
-        """Says so if this router's chat template or sampling defaults are not its workers'."""
-        workers = (member.status for role in ENGINE_ROLES for member in self.ready(role))
-        return why_outdated(self._model_status, workers)
-
-    def _distinct(self) -> Iterable[Member]:
+    def distinct(self) -> Iterable[Member]:
         """Each process once, though --peers and Redis may know it by two addresses."""
         return {m.status.id or m.address: m for m in reversed(self._members.values())}.values()
 
-    def ready(self, role: str, fingerprint: str = "", room: int = 0) -> list[Member]:
-        """Those that can take a request of `room` tokens. An empty fingerprint matches any."""
-        return self._in_state("ready", role, fingerprint, room)
-
-    def decode_workers(self, fingerprint: str = "", room: int = 0) -> list[Member]:
-        """The ready ones. With none, a reply pinned to a fingerprint may use draining ones."""
-        ready = self.ready("decode", fingerprint, room)
-        if ready or not fingerprint:
-            return ready
-        return self._in_state("draining", "decode", fingerprint, room)
+    def stores(self) -> list[Member]:
+        """The ready ones."""
+        return [own for own in self.possible_stores() if own.status.state == "ready"]
 
     def possible_stores(self) -> list[Member]:
         """The stores in any state, and the members that have yet to say what they are."""
-        return [member for member in self._distinct() if member.status.role in ("store", "")]
-
-    def fingerprints(self) -> set[str]:
-        """Those on which a reply that has begun could go on."""
-        workers = self.ready("decode") + self._in_state("draining", "decode", "", 0)
-        return {worker.status.system_fingerprint for worker in workers}
+        return [member for member in self.distinct() if member.status.role in ("store", "")]
 
     async def drain(self, name: str) -> str:
         """Drains the process with this id or address, and returns its id."""
@@ -165,20 +166,6 @@ class Membership:
                 problem = f"{router.id} is another router; ask it itself, at {router.address}"
                 raise kvrelay.InvalidRequestError(problem, "worker")
         raise kvrelay.NotFoundError(f"no process has the id or address {name!r}; see the status")
-
-    def _in_state(self, state: str, role: str, fingerprint: str, room: int) -> list[Member]:
-        return [
-            member
-            for member in self._distinct()
-            if self._serves(member.status, role, fingerprint)
-            and member.status.state == state
-            and member.max_request_tokens >= room
-        ]
-
-    def has_lost_all(self, role: str, fingerprint: str) -> bool:
-        """Whether the role had members and has none. Never having had one is no fault."""
-        had = (role, "" if role == "store" else fingerprint) in self._ever_ready
-        return had and not self.ready(role, fingerprint)
 
     def has_tried_all(self) -> bool:
         return not any(member.is_untried for member in self._members.values())
@@ -200,19 +187,24 @@ class Membership:
 
     async def reports(self) -> list[pb.DescribeResponse]:
         """The status and memory use of every worker and store that has ever answered."""
-        return await asyncio.gather(*(m.report() for m in self._distinct() if m.status.id))
+        return await asyncio.gather(*(m.report() for m in self.distinct() if m.status.id))
 
     async def status(self) -> pb.StatusResponse:
-        workers = await asyncio.gather(*(member.fresh_status() for member in self._distinct()))
-        workers += [self._service.describe(), *self._other_routers]
+        asked = (member.fresh_status() for member in self.distinct())
+        return self._status_of(await asyncio.gather(*asked))
+
+    def snapshot(self) -> pb.StatusResponse:
+        """As `status`, from what each member last said."""
+        return self._status_of(member.status for member in self.distinct())
+
+    def _status_of(self, members: Iterable[pb.WorkerStatus]) -> pb.StatusResponse:
+        workers = [*members, self._service.describe(), *self._other_routers]
         workers.sort(key=lambda status: (_rank(status.role), status.address))
-        name_mismatches(workers, self._model_status)
-        return pb.StatusResponse(
-            index=self.index,
-            index_problem=self._index_problem(),
-            workers=workers,
-            adapters=self.adapter_statuses(),
+        status = pb.StatusResponse(
+            index=self.index, index_problem=self._index_problem(), workers=workers
         )
+        self.describe_models(status)
+        return status
 
 
 def _rank(role: str) -> int:

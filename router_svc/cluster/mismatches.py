@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 
 ENGINE_ROLES = ("prefill", "decode")
+_SERVING = ("ready", "draining")
 
 
-def why_unused(worker: WorkerStatus, router: WorkerStatus) -> str:
-    """Why the router cannot use this worker; empty if it can."""
-    if worker.model != router.model:
-        return f"unused: it serves {worker.model!r}, and this router {router.model!r}"
+def _why_unused(worker: WorkerStatus, router: WorkerStatus) -> str:
+    """Why the router cannot use this worker of its model; empty if it can."""
     # A worker of release 0.1, or one without tokenizer files, cannot tell its vocabulary.
     if worker.text.vocabulary not in ("", router.text.vocabulary):
         return (
@@ -43,12 +42,25 @@ def _why_no_encoder(worker: WorkerStatus, router: WorkerStatus) -> str:
     return f"it does not have this router's {' or '.join(lacking)}" if lacking else ""
 
 
-def name_mismatches(workers: list[WorkerStatus], router: WorkerStatus) -> None:
-    """Sets the `problem` of each worker that is unused, or shares no blocks with the majority."""
+def name_mismatches(workers: Iterable[WorkerStatus], *models: WorkerStatus) -> None:
+    """Sets the `problem` of each worker that is unused, or shares no blocks with the majority.
+
+    `models` describe those that the router serves.
+    """
     engines = [status for status in workers if status.role in ENGINE_ROLES and status.model]
+    names = [model.model for model in models]
     for status in engines:
-        status.problem = why_unused(status, router) or status.problem
-    engines = [status for status in engines if status.state != "lost" and not status.problem]
+        if status.model not in names:
+            ours = " and ".join(map(repr, names))
+            status.problem = f"unused: it serves {status.model!r}, and this router {ours}"
+    for model in models:
+        _compare([status for status in engines if status.model == model.model], model)
+
+
+def _compare(engines: list[WorkerStatus], router: WorkerStatus) -> None:
+    for status in engines:
+        status.problem = _why_unused(status, router) or status.problem
+    engines = [status for status in engines if status.state in _SERVING and not status.problem]
     counts = Counter(status.system_fingerprint for status in engines)
     majority = max(
         engines,

@@ -1,7 +1,7 @@
 """The calls that manage and search corpora, as gRPC and HTTP both make them."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Callable
+from contextlib import AbstractAsyncContextManager, aclosing
 
 from kvrelay.v1 import corpus_pb2 as pb
 from kvrelay.v1 import shelf_pb2
@@ -11,11 +11,14 @@ from router_svc.corpora import pending
 from router_svc.corpora.corpora import Corpora
 from router_svc.corpora.ingestion import Ingestion
 from router_svc.corpora.merging import merge
-from router_svc.corpora.owners import corpus_key
+from router_svc.corpora.owners import Owners, corpus_key
 from router_svc.corpora.searching import Search
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.checks import require
 from router_svc.preprocess.tenant_limits import TenantBudget
+
+# Gives corpora as the first model's current version reads them, and keeps that version meanwhile.
+OpenCorpora = Callable[[], AbstractAsyncContextManager[Corpora]]
 
 # These calls do not go through the queue of requests, so they have limits of their own.
 _ADDS_PER_TENANT, _ADDS_AT_ONCE = 4, 16
@@ -31,8 +34,8 @@ def _budget(what: str, per_tenant: int, at_once: int) -> TenantBudget:
 
 
 class CorpusCalls:
-    def __init__(self, corpora: Corpora) -> None:
-        self._corpora, self._owners = corpora, corpora.owners
+    def __init__(self, owners: Owners, open_corpora: OpenCorpora) -> None:
+        self._owners, self._open = owners, open_corpora
         self._adds = _budget("adds", _ADDS_PER_TENANT, _ADDS_AT_ONCE)
         self._searches = _budget("searches", _SEARCHES_PER_TENANT, _SEARCHES_AT_ONCE)
 
@@ -40,7 +43,10 @@ class CorpusCalls:
         self, wire: pb.AddRequest, caller: Caller
     ) -> AsyncGenerator[pb.AddResponse, None]:
         with self._adds.holding(caller.tenant.name, 1):
-            async with aclosing(Ingestion(self._corpora, wire, caller).responses()) as responses:
+            async with (
+                self._open() as corpora,
+                aclosing(Ingestion(corpora, wire, caller).responses()) as responses,
+            ):
                 async for response in responses:
                     yield response
 
@@ -49,27 +55,33 @@ class CorpusCalls:
     ) -> AsyncGenerator[pb.PrepareResponse, None]:
         key = corpus_key(caller.tenant.name, wire.name)
         with self._adds.holding(caller.tenant.name, 1):
-            async with aclosing(pending.prepare(self._corpora, key, wire.only, caller)) as steps:
+            async with (
+                self._open() as corpora,
+                aclosing(pending.prepare(corpora, key, wire.only, caller)) as steps,
+            ):
                 async for step in steps:
                     yield step
 
     async def merge(self, wire: pb.MergeRequest, caller: Caller) -> pb.MergeResponse:
         key = corpus_key(caller.tenant.name, wire.name)
         with self._adds.holding(caller.tenant.name, 1):
-            return pb.MergeResponse(results=await merge(self._corpora, key, caller))
+            async with self._open() as corpora:
+                return pb.MergeResponse(results=await merge(corpora, key, caller))
 
     async def search(self, wire: pb.SearchRequest, caller: Caller) -> pb.SearchResponse:
         options = CorpusOptions(**{field.name: value for field, value in wire.ListFields()})
-        search = Search(self._corpora, options, caller)
-        require(wire.query.strip(), "query", "is empty")
-        with self._searches.holding(caller.tenant.name, 1):
-            found = await search.run(caller.tenant.salted(b""))
+        async with self._open() as corpora:
+            search = Search(corpora, options, caller)
+            require(wire.query.strip(), "query", "is empty")
+            with self._searches.holding(caller.tenant.name, 1):
+                found = await search.run(caller.tenant.salted(b""))
         return pb.SearchResponse(sources=found.passages.sources)
 
     async def inspect(self, wire: pb.InspectRequest, caller: Caller) -> pb.InspectResponse:
         key = corpus_key(caller.tenant.name, wire.name)
         with self._searches.holding(caller.tenant.name, 1):
-            return await pending.inspect(self._corpora, key, caller)
+            async with self._open() as corpora:
+                return await pending.inspect(corpora, key, caller)
 
     async def list(self, caller: Caller) -> pb.ListResponse:
         owners = self._owners

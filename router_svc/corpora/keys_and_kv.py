@@ -40,6 +40,8 @@ class EncodingWork:
 
     @property
     def obstacle(self) -> str:
+        if self._corpora.obstacle:
+            return self._corpora.obstacle
         if self.space.kind == "kv" and not self._corpora.model.has_rope:
             return "this model has no rotary positions"
         return "" if self.target.key_space else self.target.obstacle or "no worker can encode"

@@ -15,11 +15,13 @@ def check_reuse(corpora: Corpora, options: CorpusOptions) -> None:
     require(0 <= options.recompute_ratio <= 1, "corpus.recompute_ratio", "must be from 0 to 1")
     if options.mode == "recompute":
         return
+    rule = f"cannot be reuse: {corpora.obstacle}; use recompute"
+    require(not corpora.obstacle, "corpus.mode", rule)
     rule = "cannot be reuse: this model has no rotary positions; use recompute"
     require(corpora.model.has_rope, "corpus.mode", rule)
     # Every worker must be able to reuse passages, since any may have to take the reply over.
     for role in ("prefill", "decode"):
-        for worker in corpora.members.ready(role):
+        for worker in corpora.encoder.members.ready(role):
             reason = worker.status.cannot_encode
             require(not reason, "corpus.mode", f"cannot be reuse: {reason}; use recompute")
 

@@ -9,7 +9,7 @@ from common.cluster.placement import Policy, Prompt, choose_store
 from common.cluster.settings import RouterSettings
 from common.kv.blocks import BLOCK_TOKENS
 from router_svc.cluster.member import Member
-from router_svc.cluster.membership import Membership
+from router_svc.cluster.pool import Pool
 
 # How many of a prompt's blocks, from the first, each member has.
 CachedBlocks = dict[Member, int]
@@ -25,8 +25,8 @@ class Placement:
 
 
 class Balancer:
-    def __init__(self, members: Membership, settings: RouterSettings) -> None:
-        self._members = members
+    def __init__(self, members: Pool, settings: RouterSettings) -> None:
+        self.members = members
         ttft_target = settings.ttft_target_ms and settings.ttft_target_ms / 1000
         self.policy = Policy(settings.roles == "adaptive", ttft_target, settings.min_prefill_tokens)
         self._is_round_robin = settings.routing == "round-robin"
@@ -35,14 +35,16 @@ class Balancer:
 
     async def locate(self, fingerprint: str, hashes: list[bytes]) -> CachedBlocks:
         """Who has how much of a prompt. Nobody is asked if there is no choice to make."""
-        groups = [self._members.ready(role, fingerprint) for role in ("store", "prefill", "decode")]
+        groups = [self.members.ready(role, fingerprint) for role in ("store", "prefill", "decode")]
         if self._is_round_robin or max(map(len, groups)) <= 1:
             return {}
         members = [member for group in groups for member in group]
-        return dict(zip(members, await self._members.cached_blocks(members, hashes), strict=True))
+        cached = await self.members.cluster.cached_blocks(members, hashes)
+        return dict(zip(members, cached, strict=True))
 
     def place(
         self,
+        fingerprint: str,
         decodes: list[Member],
         guests: list[Member],
         stores: list[Member],
@@ -58,7 +60,7 @@ class Balancer:
             store = self._in_turn(stores) or stores[choose_store(loads_of(stores, cached), tokens)]
             stored = cached.get(store, 0) * BLOCK_TOKENS
         first = decodes[0]
-        prefills = self._members.ready("prefill", first.status.system_fingerprint)
+        prefills = self.members.ready("prefill", fingerprint)
         worker, place = self._picker.place(
             decodes,
             guests,
@@ -71,7 +73,7 @@ class Balancer:
 
     def guests(self, fingerprint: str, room: int) -> list[Member]:
         """The prefill workers that may be given a stream."""
-        prefills = self._members.ready("prefill", fingerprint, room)
+        prefills = self.members.ready("prefill", fingerprint, room)
         return [own for own in prefills if own.status.takes_streams and self.policy.is_adaptive]
 
     def pick_return(self, decodes: list[Member], tokens: int) -> Member | None:

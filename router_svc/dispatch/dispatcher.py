@@ -1,16 +1,17 @@
-"""What all of a router's jobs share: the queue, the balancer, and the waits for a worker."""
+"""What all of a model's jobs share: the queue, the balancer, and the waits for a worker."""
 
 import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from typing import TypeVar
+from copy import copy
+from typing import Self, TypeVar
 
 from common.cluster.pace import UNMEASURED_TOKENS_PER_SECOND
 from common.cluster.settings import RouterSettings
 from common.cluster.takeovers import Takeovers
 from router_svc.cluster.member import Member
-from router_svc.cluster.membership import Membership
+from router_svc.cluster.pool import Pool
 from router_svc.dispatch.admission import Admission, Capacity
 from router_svc.dispatch.balancer import Balancer
 from router_svc.dispatch.feeds import Feeds
@@ -23,9 +24,7 @@ T = TypeVar("T")
 
 
 class Dispatcher:
-    def __init__(
-        self, members: Membership, settings: RouterSettings, counters: Counter[str]
-    ) -> None:
+    def __init__(self, members: Pool, settings: RouterSettings, counters: Counter[str]) -> None:
         self.members, self.counters = members, counters
         self.queue_timeout = settings.queue_timeout
         self.balancer = Balancer(members, settings)
@@ -34,7 +33,14 @@ class Dispatcher:
         self.admission = Admission(
             self._capacity, settings.max_queued_requests, settings.queue_timeout, counters
         )
-        members.listeners.append(self.admission.workers_changed)
+        members.cluster.listeners.append(self.admission.workers_changed)
+
+    def on(self, members: Pool) -> Self:
+        """One for a version of the model. It shares this one's queue and all its other state."""
+        other = copy(self)
+        other.members, other.balancer = members, copy(self.balancer)
+        other.balancer.members = members
+        return other
 
     def _capacity(self) -> Capacity:
         decodes, prefills = self.members.ready("decode"), self.members.ready("prefill")

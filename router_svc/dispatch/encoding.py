@@ -15,7 +15,7 @@ from kvrelay.v1 import encoder_pb2 as pb
 from kvrelay.v1.store_pb2 import Handoff
 from router_svc.cluster.calls import supervised
 from router_svc.cluster.member import Member
-from router_svc.cluster.membership import Membership
+from router_svc.cluster.pool import Pool
 from router_svc.dispatch.balancer import least_busy
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.dispatch.retry import Interruption, run_with_retries
@@ -55,23 +55,22 @@ def key_space(weights: str, layers: list[int]) -> str:
 class PassageEncoder:
     def __init__(self, dispatcher: Dispatcher, settings: RouterSettings, layers: int) -> None:
         self.chunk_tokens = settings.corpus_chunk_tokens
-        self._dispatcher, self._members = dispatcher, dispatcher.members
+        self._dispatcher, self.members = dispatcher, dispatcher.members
         self._key_layers = key_layers(settings.corpus_key_layers, layers)
 
     async def choose_target(self) -> EncodingTarget:
         """The weights that a new reply would get."""
         deadline = time.monotonic() + self._dispatcher.queue_timeout
-        decodes = await self._dispatcher.wait_for_workers(
-            self._members.decode_workers, deadline, ""
-        )
-        status = least_busy(decodes).status
-        fingerprint = status.system_fingerprint
+        decodes = await self._dispatcher.wait_for_workers(self.members.decode_workers, deadline, "")
+        version = self.members.version_of(worker := least_busy(decodes))
+        assert version
+        fingerprint, weights = version.system_fingerprint, version.source.weights
         if not self.worker_count(fingerprint):
-            return EncodingTarget(fingerprint, "", status.cannot_encode)
-        return EncodingTarget(fingerprint, key_space(status.weights, self._key_layers), "")
+            return EncodingTarget(fingerprint, "", worker.status.cannot_encode)
+        return EncodingTarget(fingerprint, key_space(weights, self._key_layers), "")
 
     def worker_count(self, fingerprint: str) -> int:
-        return len(_eligible_workers(self._members, fingerprint))
+        return len(_eligible_workers(self.members, fingerprint))
 
     async def encode(
         self,
@@ -127,7 +126,7 @@ class _EncodingJob:
         self.trace.fall_back("prefill_lost")
 
 
-def _eligible_workers(members: Membership, fingerprint: str) -> list[Member]:
+def _eligible_workers(members: Pool, fingerprint: str) -> list[Member]:
     """The prefill workers that can encode, or if there is none, the decode workers that can."""
     prefills, decodes = (
         [worker for worker in members.ready(role, fingerprint) if not worker.status.cannot_encode]

@@ -53,7 +53,6 @@ class GenerationJob:
         ticket: Ticket,
         trace: RequestTrace,
         budget: RetryBudget,
-        context: int,
         preferred_worker: str = "",
     ) -> None:
         """The first attempt goes to the decode worker whose id is `preferred_worker`, if it can."""
@@ -62,7 +61,7 @@ class GenerationJob:
         self._dispatcher, self._members = dispatcher, dispatcher.members
         self._request, self._ticket, self._budget = request, ticket, budget
         self._tokens = [*request.prompt, *request.so_far]
-        self._placer = Placer(dispatcher, request, self._tokens, ticket, trace, budget, context)
+        self._placer = Placer(dispatcher, request, self._tokens, ticket, trace, budget)
         self._placer.preferred_worker = preferred_worker
         self._was_accepted = False  # whether the latest attempt's worker took the request
         self._handoff: Handoff | None = None  # the latest attempt's

@@ -55,7 +55,6 @@ class Placer:
         ticket: Ticket,
         trace: RequestTrace,
         budget: RetryBudget,
-        context: int,
     ) -> None:
         """`tokens` are the prompt and the reply so far. The reply's job appends to them."""
         self.preferred_worker = ""  # the next attempt goes to the worker with this id, if it can
@@ -65,7 +64,7 @@ class Placer:
         self.adapter = AdapterWorkers(request.adapter)
         self._dispatcher, self._members = dispatcher, dispatcher.members
         self._request, self._tokens, self._ticket = request, tokens, ticket
-        self._trace, self._budget, self._context = trace, budget, context
+        self._trace, self._budget = trace, budget
         self._hashes: dict[str, list[bytes]] = {}  # of the tokens' blocks, by fingerprint
         self._next_return = 0.0
 
@@ -85,7 +84,7 @@ class Placer:
             prompt_claims.callback(admission.mark_started, self._ticket)
             if not self.has_token:
                 workers = await self._wait_for_workers(self._request.fingerprint, 0)
-                self.limits = resolve_limits(self._request, workers, self._context)
+                self.limits = resolve_limits(self._request, self._members, workers)
             hashes = self._block_hashes()
             cached = await balancer.locate(self.limits.fingerprint, hashes)
             if not self.has_token:
@@ -93,7 +92,8 @@ class Placer:
             workers, guests = await self._eligible_workers()
 
             admission.mark_unplaced(self._ticket, tokens := len(self._tokens))
-            placement = balancer.place(workers, guests, self.usable_stores(), tokens, cached)
+            fingerprint, stores = self.limits.fingerprint, self.usable_stores()
+            placement = balancer.place(fingerprint, workers, guests, stores, tokens, cached)
             worker = placement.decode
             claims.enter_context(worker.ledger.claim(requests=1, streams=1))
             self._trace.proto.decode_worker = worker.status.id
@@ -124,16 +124,16 @@ class Placer:
                 raise
             if not self.adapter.among(workers):
                 raise kvrelay.UnavailableError(why_none_runs_adapters(workers)) from None
-            raise kvrelay.UnavailableError(
-                "every decode worker is too old for allowed_token_ids and bad_words; upgrade one"
-            ) from None
+            options = " and ".join(self._request.needs.values())
+            problem = f"every decode worker is too old for {options}; upgrade one"
+            raise kvrelay.UnavailableError(problem) from None
 
     def _obeying(self, workers: list[Member]) -> list[Member]:
         """Leaves out the workers that would ignore or refuse part of the request."""
         workers = self.adapter.among(workers)
-        if not self._request.restricts_tokens:
-            return workers
-        return [worker for worker in workers if worker.status.restricts_tokens]
+        for flag in self._request.needs:
+            workers = [worker for worker in workers if getattr(worker.status, flag)]
+        return workers
 
     def _peers(self) -> list[Member]:
         """The decode workers that could take the whole reply."""

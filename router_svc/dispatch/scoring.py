@@ -115,7 +115,7 @@ class ScoringJob:
             if not (decodes := self._members.decode_workers()):
                 return []
             preferred = self._adapter.among(decodes) or decodes
-            self.fingerprint = least_busy(preferred).status.system_fingerprint
+            self.fingerprint = self._members.fingerprint_of(least_busy(preferred))
         needed = len(self.request.tokens) - 1
         prefills = self._members.ready("prefill", self.fingerprint)
         decodes = self._members.decode_workers(self.fingerprint)

@@ -17,9 +17,10 @@ from router_svc.dispatch.retry import run_with_retries
 from router_svc.dispatch.scoring import ScoringJob
 from router_svc.observe.request_trace import RequestTrace
 from router_svc.preprocess.caller import Caller
-from router_svc.preprocess.request import ResolvedRequest, ResolvedScoreRequest
+from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.sampling import worker_sampling
 from router_svc.preprocess.served_model import ServedModel
+from router_svc.preprocess.validation import prompt_scoring
 
 
 class TokenStreams:
@@ -63,16 +64,7 @@ class TokenStreams:
         Either way, it pins the reply to the weights that did the scoring or would have.
         """
         request = self._request
-        to_score = ResolvedScoreRequest(
-            id=request.id,
-            tokens=request.prompt,
-            first=len(request.prompt) if top_logprobs is None else 1,
-            top_logprobs=top_logprobs or 0,
-            salt=request.salt,
-            tiles=request.tiles,
-            fingerprint=request.fingerprint,
-            adapter=request.adapter,
-        )
+        to_score = prompt_scoring(request, top_logprobs, self._model)
         self._scoring = job = ScoringJob(self._dispatcher, to_score, self._ticket, self._caller)
         scores = [token async for batch in job.scores() for token in batch]
         self._request = replace(request, fingerprint=job.fingerprint)
@@ -122,7 +114,6 @@ class TokenStreams:
             ticket,
             trace,
             dispatcher.new_budget(began, self._caller),
-            self._model.context,
             preferred_worker=leader.trace.proto.decode_worker if leader else "",
         )
         self._leader = leader or job

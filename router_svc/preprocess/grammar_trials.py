@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import closing
@@ -27,6 +28,7 @@ _TRIALS_PER_TENANT = 2
 class GrammarTrials:
     def __init__(self, model: ServedModel) -> None:
         self._vocabulary, self._matchers = model.vocabulary, Matchers(model.files, model.vocab_size)
+        weakref.finalize(self, self._matchers.close)  # an update may bring another tokenizer
         # For each recent grammar, why it was refused, or "" if it compiled.
         self._problems: OrderedDict[tuple[str, str, bytes], str] = OrderedDict()
         self._slots = TenantSemaphore(_TRIALS_PER_TENANT)

@@ -21,9 +21,15 @@ OnGrowth = Callable[[int], None]
 
 
 class Preprocessor:
-    def __init__(self, model: ServedModel, adapters: Adapters, expand_prompt: ExpandPrompt) -> None:
+    def __init__(
+        self,
+        model: ServedModel,
+        adapters: Adapters,
+        grammar_trials: GrammarTrials,
+        expand_prompt: ExpandPrompt,
+    ) -> None:
         self._model, self._adapters, self._expand_prompt = model, adapters, expand_prompt
-        self._grammar_trials = GrammarTrials(model)
+        self._grammar_trials = grammar_trials
 
     async def for_generation(
         self,
@@ -52,7 +58,12 @@ class Preprocessor:
         adapter = options_from.adapter if options_from else await self._adapter_of(wire)
         request = replace(await resolve(wire, self._model, options_from), adapter=adapter)
         on_growth(_pixel_bytes(request.tiles))
-        if options_from or not request.grammar:
+        return request if options_from else await self._with_tried_grammar(wire, request, caller)
+
+    async def _with_tried_grammar(
+        self, wire: pb.GenerateRequest | pb.ScoreRequest, request: ResolvedRequest, caller: Caller
+    ) -> ResolvedRequest:
+        if not request.grammar:
             return request
         outputs = wire.structured_outputs if wire.HasField("structured_outputs") else None
         grammar = await self._grammar_trials.enforceable(
@@ -63,30 +74,40 @@ class Preprocessor:
     async def for_scoring(
         self, wire: pb.ScoreRequest, caller: Caller, on_growth: OnGrowth
     ) -> ResolvedScoreRequest:
-        adapter = await self.choose_adapter(wire.model)
+        adapter = await self.choose_adapter(wire.model, wire.system_fingerprint)
         request = await resolve_score(wire, self._model)
         on_growth(_pixel_bytes(request.tiles))
+        if reply_to := request.reply_to:
+            request = replace(
+                request, reply_to=await self._with_tried_grammar(wire, reply_to, caller)
+            )
         self._adapters.count_request(adapter)
         return replace(request, salt=caller.tenant.salted(request.salt), adapter=adapter)
 
-    async def choose_adapter(self, name: str, tag: str = "") -> Adapter | None:
-        """None for the model itself. Refuses a name that is neither its own nor an adapter's."""
+    async def choose_adapter(
+        self, name: str, system_fingerprint: str, field: str = "system_fingerprint"
+    ) -> Adapter | None:
+        """None for the model itself. Refuses a name that is neither its own nor an adapter's.
+
+        With a fingerprint, which came in `field`, it is the version of the adapter that that names.
+        """
+        fingerprint, tag = self._model.resumed_on(system_fingerprint)
+        name, adapter = name or (await self._adapters.name_of(tag) if tag else ""), None
         if name and name not in self._model.names:
-            if adapter := await self._adapters.find(name, tag):
-                return adapter
-            self._model.check_name(name)
-        return None
+            if not (adapter := await self._adapters.find(name, tag)):
+                self._model.check_name(name)
+        is_same = not fingerprint or bool(tag) == bool(adapter)
+        require(is_same, field, "is of a reply that began with another `model`")
+        return adapter
 
     async def _adapter_of(self, wire: pb.GenerateRequest) -> Adapter | None:
         """A resumed reply gets the version that it began on."""
-        fingerprint, tag = self._model.resumed_on(wire.resume.system_fingerprint)
-        adapter = await self.choose_adapter(wire.model, tag)
-        is_same = not fingerprint or bool(tag) == bool(adapter)
-        require(is_same, "resume", "is of a reply that began with another `model`")
-        return adapter
+        if began_on := wire.resume.system_fingerprint:
+            return await self.choose_adapter(wire.model, began_on, "resume")
+        return await self.choose_adapter(wire.model, wire.system_fingerprint)
 
     async def tokenize(self, wire: pb.TokenizeRequest) -> list[int]:
-        await self.choose_adapter(wire.model)
+        await self.choose_adapter(wire.model, wire.system_fingerprint)
         return (await read_prompt(wire, self._model)).tokens
 
 

@@ -38,6 +38,7 @@ class ServedModel:
     layers: int = 0
     has_rope: bool = False
     encoders: tuple[ServedEncoder, ...] = ()  # those that are served beside it
+    others: tuple[str, ...] = ()  # the names of the router's other language models
 
     @property
     def name(self) -> str:
@@ -64,7 +65,7 @@ class ServedModel:
 
     def check_name(self, name: str) -> None:
         if name and name not in self.names:
-            known = " or ".join(map(repr, self.names))
+            known = " or ".join(map(repr, self.names + self.others))
             if task := next((own.status.task for own in self.encoders if name in own.names), ""):
                 raise NotFoundError(f"{name!r} is the {task} model; the language model is {known}")
             raise NotFoundError(f"the model {name[:256]!r} is not served here; this is {known}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tests.chaos import corruption
 from tests.chaos.adapters import EVENTS
 from tests.chaos.fleet import ROLES
+from tests.chaos.updates import UPDATE
 
 _GAP_SECONDS = 0.8
 _MOST_AT_ONCE = 3
@@ -21,7 +22,7 @@ _REDIAL_SECONDS = {"router": 1.5}
 
 @dataclass(frozen=True, eq=False)
 class Fault:
-    # kill, terminate, pause, freeze, long-freeze, corrupt-memory, corrupt-disk, or one of EVENTS
+    # kill, terminate, pause, freeze, long-freeze, corrupt-memory, corrupt-disk, or an event
     kind: str
     role: str
     seed: int
@@ -40,7 +41,7 @@ def plan(total, rng):
     deck = [(kind, role) for kind in kinds for role in ROLES]
     deck += [("corrupt-memory", "store"), ("corrupt-disk", "store")] * 2
     deck += [("long-freeze", "router")]
-    deck += [(event, "router") for event in EVENTS] * 2
+    deck += [(event, "router") for event in (*EVENTS, UPDATE, UPDATE)] * 2
     dealt = []
     while len(dealt) < total:
         dealt += rng.sample(deck, len(deck))
@@ -91,8 +92,10 @@ class Saboteur:
         self._say(f"{fault.kind} {node}")
         if fault.kind in EVENTS:
             await self._load.adapters.change(fault.kind, node)
+        elif fault.kind == UPDATE:
+            await self._load.updates.change(node)
         elif fault.kind.startswith("corrupt"):
-            wanted = corruption.chains(self._load.upcoming(40), self._worker.system_fingerprint)
+            wanted = corruption.chains(self._load.upcoming(40), self._load.updates.fingerprint)
             if fault.kind == "corrupt-memory":
                 await corruption.corrupt_memory(node, wanted, self._worker.reaches, rng)
             else:

@@ -51,20 +51,24 @@ def make_requests(total, seed):
 class Load:
     """Goes round the requests until it is stopped."""
 
-    def __init__(self, client, requests, adapters):
+    def __init__(self, client, requests, adapters, updates):
         self._client, self._requests, self.adapters = client, requests, adapters
+        self.updates = updates
         self._started, self._stopping = 0, False
         self.tally, self.failures = Counter(), []
         self.deadly_faults = set()  # faults under way that a router may count as a worker's death
         self.exposure = {}  # for each open request, the deadly faults since its last token
 
     async def make_twins(self):
-        """A request for the live adapter gets one for each of its versions."""
+        """A request gets one for each version of the weights, and of the live adapter."""
         live = [request for request in self._requests if request.options["model"] == LIVE]
-        for requests in (self._requests, live):
-            await self.adapters.load_next(self._client)
-            await self._make_twins(requests)
-        assert all(len(request.twins) == 2 for request in live)
+        for version in range(self.updates.versions):
+            if version:
+                await self.updates.move_on(self._client)
+            for requests in (self._requests, live):
+                await self.adapters.load_next(self._client)
+                await self._make_twins(requests)
+        assert all(len(request.twins) == 2 * self.updates.versions for request in live)
 
     async def _make_twins(self, requests):
         numbers = count()
@@ -104,6 +108,7 @@ class Load:
         (request, salt), name = self._numbered(number), f"chaos-{number}"
         self.exposure[number] = set(self.deadly_faults)
         streamed, model, began = [], request.options["model"], time.monotonic()
+        updates_before = self.updates.finished
         try:
             async for chunk in self._client.stream(
                 request.prompt, cache_salt=salt, request_id=name, **request.options
@@ -123,7 +128,10 @@ class Load:
         twin = request.twins.get(reply.system_fingerprint)
         if bits(reply) != twin or streamed != reply.token_ids:
             self.failures.append(f"{name} differs from its twin: {trace}")
+        if not self.updates.allows(reply.system_fingerprint, updates_before):
+            self.failures.append(f"{name} got weights that an update had already replaced")
         self.tally.update(
+            outlived_weights=not reply.system_fingerprint.startswith(self.updates.fingerprint),
             replies=1,
             adapted=bool(model),
             tokens=len(streamed),

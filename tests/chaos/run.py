@@ -12,11 +12,13 @@ from tests.chaos.adapters import Adapters
 from tests.chaos.faults import Fault, Saboteur
 from tests.chaos.fleet import Fleet
 from tests.chaos.load import Load, make_requests
+from tests.chaos.updates import UPDATE, Updates
 
 # Counters that show that faults reached requests, each with a fault that raises it.
 EFFECTS = {
     "resumes": ("kill", "decode"),
     "changed_router": ("kill", "router"),
+    "outlived_weights": (UPDATE, "router"),
     "fallbacks.prefill_lost": ("kill", "prefill"),
     "fallbacks.store_lost": ("kill", "store"),
     "fallbacks.checksum": ("corrupt-memory", "store"),
@@ -43,6 +45,7 @@ class Outcome:
             f"{counts['replies']:,} replies of {counts['tokens']:,} tokens compared with twins",
             f"{counts['adapted']:,} of them had an adapter, and {counts['found_unloaded']:,} more "
             "requests found theirs unloaded",
+            f"{counts['outlived_weights']:,} ended on weights that had been replaced meanwhile",
             f"{counts['disturbed']:,} were disturbed: {counts['resumed']:,} resumed "
             f"({counts['changed_router']:,} on another router), {counts['fell_back']:,} fell back",
             f"fallbacks: {listed(counts, 'fallbacks.')}",
@@ -54,13 +57,16 @@ class Outcome:
         return "\n".join(lines)
 
 
-async def run_chaos(launcher, redis_program, requests, faults, seed, transports, say=print):
+async def run_chaos(
+    launcher, redis_program, requests, faults, seed, transports, say=print, versions=3
+):
     adapters = Adapters(launcher.model, launcher.folder / "adapters")
+    updates = Updates(launcher.model, launcher.folder / "weights", versions)
     async with aclosing(Fleet(launcher, redis_program, transports, adapters.router_flags)) as fleet:
         await fleet.wait_until_whole()
         routers = [node.address for node in fleet.of("router")]
         async with kvrelay.AsyncClient(routers, timeout=120) as client:
-            load = Load(client, make_requests(requests, seed), adapters)
+            load = Load(client, make_requests(requests, seed), adapters, updates)
             say(f"making {requests:,} twins, with no faults")
             await load.make_twins()
             problems = await _check_transports(fleet)

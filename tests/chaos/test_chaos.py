@@ -14,12 +14,14 @@ SHORT_PLAN = [
     ("replace-adapter", "router"),
     ("pause", "store"),
     ("corrupt-memory", "store"),
+    ("update", "router"),
     ("kill", "router"),
     ("kill", "prefill"),
     ("freeze", "prefill"),
     ("kill", "redis"),
     ("unload-adapter", "router"),
     ("terminate", "store"),
+    ("update", "router"),
     ("terminate", "decode"),
     ("kill", "store"),
     ("corrupt-disk", "store"),
@@ -32,7 +34,7 @@ def test_no_fault_changes_a_reply(tmp_path, program):
         tmp_path, tmp_path / "packed", save_tiny_llama(tmp_path / "tiny"), ttft_target_ms=None
     ) as launcher:
         redis = program("redis-server")
-        outcome = asyncio.run(run_chaos(launcher, redis, 100, faults, 1, TRANSPORTS))
+        outcome = asyncio.run(run_chaos(launcher, redis, 100, faults, 1, TRANSPORTS, versions=2))
     print(outcome)
     assert not outcome.problems
     assert outcome.counts["replies"] >= 100 and outcome.counts["adapted"] >= 20

@@ -212,7 +212,8 @@ class Launcher(ExitStack):
             "redis_url": "none",
         }
         chosen = {name: v for name, v in (defaults | settings).items() if v is not None}
-        cluster = self._start_router([*command, "serve", model or self.model], env, chosen)
+        models = model if isinstance(model, list) else [model or self.model]
+        cluster = self._start_router([*command, "serve", *models], env, chosen)
         return cluster.wait_until_ready() if wait else cluster
 
     def router(self, model=None, *, command=KVRELAY, **settings):

@@ -8,7 +8,7 @@ from starlette.types import Scope
 
 from common.api.bodies import JsonBody
 from router_svc.api.http.posts import JsonRoute
-from router_svc.cluster.adapters import Adapters
+from router_svc.models.models import Models
 
 LOAD_PATH, UNLOAD_PATH = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
@@ -23,6 +23,7 @@ class LoadAdapterBody(_AdapterBody):
 
     lora_path: str
     load_inplace: bool = False
+    model: str = ""  # the served model that it adapts; the first, unless it is being replaced
     is_3d_lora_weight: Literal[False] = False
 
 
@@ -32,13 +33,13 @@ class UnloadAdapterBody(_AdapterBody):
     lora_int_id: int | None = None  # the name alone decides
 
 
-def adapter_routes(adapters: Adapters) -> list[Route]:
+def adapter_routes(models: Models) -> list[Route]:
     async def load(body: LoadAdapterBody, _: Scope) -> object:
-        await adapters.load(body.lora_name, body.lora_path, in_place=body.load_inplace)
+        await models.load_adapter(body.lora_name, body.lora_path, body.model, body.load_inplace)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
 
     async def unload(body: UnloadAdapterBody, _: Scope) -> object:
-        await adapters.unload(body.lora_name)
+        await models.unload_adapter(body.lora_name)
         return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
 
     return [

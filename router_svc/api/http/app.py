@@ -14,24 +14,23 @@ from common.cluster.settings import RouterSettings
 from common.telemetry import scope as request_scope
 from kvrelay.protocol.json_forms import read_status
 from router_svc.api.gate import RequestGate
-from router_svc.api.http.adapters import LOAD_PATH, UNLOAD_PATH
+from router_svc.api.http.adapters import LOAD_PATH, UNLOAD_PATH, adapter_routes
 from router_svc.api.http.bodies import Bodies
 from router_svc.api.http.completions import completion_routes
 from router_svc.api.http.describing import describing_routes
 from router_svc.api.http.errors import Failure, is_anthropic, json_response
 from router_svc.api.http.generation import unsent_replies_budget
 from router_svc.api.http.messages import message_routes
-from router_svc.api.http.models import plain_path
-from router_svc.api.http.monitoring import monitoring_routes
+from router_svc.api.http.models import model_routes, plain_path
 from router_svc.api.http.responses import response_routes
 from router_svc.api.http.tokenizing import tokenizing_routes
 from router_svc.api.stored.store import ResponseStore
 from router_svc.cluster.membership import Membership
+from router_svc.models.models import Models
 from router_svc.observe.records import logging_refusal
 from router_svc.observe.status_page import page_route
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.validation import resolve_request_id
-from router_svc.router import Router
 
 # These need no key. A browser cannot send one for the status page itself, which has no data in it.
 _OPEN_PATHS = ("/", "/health", "/ready")
@@ -39,7 +38,7 @@ _ADMIN_PREFIXES = ("/kvrelay/", "/metrics", LOAD_PATH, UNLOAD_PATH)
 
 
 def _routes(
-    service: Service, router: Router, members: Membership, settings: RouterSettings
+    service: Service, models: Models, members: Membership, settings: RouterSettings
 ) -> list[Route]:
     async def health(_: Request) -> Response:
         return json_response({"alive": True})
@@ -54,14 +53,15 @@ def _routes(
     unsent = unsent_replies_budget()
     store = ResponseStore(settings.stored_response_bytes, service.index)
     return [
-        *completion_routes(router, unsent),
-        *response_routes(router, store, unsent),
-        *message_routes(router, members, unsent),
-        *tokenizing_routes(router),
+        *completion_routes(models, unsent),
+        *response_routes(models, store, unsent),
+        *message_routes(models, unsent),
+        *tokenizing_routes(models),
+        *model_routes(models),
+        *adapter_routes(models),
         Route("/health", health),
         Route("/ready", ready),
         Route("/kvrelay/v1/cluster", cluster),
-        *monitoring_routes(service, members, router.recorder),
         page_route(),
     ]
 
@@ -106,14 +106,14 @@ class _ResponseWriter:
 
 def make_app(
     service: Service,
-    router: Router,
+    models: Models,
     gate: RequestGate,
     members: Membership,
     settings: RouterSettings,
     more: list[Route],
 ) -> ASGIApp:
-    """`more` are the routes that need more than `router`, such as those of corpora."""
-    served = [*_routes(service, router, members, settings), *more]
+    """`more` are the routes that need more than `models`, such as those of corpora."""
+    served = [*_routes(service, models, members, settings), *more]
     routes = Routes([*served, *describing_routes(served)], redirect_slashes=False)
     bodies = Bodies()
 

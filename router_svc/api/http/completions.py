@@ -14,8 +14,8 @@ from common.api.openai.requests import Body, ChatBody, CompletionBody
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from router_svc.api.http.generation import Exchange, GenerationRoute
 from router_svc.api.http.prompt_lists import PromptList
+from router_svc.models.models import Models
 from router_svc.preprocess.tenant_limits import TenantBudget
-from router_svc.router import Router
 
 
 class _ChoicesWriter:
@@ -39,15 +39,16 @@ class _ChoicesWriter:
         return orjson.dumps(self._replies.whole())
 
 
-def completion_routes(router: Router, unsent: TenantBudget) -> list[Route]:
+def completion_routes(models: Models, unsent: TenantBudget) -> list[Route]:
     @asynccontextmanager
     async def exchange(
         replies_type: type[Replies], body: Body, size: int, scope: Scope
     ) -> AsyncIterator[Exchange]:
-        prompts = PromptList(router, body, size, scope["caller"], scope["request_id"])
-        await prompts.check()
-        replies = replies_type(body, router.model.vocabulary.special_tokens)
-        yield Exchange(prompts.responses, _ChoicesWriter(body, replies))
+        async with models.open(body, scope["caller"]) as router:
+            prompts = PromptList(router, body, size, scope["caller"], scope["request_id"])
+            await prompts.check()
+            replies = replies_type(body, router.model.vocabulary.special_tokens)
+            yield Exchange(prompts.responses, _ChoicesWriter(body, replies))
 
     completions = GenerationRoute(CompletionBody, partial(exchange, CompletionReplies), unsent)
     chat = GenerationRoute(ChatBody, partial(exchange, ChatReplies), unsent)

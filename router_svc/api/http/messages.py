@@ -13,7 +13,7 @@ from kvrelay.v1.inference_pb2 import GenerateRequest
 from router_svc.api.http.counting import can_count, count_prompt
 from router_svc.api.http.generation import Exchange, GenerationRoute
 from router_svc.api.http.posts import JsonRoute
-from router_svc.cluster.membership import Membership
+from router_svc.models.models import Models
 from router_svc.preprocess.caller import Caller
 from router_svc.preprocess.chat.prompt import images_in
 from router_svc.preprocess.tenant_limits import TenantBudget
@@ -25,8 +25,8 @@ _TEMPLATE_TOKENS = 4096
 
 
 class _Messages:
-    def __init__(self, router: Router, members: Membership) -> None:
-        self._router, self._members = router, members
+    def __init__(self, models: Models) -> None:
+        self._models = models
 
     @asynccontextmanager
     async def exchange(
@@ -35,39 +35,42 @@ class _Messages:
         request, caller = await offload_if_large(size, body.to_request), scope["caller"]
         request.request_id = scope["request_id"]
         request.return_prompt_token_ids |= body.stream
-        is_held = await self._hold_to_context(request, size, caller)
-        writer = MessageWriter(body, is_held_to_context=is_held)
-        yield Exchange(partial(self._router.generate, request, caller, None), writer)
+        async with self._models.open(request, caller) as router:
+            is_held = await _hold_to_context(router, request, size, caller)
+            writer = MessageWriter(body, is_held_to_context=is_held)
+            yield Exchange(partial(router.generate, request, caller, None), writer)
 
     async def count(self, body: CountBody, scope: Scope) -> object:
         with body.naming_errors():
-            size = scope["body_bytes"]
+            size, caller = scope["body_bytes"], scope["caller"]
             request = await offload_if_large(size, body.to_request)
-            return {
-                "input_tokens": await count_prompt(self._router, request, size, scope["caller"])
-            }
-
-    async def _hold_to_context(self, request: GenerateRequest, size: int, caller: Caller) -> bool:
-        """Lowers max_tokens to the room that the prompt leaves, and says whether it had to.
-
-        This API requires max_tokens, so its clients send a large one whatever the model.
-        """
-        rooms = [worker.max_request_tokens for worker in self._members.decode_workers()]
-        context, asked = self._router.model.context, request.sampling.max_tokens
-        room = min(context, max(rooms, default=context))
-        # Counting tokenizes the prompt a second time, so it is left out where all must fit.
-        must_fit = 2 * size + _TEMPLATE_TOKENS + asked <= room and not images_in(request.messages)
-        if must_fit or not can_count(request):
-            return False
-        left = room - await count_prompt(self._router, request, size, caller)
-        if not 0 < left < asked:
-            return False
-        request.sampling.max_tokens = left
-        return True
+            async with self._models.open(request, caller) as router:
+                return {"input_tokens": await count_prompt(router, request, size, caller)}
 
 
-def message_routes(router: Router, members: Membership, unsent: TenantBudget) -> list[Route]:
-    messages = _Messages(router, members)
+async def _hold_to_context(
+    router: Router, request: GenerateRequest, size: int, caller: Caller
+) -> bool:
+    """Lowers max_tokens to the room that the prompt leaves, and says whether it had to.
+
+    This API requires max_tokens, so its clients send a large one whatever the model.
+    """
+    rooms = [worker.max_request_tokens for worker in router.pool.decode_workers()]
+    context, asked = router.model.context, request.sampling.max_tokens
+    room = min(context, max(rooms, default=context))
+    # Counting tokenizes the prompt a second time, so it is left out where all must fit.
+    must_fit = 2 * size + _TEMPLATE_TOKENS + asked <= room and not images_in(request.messages)
+    if must_fit or not can_count(request):
+        return False
+    left = room - await count_prompt(router, request, size, caller)
+    if not 0 < left < asked:
+        return False
+    request.sampling.max_tokens = left
+    return True
+
+
+def message_routes(models: Models, unsent: TenantBudget) -> list[Route]:
+    messages = _Messages(models)
     create = GenerationRoute(MessagesBody, messages.exchange, unsent)
     return [
         Route("/v1/messages", create, methods=["POST"]),

@@ -22,10 +22,10 @@ from router_svc.api.http.posts import JsonRoute
 from router_svc.api.stored.recall import WHY_NOT_FOUND, Recall
 from router_svc.api.stored.record import StoredResponse, pack
 from router_svc.api.stored.store import Found, ResponseStore
+from router_svc.models.models import Models
 from router_svc.preprocess.checks import require
 from router_svc.preprocess.tenant_limits import TenantBudget
 from router_svc.preprocess.threads import offload_if_large
-from router_svc.router import Router
 
 _MAX_RECALLED_BYTES = 512 << 20  # for one tenant
 
@@ -44,8 +44,8 @@ def _read_turn(body: ResponsesBody, found: Found) -> _Turn:
 
 
 class _Responses:
-    def __init__(self, router: Router, store: ResponseStore, unsent: TenantBudget) -> None:
-        self._router, self._store, self._unsent = router, store, unsent
+    def __init__(self, models: Models, store: ResponseStore, unsent: TenantBudget) -> None:
+        self._models, self._store, self._unsent = models, store, unsent
         refusal = f"over {_MAX_RECALLED_BYTES >> 20} MiB of conversations are in use at once"
         self._recalled = TenantBudget(_MAX_RECALLED_BYTES, refusal)
 
@@ -54,7 +54,10 @@ class _Responses:
         self, body: ResponsesBody, size: int, scope: Scope
     ) -> AsyncIterator[Exchange]:
         caller, tenant = scope["caller"], scope["caller"].tenant.name
-        async with self._turn(body, size, tenant) as turn:
+        async with (
+            self._turn(body, size, tenant) as turn,
+            self._models.open(turn.request, caller) as router,
+        ):
             turn.request.request_id = scope["request_id"]
 
             async def save() -> None:
@@ -64,14 +67,17 @@ class _Responses:
 
             with self._unsent.holding(tenant) as resize:
                 writer = await offload_if_large(size, partial(ResponseWriter, body, resize))
-                generate = partial(self._router.generate, turn.request, caller, None)
+                generate = partial(router.generate, turn.request, caller, None)
                 yield Exchange(generate, writer, save if body.store else None, writer.failure)
 
     async def count(self, body: ResponsesBody, scope: Scope) -> object:
         caller = scope["caller"]
         with body.naming_errors():
-            async with self._turn(body, scope["body_bytes"], caller.tenant.name) as turn:
-                tokens = await count_prompt(self._router, turn.request, turn.size, caller)
+            async with (
+                self._turn(body, scope["body_bytes"], caller.tenant.name) as turn,
+                self._models.open(turn.request, caller) as router,
+            ):
+                tokens = await count_prompt(router, turn.request, turn.size, caller)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     async def stored(self, request: Request) -> Response:
@@ -101,8 +107,8 @@ class _Responses:
             yield turn
 
 
-def response_routes(router: Router, store: ResponseStore, unsent: TenantBudget) -> list[Route]:
-    responses = _Responses(router, store, unsent)
+def response_routes(models: Models, store: ResponseStore, unsent: TenantBudget) -> list[Route]:
+    responses = _Responses(models, store, unsent)
     create = GenerationRoute(ResponsesBody, responses.exchange, unsent)
     count = JsonRoute(ResponsesBody, responses.count)
     return [

@@ -13,8 +13,8 @@ from kvrelay import InvalidRequestError
 from kvrelay.protocol.fields import set_field
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.api.http.posts import JsonRoute
+from router_svc.models.models import Models
 from router_svc.preprocess.threads import offload_if_large
-from router_svc.router import Router
 
 
 class TokenizeBody(JsonBody):
@@ -54,24 +54,30 @@ class DetokenizeBody(JsonBody):
     """Gives the text that some tokens spell."""
 
     model: str | None = None
+    system_fingerprint: str | None = None
     tokens: Annotated[list[int], Field(fail_fast=True)]
 
     def to_request(self) -> pb.DetokenizeRequest:
         try:
-            return pb.DetokenizeRequest(model=self.model or "", token_ids=self.tokens)
+            return pb.DetokenizeRequest(
+                model=self.model or "",
+                system_fingerprint=self.system_fingerprint or "",
+                token_ids=self.tokens,
+            )
         except ValueError:
             problem = "tokens has a token id that is outside the vocabulary"
             raise InvalidRequestError(problem, "tokens") from None
 
 
-def tokenizing_routes(router: Router) -> list[Route]:
+def tokenizing_routes(models: Models) -> list[Route]:
     async def tokenize(body: TokenizeBody, scope: Scope) -> object:
         wire = await offload_if_large(scope["body_bytes"], body.to_request)
-        response = await router.tokenize(wire, scope["caller"])
-        tokens, token_strs = list(response.token_ids), None
-        if body.return_token_strs:
-            spelling = pb.DetokenizeRequest(token_ids=response.token_ids, return_token_strs=True)
-            token_strs = list((await router.detokenize(spelling, scope["caller"])).token_strs)
+        async with models.open(wire, caller := scope["caller"]) as router:
+            response = await router.tokenize(wire, caller)
+            tokens, token_strs = list(response.token_ids), None
+            if body.return_token_strs:
+                spelling = pb.DetokenizeRequest(token_ids=tokens, return_token_strs=True)
+                token_strs = list((await router.detokenize(spelling, caller)).token_strs)
         return {
             "count": len(tokens),
             "max_model_len": response.max_model_len,
@@ -82,7 +88,8 @@ def tokenizing_routes(router: Router) -> list[Route]:
     async def detokenize(body: DetokenizeBody, scope: Scope) -> object:
         wire = await offload_if_large(scope["body_bytes"], body.to_request)
         try:
-            return {"prompt": (await router.detokenize(wire, scope["caller"])).text}
+            async with models.open(wire, scope["caller"]) as router:
+                return {"prompt": (await router.detokenize(wire, scope["caller"])).text}
         except InvalidRequestError as error:
             problem = str(error).replace("token_ids", "tokens", 1)
             raise InvalidRequestError(problem, "tokens") from None

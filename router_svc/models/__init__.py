@@ -1,0 +1,1 @@
+"""Which model, and which version of its weights, a request gets."""

@@ -1,0 +1,150 @@
+"""Moves a model to new weights in two phases: every worker loads them, and then they are used."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import grpc
+
+import kvrelay
+from common.machine.errors import StartupError
+from kvrelay.v1 import weights_pb2 as pb
+from kvrelay.v1.cluster_pb2 import WeightsSource, WeightsUpdate, WeightsVersion
+from router_svc.cluster.calls import MemberLostError, supervised
+from router_svc.cluster.member import Member
+from router_svc.cluster.pool import Pool
+from router_svc.models.checkpoints import Checkpoints
+from router_svc.models.versions import Versions
+from router_svc.preprocess.served_model import ServedModel
+
+_COMMIT_SECONDS = 15.0  # a worker waits ten for the routers
+# An update also binds workers that were started on one of this many earlier versions.
+_EARLIER_VERSIONS = 16
+
+
+@contextmanager
+def _refusing(path: str) -> Iterator[None]:
+    try:
+        yield
+    except StartupError as error:
+        raise kvrelay.InvalidRequestError(f"cannot update to {path}: {error}", "path") from None
+
+
+class Updater:
+    def __init__(self, pool: Pool, versions: Versions, checkpoints: Checkpoints) -> None:
+        self._pool, self._versions, self._checkpoints = pool, versions, checkpoints
+        self._turn = asyncio.Lock()
+
+    async def update(self, path: str, revision: str) -> bool:
+        """Returns whether anything that decides a reply has changed."""
+        versions = self._versions
+        async with self._turn:
+            self._workers()  # refuses before anything is read
+            present, previous = versions.current.router.model, versions.update
+            with _refusing(path):
+                earlier = previous.source if previous else None
+                source = await asyncio.to_thread(self._checkpoints.locate, path, revision, earlier)
+                model = await asyncio.to_thread(self._checkpoints.read, source, present)
+            with ExitStack() as loads:
+                source = await self._load(source, model, loads)
+                changed = model.text_digest != present.text_digest or self._would_change(source)
+                versions.adopt(update := self._successor(source, model), model)
+                await self._commit(update)
+        return changed
+
+    def _workers(self) -> list[Member]:
+        """Those that must load it now. One that is starting or lost does so when it is back."""
+        workers = [own for own in self._pool.workers() if own.status.state == "ready"]
+        for worker in workers:
+            is_too_old = not worker.status.HasField("weights_state")
+            reason = "it is too old" if is_too_old else worker.status.weights_state.cannot_update
+            if reason:
+                problem = f"{worker.status.id} cannot take new weights: {reason}"
+                raise kvrelay.InvalidRequestError(problem, "model")
+        if not any(worker.status.role == "decode" for worker in workers):
+            raise kvrelay.UnavailableError(f"{self._pool.model.model!r} has no decode worker ready")
+        return workers
+
+    async def _load(
+        self, source: WeightsSource, model: ServedModel, loads: ExitStack
+    ) -> WeightsSource:
+        """The workers keep what they have loaded until `loads` is closed."""
+        workers = self._workers()
+        try:
+            async with asyncio.TaskGroup() as tasks:  # the first refusal cancels the other loads
+                results = [tasks.create_task(_load_on(own, source, loads)) for own in workers]
+        except* kvrelay.Error as refusals:
+            raise refusals.exceptions[0] from None
+        pairs = zip(workers, results, strict=True)
+        loaded = {worker: version for worker, task in pairs if (version := task.result())}
+        if not any(worker.status.role == "decode" and not worker.is_lost for worker in loaded):
+            raise kvrelay.UnavailableError("the decode workers were lost while they loaded it")
+        digests = {version.source.weights for version in loaded.values()}
+        vocabularies = {version.text.vocabulary for version in loaded.values()} - {""}
+        if len(digests) > 1 or vocabularies - {model.text.vocabulary}:
+            raise kvrelay.InvalidRequestError(
+                f"cannot update to {source.path}: the router and the workers see different files "
+                "there; is it still being written?",
+                "path",
+            )
+        source.weights = digests.pop()
+        # Until a worker's status lists the version, no request would be sent to it.
+        while any(not (own.is_lost or source.weights in own.versions_by_weights) for own in loaded):
+            await self._pool.changed.wait()
+        return source
+
+    def _would_change(self, source: WeightsSource) -> bool:
+        pool = self._versions.current.router.pool
+        versions = [pool.version_of(worker) for worker in pool.ready("decode")]
+        return {own.source.weights for own in versions if own} != {source.weights}
+
+    def _successor(self, source: WeightsSource, model: ServedModel) -> WeightsUpdate:
+        """It is later than any that is known, even one that was made by a clock that is ahead."""
+        latest, previous = self._versions.latest_known(), self._versions.update
+        earlier = [previous.source.weights, *previous.replaces] if previous else []
+        started_on = sorted({worker.started_on for worker in self._pool.workers()} - {""})
+        return WeightsUpdate(
+            source=source,
+            changed_at=max(time.time_ns(), latest.changed_at + 1 if latest else 0),
+            replaces=dict.fromkeys([*started_on, *earlier[:_EARLIER_VERSIONS]]),
+            text_digest=model.text_digest,
+        )
+
+    async def _commit(self, update: WeightsUpdate) -> None:
+        request, lagging = pb.CommitWeightsRequest(update=update), set[str]()
+
+        async def commit_on(worker: Member) -> None:
+            # A worker that misses this call hears of the update when it is back.
+            with suppress(MemberLostError, kvrelay.DeadlineExceededError):
+                call = worker.weights.CommitWeights(request, timeout=_COMMIT_SECONDS)
+                with supervised(worker, call, request):
+                    lagging.update((await call).lagging_routers)
+
+        workers = (own for own in self._pool.workers() if own.status.HasField("weights_state"))
+        await asyncio.gather(*(commit_on(own) for own in workers if not own.is_lost))
+        if lagging:
+            raise kvrelay.ServerError(
+                f"the update is made, but {', '.join(sorted(lagging))} has not confirmed it; see "
+                "that router's status, and repeat the update to check again"
+            )
+
+
+async def _load_on(
+    worker: Member, source: WeightsSource, loads: ExitStack
+) -> WeightsVersion | None:
+    """None if the worker is lost meanwhile."""
+    call = worker.weights.LoadWeights(request := pb.LoadWeightsRequest(source=source))
+    try:
+        with ExitStack() as supervision:
+            supervision.enter_context(supervised(worker, call, request))
+            if (response := await call.read()) is grpc.aio.EOF:
+                return None
+            loads.enter_context(supervision.pop_all())
+    except MemberLostError:
+        return None
+    except kvrelay.Error as error:
+        error.args = (f"cannot update to {source.path}: {error}",)
+        raise
+    assert isinstance(response, pb.LoadWeightsResponse)
+    return response.version
