@@ -1,13 +1,16 @@
 """`kvrelay generate` and `kvrelay chat`."""
 
+import json
 import sys
 from collections.abc import Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 import kvrelay
 from common.cluster.settings import Flag
+from common.machine.errors import StartupError
 from kvrelay_cli.connection import Connection
 
 
@@ -19,6 +22,7 @@ class ReplyFlags:
     top_p: Annotated[float | None, Flag("Keep the likeliest tokens up to this probability.")] = None
     seed: Annotated[int | None, Flag("The same seed gives the same reply.")] = None
     adapter: Annotated[str | None, Flag("The LoRA adapter to ask.")] = None
+    system_fingerprint: Annotated[str | None, Flag("Ask this version, or fail.")] = None
     verbose: Annotated[bool, Flag("Show each reply's way through the cluster, on stderr.")] = False
 
 
@@ -26,6 +30,9 @@ class ReplyFlags:
 class Text:
     text: Annotated[str, Flag("The prompt; - reads standard input.", positional=True)] = "-"
     chat: Annotated[bool, Flag("Send it as a user's message, through the chat template.")] = False
+    receipt: Annotated[
+        str | None, Flag("Save the reply and its receipt in this file, for `kvrelay verify`.")
+    ] = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ def print_reply(
     reply_flags: ReplyFlags,
     pieces: list[str],
     corpus: Mapping[str, object] | None = None,
+    *,
+    return_receipt: bool = False,
 ) -> kvrelay.Reply:
     """Streams a reply to the terminal. Its text is also added to `pieces`, even if interrupted."""
     chunks = client.stream(
@@ -75,7 +84,9 @@ def print_reply(
         top_p=reply_flags.top_p,
         seed=reply_flags.seed,
         model=reply_flags.adapter,
+        system_fingerprint=reply_flags.system_fingerprint,
         corpus=corpus,
+        return_receipt=return_receipt,
     )
     is_reasoning = False
     with closing(chunks):
@@ -105,7 +116,12 @@ def generate(text: Text, reply_flags: ReplyFlags, connection: Connection) -> Non
     content = _read_standard_input() if text.text == "-" else text.text
     with connection.client() as client:
         prompt = [{"role": "user", "content": content}] if text.chat else content
-        print_reply(client, prompt, reply_flags, [])
+        reply = print_reply(client, prompt, reply_flags, [], return_receipt=bool(text.receipt))
+    if text.receipt:
+        try:
+            Path(text.receipt).write_text(json.dumps(reply.to_dict()) + "\n", encoding="utf-8")
+        except OSError as error:
+            raise StartupError(f"cannot write {text.receipt}: {error.strerror}") from None
 
 
 def chat(conversation: Conversation, reply_flags: ReplyFlags, connection: Connection) -> None:

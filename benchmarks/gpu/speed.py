@@ -28,10 +28,10 @@ from common.engine.runner.decoder import Decoder
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.pieces import MAX_COPY_BYTES, Grid, PieceSet
 from common.model.spec import ModelSpec
+from common.sampling.policy import SamplingPolicy
 from common.telemetry.logs import start_logging
 from common.worker.loading import load_model, new_runner
 from common.worker.page_copies import PageCopies
-from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 
 _TRIES = 3

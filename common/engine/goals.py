@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from common.engine.core.events import NotFiniteError, NothingAllowedError, Progress, Sampled, Scored
-from common.engine.core.sampling import NOTHING_ALLOWED, Sample, SamplingParams
+from common.engine.core.sampling import NOT_FINITE, NOTHING_ALLOWED, Sample, SamplingParams
 from common.engine.core.sequence import ScheduledSequence, Sequence, Updates
 from common.kv.blocks import BLOCK_TOKENS, reusable_blocks
 
@@ -74,13 +74,38 @@ class Generation:
         return not finish_reason
 
 
+class ScoringRules(Protocol):
+    """Says what to report of the known token at each position."""
+
+    def sampling_params(self, position: int) -> SamplingParams: ...
+
+    def prepare(self, position: int) -> Future[None] | None:
+        """Starts whatever is slow about a step that begins there. The sequence waits for it."""
+
+
+@dataclass
+class GivenTokens:
+    """The rules for plain scores: each token's logprob under the model itself."""
+
+    tokens: list[int]
+    top_logprobs: int
+
+    def sampling_params(self, position: int) -> SamplingParams:
+        return SamplingParams(top_logprobs=self.top_logprobs, forced_token=self.tokens[position])
+
+    def prepare(self, position: int) -> None:
+        pass
+
+
 @dataclass
 class Scoring:
-    """Reports, in Scored events, the logprob of the token after each position from `position`."""
+    """Reports, in Scored events, a sample for the token after each position from `position`.
 
-    position: int  # moves on as logprobs are reported
-    last_token: int  # follows the sequence's own tokens, and needs no KV
-    top_logprobs: int
+    The last such token follows the sequence's own, and needs no KV.
+    """
+
+    position: int  # moves on as samples are reported
+    rules: ScoringRules
     generates = False
     is_fill = False
 
@@ -88,21 +113,19 @@ class Scoring:
         return self.position // BLOCK_TOKENS
 
     def sampling_params(self, scheduled: ScheduledSequence) -> list[SamplingParams]:
-        tokens, end = scheduled.sequence.tokens, scheduled.sequence.computed + scheduled.count
-        following = tokens[self.position + 1 : end + 1]
-        if end == len(tokens):
-            following.append(self.last_token)
-        top = self.top_logprobs
-        return [SamplingParams(top_logprobs=top, forced_token=token) for token in following]
+        end = scheduled.sequence.computed + scheduled.count
+        return list(map(self.rules.sampling_params, range(self.position + 1, end + 1)))
 
     def update(
         self, sequence: Sequence, samples: list[Sample], drafts: tuple[int, ...], updates: Updates
     ) -> None:
-        if any(sample.token < 0 for sample in samples):
+        if any(sample.token == NOT_FINITE for sample in samples):
             return updates.fail(sequence, NotFiniteError())
         self.position += len(samples)
         if sequence.remaining == 0:
             updates.finish(sequence)
+        elif preparing := self.rules.prepare(self.position + 1):
+            updates.wait_for(sequence, preparing)
         if samples:
             updates.emit(sequence, Scored(samples))
 

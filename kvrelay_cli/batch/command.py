@@ -17,6 +17,9 @@ def batch(settings: Batch, reply_flags: ReplyFlags, connection: Connection) -> N
 
     defaults = {name: value for name, value in asdict(reply_flags).items() if value is not None}
     del defaults["verbose"]
+    # The defaults enter each result's id, so one that is not given must be left out.
+    asked = {"return_receipt": settings.return_receipt, "logprobs_mode": settings.logprobs_mode}
+    defaults |= {name: value for name, value in asked.items() if value}
     try:
         with closing(connection.routers()) as routers:
             failures = run_batch(routers, settings, defaults)

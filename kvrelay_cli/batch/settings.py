@@ -18,6 +18,12 @@ class Batch:
     ] = None
     concurrency: Annotated[int, Flag("Requests in flight at once.", min=1, max=1024)] = 32
     model: Annotated[str | None, Flag("Ask this model, whichever the lines name.")] = None
+    return_receipt: Annotated[bool, Flag("Give each result a receipt, for `kvrelay verify`.")] = (
+        False
+    )
+    logprobs_mode: Annotated[
+        str | None, Flag("For lines that ask for logprobs: raw_logprobs or processed_logprobs.")
+    ] = None
     allow_mixed_fingerprints: Annotated[
         bool, Flag("Go on with results that other weights or arithmetic began.")
     ] = False

@@ -137,6 +137,32 @@ def as_reply(
     )
 
 
+def prompt_scoring(
+    request: ResolvedRequest, top_logprobs: int | None, model: ServedModel
+) -> ResolvedScoreRequest:
+    """Asks for the prompt's logprobs, or for none if `top_logprobs` is None.
+
+    Processed ones take the prompt for the reply to its first token, without any grammar.
+    """
+    prompt = request.prompt
+    if top_logprobs is not None and request.sampling.logprobs_mode == PROCESSED_LOGPROBS:
+        sampling = pb.Sampling()
+        sampling.CopyFrom(request.sampling)
+        sampling.logprobs, sampling.min_tokens = top_logprobs, 0
+        opening = replace(request, prompt=prompt[:1], sampling=sampling, grammar=None)
+        return as_reply(opening, prompt[1:], model)
+    return ResolvedScoreRequest(
+        id=request.id,
+        tokens=prompt,
+        first=len(prompt) if top_logprobs is None else 1,
+        top_logprobs=top_logprobs or 0,
+        salt=request.salt,
+        tiles=request.tiles,
+        fingerprint=request.fingerprint,
+        adapter=request.adapter,
+    )
+
+
 def _refuse_unused_sampling(wire: pb.ScoreRequest) -> None:
     """Whoever sends a temperature with raw logprobs expects it to count, and it would not."""
     given = [field.name for field, _ in wire.sampling.ListFields() if field.name != "logprobs_mode"]

@@ -1,8 +1,10 @@
 """Finds where one choice of a reply departs from its replay."""
 
+import json
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
+from common.api.anthropic.replies import tool_input
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.decode_pb2 import Token
 from router_svc.output.choice import Choice, echo_messages
@@ -93,11 +95,9 @@ class Comparison:
         messages = self._messages
         texts = [message.text for message in messages]
         texts[0] = self._echo() + texts[0]
-        calls = ["".join(map(_call_text, message.tool_calls)) for message in messages]
         for part, seen, pieces in (
             ("reasoning", shown.reasoning, [message.reasoning for message in messages]),
             ("text", shown.text, texts),
-            ("tool calls", "".join(map(_call_text, shown.tool_calls)), calls),
         ):
             if (start := first_mismatch(seen, spelled := "".join(pieces))) is not None:
                 at = sum(end <= start for end in accumulate(map(len, pieces)))
@@ -107,6 +107,27 @@ class Comparison:
                     f"and its tokens spell {theirs!r}"
                 )
                 return self._difference("text", at, detail)
+        return self._check_calls(shown.tool_calls)
+
+    def _check_calls(self, seen: Sequence[pb.ToolCall]) -> pb.Difference | None:
+        calls: list[pb.ToolCall] = []
+        starts = []  # the token at which each call is named
+        for at, message in enumerate(self._messages):
+            for piece in message.tool_calls:
+                if piece.name:
+                    calls.append(pb.ToolCall(name=piece.name))
+                    starts.append(at)
+                calls[piece.index].arguments += piece.arguments
+        is_cut = self._messages[-1].finish_reason == "length"
+        for index, (ours, theirs) in enumerate(zip_longest(seen, calls)):
+            if not (
+                ours and theirs and _is_same_call(ours, theirs, is_cut and theirs is calls[-1])
+            ):
+                quoted = [
+                    f"{own.name}({own.arguments})"[:200] if own else "" for own in (ours, theirs)
+                ]
+                detail = f"tool call {index} is {quoted[0]!r}, and its tokens spell {quoted[1]!r}"
+                return self._difference("text", starts[index] if theirs else None, detail)
         return None
 
     def _echo(self) -> str:
@@ -125,6 +146,12 @@ class Comparison:
         return pb.Difference(kind=kind, choice=choice, position=position, detail=detail)
 
 
-def _call_text(call: pb.ToolCall) -> str:
-    """A call, or a piece of one, such that the pieces join up to the whole."""
-    return f"\0{call.name}\0{call.arguments}" if call.name else call.arguments
+def _is_same_call(seen: pb.ToolCall, spelled: pb.ToolCall, is_cut: bool) -> bool:
+    """The Messages API gives arguments as an object, so they need only mean the same."""
+    if seen.name != spelled.name or seen.arguments == spelled.arguments:
+        return seen.name == spelled.name
+    try:
+        texts = seen.arguments, tool_input(spelled.arguments, is_cut=is_cut)
+        return len({json.dumps(json.loads(text), sort_keys=True) for text in texts}) == 1
+    except (ValueError, RecursionError):
+        return False

@@ -32,6 +32,8 @@ def replayed_request(wire: pb.VerifyRequest) -> pb.GenerateRequest:
     require(receipt.system_fingerprint, "receipt", "has no system_fingerprint")
     is_resolved = sampling.HasField("seed") and sampling.max_tokens > 0
     require(is_resolved and 0 < sampling.n <= MAX_CHOICES, "receipt", "has no resolved sampling")
+    rule = f"may have at most {2 * MAX_CHOICES} entries"
+    require(len(wire.shown) <= 2 * MAX_CHOICES, "shown", rule)
     require(receipt.reproducible, "receipt", _NO_FIXED_ORDER)
     require(not receipt.approximate, "receipt", _APPROXIMATE)
     request = pb.GenerateRequest()
@@ -82,8 +84,8 @@ class Replay:
             comparison = Comparison(self._model, request.for_choice(index), claimed)
             difference = await self._draw(index, claimed, comparison, receipt)
             difference = difference or comparison.check_length()
-            if wire.shown and not difference:
-                difference = comparison.check_shown(wire.shown[index])
+            for shown in (own for own in wire.shown if own.index == index):
+                difference = difference or comparison.check_shown(shown)
             self._equal_tokens += comparison.tokens
         traces = [trace.proto for trace in self._traces]
         checkers = {own for trace in traces for own in (trace.prefill_worker, trace.decode_worker)}
@@ -110,8 +112,9 @@ class Replay:
         if (at := first_mismatch(receipt.prompt_token_ids, request.prompt)) is not None:
             detail = "the receipt's request does not come to its prompt_token_ids"
             return pb.Difference(kind="prompt", position=at, detail=detail)
-        wanted = request.sampling.n
-        for count in (1 + len(receipt.other_choices), len(wire.shown) or wanted):
+        wanted, shown = request.sampling.n, {choice.index for choice in wire.shown}
+        require(shown == set(range(len(shown))), "shown", "must number its choices from 0")
+        for count in (1 + len(receipt.other_choices), len(shown) or wanted):
             if count != wanted:
                 detail = f"the reply has {count} choices, and its request asked for {wanted}"
                 return pb.Difference(kind="length", choice=min(count, wanted), detail=detail)

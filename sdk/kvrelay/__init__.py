@@ -25,6 +25,7 @@ from kvrelay._types import (
     Chunk,
     CorpusInfo,
     CorpusStatus,
+    Difference,
     Document,
     DocumentInfo,
     GenerateOptions,
@@ -38,6 +39,7 @@ from kvrelay._types import (
     Trace,
     UpdateResult,
     Usage,
+    Verification,
 )
 from kvrelay._version import __version__
 
@@ -52,6 +54,7 @@ __all__ = [
     "CorpusInfo",
     "CorpusStatus",
     "DeadlineExceededError",
+    "Difference",
     "Document",
     "DocumentInfo",
     "EmbedOptions",
@@ -77,5 +80,6 @@ __all__ = [
     "UnavailableError",
     "UpdateResult",
     "Usage",
+    "Verification",
     "__version__",
 ]

@@ -21,9 +21,24 @@ from kvrelay._embedding import (
 from kvrelay._errors import Error, ServerError
 from kvrelay._generation import Generation
 from kvrelay._many import DEFAULT_CONCURRENCY, PromptBatch
-from kvrelay._messages import read_score, read_update
-from kvrelay._requests import detokenize_request, generate_request, score_request, tokenize_request
-from kvrelay._types import Chunk, GenerateOptions, Prompt, Reply, Score, ScoreOptions, UpdateResult
+from kvrelay._messages import read_score, read_update, read_verification
+from kvrelay._requests import (
+    detokenize_request,
+    generate_request,
+    requests_to_verify,
+    score_request,
+    tokenize_request,
+)
+from kvrelay._types import (
+    Chunk,
+    GenerateOptions,
+    Prompt,
+    Reply,
+    Score,
+    ScoreOptions,
+    UpdateResult,
+    Verification,
+)
 from kvrelay.protocol.json_forms import read_adapter, read_status
 from kvrelay.protocol.routers import DEFAULT_TARGET, UPDATE_SECONDS, AsyncRouterPool
 from kvrelay.v1.cluster_pb2 import (
@@ -78,6 +93,7 @@ class AsyncClient:
         self,
         prompts: Iterable[Prompt],
         *,
+        seeds: Iterable[int] | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         return_exceptions: Literal[False] = False,
         timeout: float | None = None,
@@ -89,6 +105,7 @@ class AsyncClient:
         self,
         prompts: Iterable[Prompt],
         *,
+        seeds: Iterable[int] | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         return_exceptions: bool,
         timeout: float | None = None,
@@ -99,6 +116,7 @@ class AsyncClient:
         self,
         prompts: Iterable[Prompt],
         *,
+        seeds: Iterable[int] | None = None,
         concurrency: int = DEFAULT_CONCURRENCY,
         return_exceptions: bool = False,
         timeout: float | None = None,
@@ -106,11 +124,14 @@ class AsyncClient:
     ) -> list[Any]:
         """Each prompt's reply, in order. `timeout` applies to each reply by itself.
 
-        The first error is raised and stops the rest. With `return_exceptions`, an error takes its
-        reply's place in the list instead.
+        `seeds` has a seed for each prompt. The first error is raised and stops the rest. With
+        `return_exceptions`, an error takes its reply's place in the list instead.
         """
         batch = PromptBatch(prompts, concurrency, return_exceptions)
-        return await batch.run_async(lambda prompt: self.stream(prompt, timeout=timeout, **options))
+        seeded = batch.seeded(options, seeds)
+        return await batch.run_async(
+            lambda at: self.stream(batch.prompts[at], timeout=timeout, **seeded[at])
+        )
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[GenerateOptions]
@@ -147,6 +168,66 @@ class AsyncClient:
         return read_score(
             await self._routers.call(lambda on: InferenceStub(on).Score, request, timeout)
         )
+
+    @overload
+    async def score_many(
+        self,
+        prompts: Iterable[Prompt],
+        continuations: Iterable[str | Sequence[int] | None] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        return_exceptions: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score]: ...
+
+    @overload
+    async def score_many(
+        self,
+        prompts: Iterable[Prompt],
+        continuations: Iterable[str | Sequence[int] | None] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        return_exceptions: bool,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Score | Error]: ...
+
+    async def score_many(
+        self,
+        prompts: Iterable[Prompt],
+        continuations: Iterable[str | Sequence[int] | None] | None = None,
+        *,
+        concurrency: int = DEFAULT_CONCURRENCY,
+        return_exceptions: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> list[Any]:
+        """Each prompt's `score`, with its own continuation. The rest is as in `generate_many`."""
+        batch = PromptBatch(prompts, concurrency, return_exceptions)
+        following = batch.one_each("continuations", continuations)
+
+        async def score(at: int) -> AsyncGenerator[Score, None]:
+            yield await self.score(batch.prompts[at], following[at], timeout=timeout, **options)
+
+        return await batch.run_async(score)
+
+    async def verify(
+        self, reply: Reply | Mapping[str, Any], *, timeout: float | None = None
+    ) -> Verification:
+        """Draws a reply's tokens again, and compares. It raises an error if that cannot be done.
+
+        `reply` was made with `return_receipt`. It may be any route's JSON, or a receipt alone.
+        """
+        requests, responses = requests_to_verify(reply), []
+        for request in requests:
+            response = await self._routers.call(
+                lambda on: InferenceStub(on).Verify, request, timeout
+            )
+            responses.append(response)
+            if not response.reproduced:
+                break
+        return read_verification(requests, responses)
 
     async def tokenize(
         self,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from kvrelay._messages import join_tool_calls, read_logprob, read_record, read_tool_call
 from kvrelay._types import Choice, Chunk, Logprob, Reply, Source, Trace, Usage
 from kvrelay.protocol.json_forms import read_source
+from kvrelay.protocol.receipts import receipt_to_json
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -43,6 +44,7 @@ class Generation:
             resume.choices.extend(pb.ReceivedChoice() for _ in self._chunks)
         received = resume.choices[response.index]
         received.token_ids.extend(response.token_ids)
+        received.raw_logprobs.extend(response.raw_logprobs)
         chunk = Chunk(
             index=response.index,
             text=response.text,
@@ -77,6 +79,7 @@ class Generation:
             request_id=self._resolved.request_id,
             usage=read_record(Usage, last.usage),
             trace=read_record(Trace, last.trace),
+            receipt=receipt_to_json(last.receipt) if last.HasField("receipt") else None,
         )
 
 

@@ -1,12 +1,22 @@
 """Turns protobuf messages into the SDK's results."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from kvrelay._types import Logprob, Score, ToolCall, Trace, UpdateResult, Usage
+from kvrelay._types import (
+    Difference,
+    Logprob,
+    Score,
+    ToolCall,
+    Trace,
+    UpdateResult,
+    Usage,
+    Verification,
+)
+from kvrelay.protocol.receipts import verification_to_json
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.cluster_pb2 import UpdateWeightsResponse
 
@@ -80,3 +90,11 @@ def read_update(response: UpdateWeightsResponse) -> UpdateResult:
         revision=model.revision,
         system_fingerprints=list(model.system_fingerprints),
     )
+
+
+def read_verification(
+    requests: Sequence[pb.VerifyRequest], responses: Sequence[pb.VerifyResponse]
+) -> Verification:
+    found = verification_to_json(requests, responses)
+    difference = found.pop("difference")
+    return Verification(**found, difference=difference and Difference(**difference))

@@ -1,12 +1,14 @@
 """Turns the clients' arguments into protobuf requests."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from google.protobuf.message import Message
 
 from kvrelay._errors import InvalidRequestError
-from kvrelay._types import GenerateOptions, Prompt, ScoreOptions
+from kvrelay._types import GenerateOptions, Prompt, Reply, ScoreOptions
 from kvrelay.protocol.fields import set_field
+from kvrelay.protocol.saved_replies import verify_requests
 from kvrelay.v1 import inference_pb2 as pb
 
 
@@ -55,3 +57,10 @@ def detokenize_request(token_ids: Sequence[int], **options: object) -> pb.Detoke
     for name, value in (options | {"token_ids": token_ids}).items():
         set_field(request, name, value)
     return request
+
+
+def requests_to_verify(reply: Reply | Mapping[str, Any]) -> list[pb.VerifyRequest]:
+    if isinstance(reply, Reply):
+        return verify_requests(reply.to_dict())
+    # The replies of the openai and anthropic packages keep the fields that they do not know.
+    return verify_requests(reply.model_dump() if hasattr(reply, "model_dump") else reply)

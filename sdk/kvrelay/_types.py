@@ -1,7 +1,7 @@
 """What calls take and return."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, TypeAlias, TypedDict
 
 from kvrelay.protocol.json_forms import token_text
@@ -27,18 +27,11 @@ class _PromptOptions(TypedDict, total=False):
 
 
 class ScoreOptions(_PromptOptions, total=False):
-    """Keyword arguments of `score`. None is the same as leaving one out."""
+    """Keyword arguments of `score` and `score_many`. None is the same as leaving one out."""
 
     logprobs: int | None
-
-
-class GenerateOptions(_PromptOptions, total=False):
-    """Keyword arguments of `generate`, `generate_many` and `stream`. None leaves one out."""
-
-    logprobs: int | None
-    prompt_logprobs: int | None
-    n: int | None
-    max_tokens: int | None
+    logprobs_mode: str | None  # "raw_logprobs" or "processed_logprobs"
+    # The rest change a score only if its logprobs are processed.
     min_tokens: int | None
     temperature: float | None
     top_k: int | None
@@ -48,24 +41,33 @@ class GenerateOptions(_PromptOptions, total=False):
     frequency_penalty: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | None
-    seed: int | None
-    stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     suppress_tokens: Sequence[int] | None
     allowed_token_ids: Sequence[int] | None
     bad_words: Sequence[str] | None
-    skip_special_tokens: bool | None
-    include_stop_str_in_output: bool | None
     structured_outputs: Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+
+
+class GenerateOptions(ScoreOptions, total=False):
+    """Keyword arguments of `generate`, `generate_many` and `stream`. None leaves one out."""
+
+    prompt_logprobs: int | None
+    n: int | None
+    max_tokens: int | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    skip_special_tokens: bool | None
+    include_stop_str_in_output: bool | None
+    return_receipt: bool | None
     corpus: str | Mapping[str, Any] | None  # a name, or the fields of kvrelay.v1.CorpusOptions
     return_prompt_token_ids: bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Logprob:
-    """A token's log-probability before any sampling option, with the likeliest tokens in `top`."""
+    """A token's log-probability in the request's `logprobs_mode`, with the likeliest in `top`."""
 
     token_id: int
     token_bytes: bytes  # which may be only part of a character
@@ -168,6 +170,15 @@ class Reply(Choice):
     request_id: str
     usage: Usage
     trace: Trace
+    receipt: dict[str, Any] | None = field(default=None, repr=False)  # with return_receipt
+
+    def to_dict(self) -> dict[str, Any]:
+        """The reply as `json.dump` can save it, and as `verify` reads it."""
+
+        def plain(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {name: list(own) if isinstance(own, bytes) else own for name, own in fields}
+
+        return asdict(self, dict_factory=plain)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,6 +210,33 @@ class Score:
     request_id: str
     usage: Usage
     trace: Trace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """Where a reply departs from its replay."""
+
+    kind: str  # "token", "logprob", "length", "prompt", "text", "finish_reason" or "fingerprint"
+    choice: int
+    position: int | None  # of the choice's token, from 0; for "prompt", of the prompt's
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    """What a replay found. It is true if the reply was reproduced."""
+
+    reproduced: bool
+    difference: Difference | None  # the first
+    tokens: int  # those that were drawn again and found equal
+    compared_text: bool  # False for a receipt alone
+    model: str  # this cluster's name for what has the fingerprint
+    system_fingerprint: str
+    worker: str | None  # that replayed it
+    same_worker: bool  # it also made the reply, and no other could check it
+
+    def __bool__(self) -> bool:
+        return self.reproduced
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """What a cluster must reply, worked out here a token at a time: no batch, cache or transfer."""
 
 from common.engine.core.chunk import ScheduledChunk
-from decode_svc.sampling import SamplingPolicy
+from common.sampling.policy import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.cluster.harness import SAMPLED, at_once, new_salt, tokens
 from tests.engine.decoders import load_decoder

@@ -17,9 +17,9 @@ from common.engine.goals import Generation
 from common.engine.speculation.costs import Costs
 from common.engine.speculation.speculator import Speculator
 from common.machine.errors import StartupError
+from common.sampling.policy import SamplingPolicy
+from common.sampling.restrictions import Restrictions
 from common.worker.loading import load_model, new_runner
-from decode_svc.restrictions import Restrictions
-from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.drafters import TorchMtp, save_likeness, save_with_mtp
 from tests.engine.decoders import load_decoder, random_tokens

@@ -14,11 +14,11 @@ from common.engine.core.events import EngineError, NotFiniteError, Progress, Res
 from common.engine.core.pacing import Pacing
 from common.engine.core.scheduler import Limits
 from common.engine.core.seams import StepPlugin
-from common.engine.goals import Fill, Generation, Scoring
+from common.engine.goals import Fill, Generation, GivenTokens, Scoring
 from common.engine.speculation.speculator import Speculator
 from common.machine.step_time import Work
+from common.sampling.policy import SamplingPolicy
 from common.worker.loading import new_runner
-from decode_svc.sampling import SamplingPolicy
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.engine.decoders import (
     KERNELS,
@@ -156,7 +156,7 @@ async def prefill(engine, prompt):
 
 async def score(engine, tokens, first):
     """The samples that report on `tokens[first:]`."""
-    job = Job(tokens[:-1], b"root", Scoring(first - 1, tokens[-1], 3))
+    job = Job(tokens[:-1], b"root", Scoring(first - 1, GivenTokens(tokens, 3)))
     with engine.admit(job):
         samples = []
         while len(samples) < len(tokens) - first:

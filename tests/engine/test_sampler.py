@@ -14,7 +14,7 @@ from common.engine.core.sampling import (
     SamplingParams,
 )
 from common.engine.ops.reference import TorchOps
-from decode_svc.sampling import SamplingPolicy, uniform
+from common.sampling.policy import SamplingPolicy, uniform
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.engine.decoders import KERNELS, native_ops
 
@@ -142,7 +142,7 @@ def test_distribution_is_that_of_transformers_processors(ops, vocabulary):
 def test_native_samplers_agree_exactly_and_torch_picks_the_same_tokens(vocabulary):
     logits = random_logits(vocabulary)
     draws = [
-        draw._replace(uniform=number, top_logprobs=5)
+        draw._replace(uniform=number, top_logprobs=5, processed=number > 0.4)
         for draw in [SamplingParams(), *DRAWS]
         for number in (0.0, 0.13, 0.42, 0.77)
     ]
@@ -309,3 +309,45 @@ def test_suppressing_all_but_one_token_picks_it_and_all_picks_none(ops):
     assert (
         sample(ops, logits, [SamplingParams(1.0, suppress=range(40))])[0].token == NOTHING_ALLOWED
     )
+
+
+def processed_logprobs(ops, logits, draw):
+    """Of every token in turn, as scoring gets them."""
+    given = [
+        draw._replace(processed=True, top_logprobs=0, forced_token=token)
+        for token in range(len(logits))
+    ]
+    return np.array([own.processed_logprob for own in sample(ops, logits, given)])
+
+
+def test_processed_logprobs_are_those_of_transformers_processors(ops):
+    for seed, draw in enumerate(DRAWS):
+        logits = random_logits(99, seed)
+        with np.errstate(divide="ignore"):
+            expected = np.log(transformers_probabilities(logits, draw))
+        found = processed_logprobs(ops, logits, draw)
+        assert found == pytest.approx(expected, abs=1e-4), draw
+        raw_draw = draw._replace(uniform=0.6, top_logprobs=20)
+        raw, drawn = sample(ops, logits, [raw_draw, raw_draw._replace(processed=True)])
+        assert (drawn[:2], raw.processed_logprob) == (raw[:2], None)
+        assert drawn.processed_logprob == found[drawn.token]
+        likeliest = np.argsort(-expected, kind="stable")[:20]
+        assert drawn.top == [(at, found[at]) for at in likeliest if np.isfinite(found[at])]
+        assert (dict(drawn.top) == pytest.approx(dict(raw.top), abs=1e-4)) == (draw == DRAWS[0])
+
+
+def test_processed_logprobs_of_a_greedy_choice_are_those_of_the_adjusted_logits(ops):
+    logits, shaping = random_logits(99), {"suppress": [4], "adjustments": LogitAdjustments(BIAS)}
+    with np.errstate(divide="ignore"):
+        expected = np.log(transformers_probabilities(logits, SamplingParams(1.0, **shaping)))
+    found = processed_logprobs(ops, logits, SamplingParams(0.0, top_k=2, top_p=0.1, **shaping))
+    assert found == pytest.approx(expected, abs=1e-4)
+
+
+def test_processed_logprobs_rule_out_ties_past_the_cut_and_all_if_nothing_is_allowed(ops):
+    found = processed_logprobs(ops, [1, 2, 1, 1, 0, 1], SamplingParams(0.5, top_k=3))
+    assert list(np.flatnonzero(np.isfinite(found))) == [0, 1, 2]
+    assert np.exp(found).sum() == pytest.approx(1)
+    for temperature in (0.0, 1.0):
+        nothing = SamplingParams(temperature, top_k=2, suppress=range(3))
+        assert list(processed_logprobs(ops, [1, 2, 3], nothing)) == [-np.inf] * 3

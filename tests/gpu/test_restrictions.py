@@ -2,8 +2,8 @@
 
 from itertools import pairwise
 
-from decode_svc.restrictions import Restrictions
-from decode_svc.sampling import SamplingPolicy
+from common.sampling.policy import SamplingPolicy
+from common.sampling.restrictions import Restrictions
 from kvrelay.v1.inference_pb2 import Sampling
 from tests.engine.decoders import native_ops
 from tests.engine.test_sampler import random_logits, sample

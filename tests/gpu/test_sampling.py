@@ -15,6 +15,9 @@ from tests.engine.test_sampler import (  # noqa: F401 (they run again here, with
     test_logprob_of_a_shaped_or_given_token_is_the_models_own,
     test_logprobs_are_the_models_own,
     test_padding_is_never_chosen_when_every_logit_is_negative,
+    test_processed_logprobs_are_those_of_transformers_processors,
+    test_processed_logprobs_of_a_greedy_choice_are_those_of_the_adjusted_logits,
+    test_processed_logprobs_rule_out_ties_past_the_cut_and_all_if_nothing_is_allowed,
     test_suppressing_all_but_one_token_picks_it_and_all_picks_none,
     test_ties_go_to_the_lowest_id,
     test_top_k_beyond_the_vocabulary_is_no_limit,
@@ -44,7 +47,7 @@ def test_batch_of_every_kind_of_draw_is_the_native_samplers_in_one_copy(vocabula
         *DRAWS,
     ]
     draws = [
-        draw._replace(uniform=number, top_logprobs=top)
+        draw._replace(uniform=number, top_logprobs=top, processed=number in (0.13, 0.77))
         for number, top in ((0.0, -1), (0.13, 0), (0.42, 2), (0.77, 5))
         for draw in kinds
     ]
@@ -53,10 +56,11 @@ def test_batch_of_every_kind_of_draw_is_the_native_samplers_in_one_copy(vocabula
     ours, native = (
         ops.sample(ops.constant(logits), draws) for ops in (cuda_ops(Counted()), native_ops())
     )
-    assert copies == [(len(draws), 12)]
+    assert copies == [(len(draws), 13)]
     for found, expected in zip(ours, native, strict=True):
         assert found.token == expected.token
         assert found.logprob == pytest.approx(expected.logprob, abs=1e-4)
+        assert found.processed_logprob == pytest.approx(expected.processed_logprob, abs=1e-4)
         assert list(dict(found.top)) == list(dict(expected.top))
         assert dict(found.top) == pytest.approx(dict(expected.top), abs=1e-4)
 

@@ -90,16 +90,8 @@ class MessageWriter(BlockWriter):
         return {"type": "text", "text": block.text}
 
     def _input(self, block: Block) -> bytes:
-        """Always a JSON object: the call's own, the whole part of one cut short, or its text."""
-        data = bytes(block.data).strip() or b"{}"
-        with suppress(ValueError):
-            if isinstance(orjson.loads(data), dict):
-                return data
-        if self.is_complete and block is self.blocks[-1] and self.final.finish_reason == "length":
-            with suppress(ValueError, TypeError):
-                if isinstance(begun := from_json(data, allow_partial=True), dict):
-                    return orjson.dumps(begun)
-        return orjson.dumps({"arguments": block.text})
+        is_last = self.is_complete and block is self.blocks[-1]
+        return tool_input(block.text, is_cut=is_last and self.final.finish_reason == "length")
 
     def _stop(self) -> Json:
         reason = _STOP_REASONS[self.final.finish_reason]
@@ -113,6 +105,19 @@ class MessageWriter(BlockWriter):
         usage = self.final.usage
         counts = _usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens)
         return counts | {"output_tokens_details": {"thinking_tokens": usage.reasoning_tokens}}
+
+
+def tool_input(arguments: str, *, is_cut: bool) -> bytes:
+    """Always a JSON object: the call's own, the whole part of one cut short, or its text."""
+    data = arguments.encode().strip() or b"{}"
+    with suppress(ValueError):
+        if isinstance(orjson.loads(data), dict):
+            return data
+    if is_cut:
+        with suppress(ValueError, TypeError):
+            if isinstance(begun := from_json(data, allow_partial=True), dict):
+                return orjson.dumps(begun)
+    return orjson.dumps({"arguments": arguments})
 
 
 def _delta(block: Block, text: str) -> bytes:

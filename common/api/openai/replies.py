@@ -17,7 +17,9 @@ from common.api.openai.gathering import (
 )
 from common.api.openai.requests import Body
 from common.api.traces import joint_trace
+from kvrelay import InvalidRequestError
 from kvrelay.protocol.json_forms import read_source, token_text
+from kvrelay.protocol.receipts import receipt_to_json
 from kvrelay.v1 import inference_pb2 as pb
 
 _RESOLVED_FIELDS = (
@@ -56,6 +58,7 @@ class Replies:
         self._started_choices: set[int] = set()
         self._gathered = defaultdict[int, GatheredChoice](GatheredChoice)
         self._prompt_logprobs = defaultdict[int, bytearray](bytearray)  # by prompt
+        self._receipts: dict[int, orjson.Fragment] = {}  # by prompt
         self._size = 0
 
     @property
@@ -85,8 +88,20 @@ class Replies:
             }
             return False
         if response.finish_reason and response.HasField("usage"):
-            self._final[response.index // self._body.n] = response
+            final = pb.GenerateResponse(usage=response.usage, trace=response.trace)
+            self._final[response.index // self._body.n] = final
+            if response.HasField("receipt"):
+                self._keep_receipt(response)
         return True
+
+    def _keep_receipt(self, last: pb.GenerateResponse) -> None:
+        """Even a stream holds its receipts until its end."""
+        written = orjson.dumps(receipt_to_json(last.receipt))
+        self._receipts[last.index // self._body.n] = orjson.Fragment(written)
+        self._size += len(written)
+        if self._size > MAX_BYTES:
+            problem = f"a reply with receipts may have {MAX_BYTES >> 20} MiB; send fewer prompts"
+            raise InvalidRequestError(problem, "return_receipt")
 
     def gather(self, response: pb.GenerateResponse) -> int:
         """Adds a response to the whole answer, and returns about how many bytes that has."""
@@ -132,8 +147,12 @@ class Replies:
         if response.finish_reason:
             content["stop_reason"] = self._stop_reason(response)
         choice = self._choice(index, content, self._lists(response), response.finish_reason)
-        usage = {"usage": None} if self._body.stream_options.include_usage else {}
-        return head | {"choices": [choice], **usage}
+        event = head | {"choices": [choice]}
+        if self._body.stream_options.include_usage:
+            event["usage"] = None
+        elif self._receipts and self.are_complete:  # no event with usage will follow
+            event["kvrelay"] = self.usage_event()["kvrelay"]
+        return event
 
     def usage_event(self) -> Json:
         finals = [self._final[prompt] for prompt in range(self._prompt_count)]
@@ -156,8 +175,14 @@ class Replies:
             },
             "kvrelay": {"seed": None if others else seed, "reproducible": reproducible}
             | trace
-            | (self._sources(self._resolved[0]) if self._prompt_count == 1 else {}),
+            | (self._sources(self._resolved[0]) if self._prompt_count == 1 else {})
+            | self._receipt_fields(),
         }
+
+    def _receipt_fields(self) -> Json:
+        if not (receipts := [self._receipts[prompt] for prompt in sorted(self._receipts)]):
+            return {}
+        return {"receipt": receipts[0]} if self._prompt_count == 1 else {"receipts": receipts}
 
     def _stop_reason(self, last: pb.GenerateResponse) -> str | int | None:
         """As in vLLM: the request's stop string or stop token that ended the choice, if one did."""

@@ -126,7 +126,7 @@ class Body(JsonBody):
         *("min_tokens", "stop", "stop_token_ids", "ignore_eos"),
         *("allowed_token_ids", "bad_words", "skip_special_tokens", "include_stop_str_in_output"),
         *("corpus", "cache_salt", "truncate_prompt_tokens", "add_special_tokens"),
-        *("prompt_logprobs", "priority", "system_fingerprint"),
+        *("prompt_logprobs", "priority", "system_fingerprint", "logprobs_mode", "return_receipt"),
     )
     neutral_values: ClassVar[dict[str, list[object]]] = _NEUTRAL_VALUES
 
@@ -162,6 +162,8 @@ class Body(JsonBody):
     cache_salt: str | None = None
     truncate_prompt_tokens: int | None = None
     return_token_ids: bool = False
+    return_receipt: bool = False
+    logprobs_mode: shapes.LogprobsMode | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 

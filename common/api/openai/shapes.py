@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import WithJsonSchema
 
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS, RAW_LOGPROBS
 from kvrelay.v1.inference_pb2 import CorpusOptions
 
 Schema = dict[str, Any]
@@ -93,3 +94,4 @@ StructuredOutputs = Annotated[Any, WithJsonSchema(_STRUCTURED_OUTPUTS)]
 LogitBias = Annotated[Any, WithJsonSchema(_OBJECT | {"additionalProperties": {"type": "number"}})]
 Corpus = Annotated[Any, WithJsonSchema(_any_of(_TEXT, _corpus_options()))]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+LogprobsMode = Annotated[str, WithJsonSchema(_one_of(RAW_LOGPROBS, PROCESSED_LOGPROBS))]

@@ -32,9 +32,13 @@ class SamplingParams(NamedTuple):
     min_p: float = 0.0
     adjustments: LogitAdjustments | None = None
     forced_token: int = -1  # a token whose logprob is reported, in place of choosing one
+    processed: bool = False  # also report logprobs as they are after all of the above
 
 
 class Sample(NamedTuple):
     token: int  # or NOT_FINITE or NOTHING_ALLOWED
-    logprob: float
-    top: list[tuple[int, float]]
+    logprob: float  # under the model itself
+    top: list[tuple[int, float]]  # if processed, only of tokens that could have been chosen
+    # If asked for; -inf for a token that was ruled out. As in vLLM, a greedy choice's is that of
+    # the adjusted logits, with nothing cut off.
+    processed_logprob: float | None = None

@@ -297,17 +297,36 @@ class TorchOps(ElementwiseOps, RecurrentOps):
 def _sample(logits: Tensor, params: SamplingParams) -> Sample:
     if not logits.max().isfinite():
         return Sample(NOT_FINITE, 0.0, [])
-    if (token := params.forced_token) < 0:
+    token, scores = params.forced_token, logits
+    if token < 0 or params.processed:
         scores = _adjusted(logits, params.adjustments or LogitAdjustments())
         scores[list(params.suppress)] = -torch.inf
+    if token < 0:
         if not (best := scores.max()).isfinite():
             return Sample(NOTHING_ALLOWED if best < 0 else NOT_FINITE, 0.0, [])
         token = int(scores.argmax()) if params.temperature == 0 else _pick(scores, params)
     if params.top_logprobs < 0:
         return Sample(token, 0.0, [])
-    logprobs = logits.log_softmax(0)
-    top = logits.argsort(descending=True, stable=True)[: params.top_logprobs].tolist()
-    return Sample(token, float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
+    raw = logits.log_softmax(0)
+    ranked, logprobs = (scores, _processed(scores, params)) if params.processed else (logits, raw)
+    likeliest = ranked.argsort(descending=True, stable=True)[: params.top_logprobs].tolist()
+    top = [(other, float(logprobs[other])) for other in likeliest]
+    if not params.processed:
+        return Sample(token, float(raw[token]), top)
+    possible = [entry for entry in top if entry[1] > -torch.inf]
+    return Sample(token, float(raw[token]), possible, float(logprobs[token]))
+
+
+def _processed(scores: Tensor, params: SamplingParams) -> Tensor:
+    if scores.max() == -torch.inf:
+        return scores
+    if params.temperature == 0:
+        return scores.log_softmax(0)
+    tokens, mass, kept = _truncated(scores, params)
+    logprobs = (scores.double() - scores.max()) / params.temperature - kept.log()
+    if params.top_k or params.top_p < 1 or params.min_p:
+        logprobs[tokens[int(torch.searchsorted(mass, kept)) + 1 :]] = -torch.inf
+    return logprobs.float()
 
 
 def _adjusted(logits: Tensor, adjustments: LogitAdjustments) -> Tensor:
@@ -327,10 +346,15 @@ def _adjusted(logits: Tensor, adjustments: LogitAdjustments) -> Tensor:
     return scores
 
 
-def _pick(logits: Tensor, params: SamplingParams) -> int:
+def _truncated(logits: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor, Tensor]:
+    """The tokens in order of likelihood, their running mass, and how much of that is kept."""
     ranked, tokens = logits.double().sort(descending=True, stable=True)
     weights = ((ranked[: params.top_k or None] - ranked[0]) / params.temperature).exp()
     mass = weights.cumsum(0)
     kept = mass[torch.searchsorted(mass, params.top_p * mass[-1])]
-    kept = kept.minimum(mass[weights >= params.min_p][-1])
+    return tokens, mass, kept.minimum(mass[weights >= params.min_p][-1])
+
+
+def _pick(logits: Tensor, params: SamplingParams) -> int:
+    tokens, mass, kept = _truncated(logits, params)
     return int(tokens[torch.searchsorted(mass, params.uniform * kept, right=True)])

@@ -70,6 +70,6 @@ def _digest_of(spec: ModelSpec, ops: Ops) -> str:
         decoder.queue([ScheduledChunk(tokens, start, PAGES, 1)])
         digest.update(ops.to_numpy(decoder.logits, 1).tobytes())
         (sample,) = ops.sample(decoder.logits, [params])
-        digest.update(repr(tuple(sample)).encode())
+        digest.update(repr(sample[:3]).encode())
         tokens, start = [sample.token], start + len(tokens)
     return digest.hexdigest()

@@ -193,7 +193,8 @@ def set_field(request: Message, name: str, value: Any) -> None:
     """None leaves the field unset. A sampling option is set in `request.sampling`."""
     if value is None:
         return
-    if isinstance(request, pb.GenerateRequest) and name in _SAMPLING:
+    is_sampling = name in _SAMPLING and name not in request.DESCRIPTOR.fields_by_name
+    if is_sampling and isinstance(request, pb.GenerateRequest | pb.ScoreRequest):
         request = request.sampling
     try:
         converted = _CONVERTERS[name](value) if name in _CONVERTERS else value

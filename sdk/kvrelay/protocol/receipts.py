@@ -1,6 +1,6 @@
-"""A receipt's JSON form, and which receipts can be replayed."""
+"""The JSON forms of a receipt, and of what its replay found."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError
@@ -12,9 +12,23 @@ RECEIPT_VERSION = 1
 
 
 def receipt_to_json(receipt: pb.Receipt) -> dict[str, Any]:
-    """Each float is written with the digits that give it back exactly, and the seed as text."""
-    written: dict[str, Any] = MessageToDict(receipt, preserving_proto_field_name=True)
-    return written | {"reproducible": receipt.reproducible}
+    """Protobuf's JSON, in which the seed is text, so that no reader rounds it."""
+    rest = pb.Receipt()
+    rest.CopyFrom(receipt)
+    # MessageToDict takes microseconds for each number, which would hold up a router's streams.
+    for name in ("prompt_token_ids", "token_ids", "raw_logprobs", "other_choices"):
+        rest.ClearField(name)
+    first, *others = (
+        {"token_ids": list(choice.token_ids), "raw_logprobs": list(choice.raw_logprobs)}
+        for choice in choices_of(receipt)
+    )
+    return {
+        **MessageToDict(rest, preserving_proto_field_name=True),
+        "reproducible": receipt.reproducible,
+        "prompt_token_ids": list(receipt.prompt_token_ids),
+        **first,
+        **({"other_choices": others} if others else {}),
+    }
 
 
 def receipt_from_json(written: object) -> pb.Receipt:
@@ -38,3 +52,29 @@ def check_version(version: object) -> None:
 def choices_of(receipt: pb.Receipt) -> list[pb.ReceiptChoice]:
     first = pb.ReceiptChoice(token_ids=receipt.token_ids, raw_logprobs=receipt.raw_logprobs)
     return [first, *receipt.other_choices]
+
+
+def verification_to_json(
+    requests: Sequence[pb.VerifyRequest], responses: Sequence[pb.VerifyResponse]
+) -> dict[str, Any]:
+    """Of one saved reply. `responses` answer its `requests`, up to the first that differs."""
+    last, difference = responses[-1], None
+    if not last.reproduced:
+        found, request = last.difference, requests[len(responses) - 1]
+        prompt = len(responses) - 1
+        difference = {
+            "kind": found.kind,
+            "choice": prompt * request.receipt.request.sampling.n + found.choice,
+            "position": found.position if found.HasField("position") else None,
+            "detail": found.detail,
+        }
+    return {
+        "reproduced": last.reproduced,
+        "difference": difference,
+        "tokens": sum(response.usage.completion_tokens for response in responses),
+        "compared_text": all(request.shown for request in requests),
+        "model": last.model,
+        "system_fingerprint": last.system_fingerprint,
+        "worker": last.trace.prefill_worker or last.trace.decode_worker or None,
+        "same_worker": any(response.same_worker for response in responses),
+    }

@@ -31,8 +31,9 @@ using Indices = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig>;
 using AdjustmentFields = std::tuple<std::vector<std::pair<int, float>>, std::optional<Indices>, int,
                                     float, float, float, nb::bytes>;
 using SamplingFields = std::tuple<float, int, double, double, int, std::vector<int>, float,
-                                  std::optional<AdjustmentFields>, int>;
-using SampleFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+                                  std::optional<AdjustmentFields>, int, bool>;
+using SampleFields =
+    std::tuple<int, float, std::vector<std::pair<int, float>>, std::optional<float>>;
 
 using ByHeadFields = std::tuple<int, int, int, int, int>;
 using RoutingFields = std::tuple<int, bool, float, bool, int, int>;
@@ -249,17 +250,19 @@ LogitAdjustments read_adjustments(AdjustmentFields& fields, int vocabulary) {
 
 std::vector<SampleFields> sample(Stream& stream, Rows& logits, std::vector<SamplingFields> fields) {
   std::vector<SamplingParams> params;
-  for (auto& [temperature, top_k, top_p, uniform, top, suppress, min_p, adjustments, forced_token] :
-       fields) {
+  for (auto& [temperature, top_k, top_p, uniform, top, suppress, min_p, adjustments, forced_token,
+              processed] : fields) {
     require(forced_token < logits.view.width, "no such token");
     params.push_back({temperature, top_k, top_p, uniform, top, std::move(suppress), min_p});
     params.back().forced_token = forced_token;
+    params.back().processed = processed;
     if (adjustments) params.back().adjustments = read_adjustments(*adjustments, logits.view.width);
   }
   nb::gil_scoped_release released;
   std::vector<SampleFields> samples;
   for (Sample& sampled : stream.sample(logits, params)) {
-    samples.emplace_back(sampled.token, sampled.logprob, std::move(sampled.top));
+    samples.emplace_back(sampled.token, sampled.logprob, std::move(sampled.top),
+                         sampled.processed_logprob);
   }
   return samples;
 }

@@ -12,8 +12,13 @@ namespace {
 // order of a sum does not matter. A token 28 nats down has no mass.
 constexpr float kMassOfBest = 0x1p40f;
 constexpr float kNatsWithMass = 28.0f;
+constexpr int kNoLimit = -1;  // in place of the last token that is kept, if none is cut off
 
 uint64_t mass_of(float weight) { return static_cast<int64_t>(weight * kMassOfBest); }
+
+uint64_t share_of(uint64_t mass, double share) {
+  return std::min(mass, static_cast<uint64_t>(share * static_cast<double>(mass)));
+}
 
 // Stands in for std::log, whose last bit differs between C libraries.
 double natural_log(double x) {
@@ -58,36 +63,73 @@ Sample Sampler::sample(const Kernels& kernels, float* logits, int count,
   if (!std::isfinite(raw_max)) return {};
 
   Sample result;
+  const bool processed = params.processed && params.top_logprobs >= 0;
   double log_total = 0;
   if (params.top_logprobs >= 0) {
     const float total = kernels.exp_logits(logits, padded, raw_max, 1.0f, weights_.data());
     log_total = raw_max + natural_log(total);
-    result.top = likeliest(logits, count, params.top_logprobs);
+    if (!processed) result.top = likeliest(logits, count, params.top_logprobs);
     for (auto& entry : result.top) entry.second = static_cast<float>(entry.second - log_total);
   }
 
-  if (params.forced_token >= 0) {
+  const auto note_raw_logprob = [&] {
+    if (params.top_logprobs >= 0) result.logprob = static_cast<float>(logits[result.token] - log_total);
+  };
+  const bool forced = params.forced_token >= 0;
+  if (forced) {
     result.token = params.forced_token;
-  } else {
-    float* scores = logits;
-    if (params.adjustments) {  // adjust a copy, since logprobs come from the raw logits
-      adjusted_.assign(logits, logits + padded);
-      scores = adjusted_.data();
-      adjust(scores, count, *params.adjustments);
-    }
-    for (int token : params.suppress) scores[token] = -INFINITY;
-    const bool changed = params.adjustments || !params.suppress.empty();
-    const float max = changed ? kernels.max_logit(scores, padded) : raw_max;
-    if (!std::isfinite(max)) return {max < 0 ? kNothingAllowed : kNotFinite, 0, {}};
-    if (params.temperature == 0) {
-      result.token = index_of(scores, max);
-    } else {
-      kernels.exp_logits(scores, padded, max, 1.0f / params.temperature, weights_.data());
-      result.token = pick(scores, count, max, params);
-    }
+    note_raw_logprob();
+    if (!processed) return result;
   }
-  if (params.top_logprobs >= 0) result.logprob = static_cast<float>(logits[result.token] - log_total);
+  float* scores = logits;
+  if (params.adjustments) {  // adjust a copy, since raw logprobs come from the logits
+    adjusted_.assign(logits, logits + padded);
+    scores = adjusted_.data();
+    adjust(scores, count, *params.adjustments);
+  }
+  for (int token : params.suppress) scores[token] = -INFINITY;
+  const bool changed = params.adjustments || !params.suppress.empty();
+  const float max = changed ? kernels.max_logit(scores, padded) : raw_max;
+  if (forced && max == -INFINITY) return {result.token, result.logprob, {}, -INFINITY};
+  if (!std::isfinite(max)) return {max < 0 ? kNothingAllowed : kNotFinite, 0, {}};
+
+  Prefix kept = {kNoLimit, 0};
+  if (params.temperature != 0) {
+    kernels.exp_logits(scores, padded, max, 1.0f / params.temperature, weights_.data());
+    kept = truncate(scores, count, max, params);
+  }
+  if (!forced) {
+    const uint64_t drawn = std::min(kept.mass, share_of(kept.mass, params.uniform) + 1);
+    result.token = params.temperature == 0 ? index_of(scores, max)
+                                           : shortest_prefix(scores, count, drawn).last;
+    note_raw_logprob();
+  }
+  if (processed) describe_processed(kernels, scores, count, max, kept, params, result);
   return result;
+}
+
+// As in vLLM, a greedy choice's logprobs are those of the adjusted logits, with nothing cut off.
+void Sampler::describe_processed(const Kernels& kernels, const float* scores, int count, float max,
+                                 const Prefix& kept, const SamplingParams& params, Sample& result) {
+  const bool greedy = params.temperature == 0;
+  const int padded = static_cast<int>(weights_.size());
+  const double log_total =
+      natural_log(greedy ? kernels.exp_logits(scores, padded, max, 1.0f, weights_.data())
+                         : static_cast<double>(kept.mass) / kMassOfBest);
+  const auto logprob = [&](int token) {
+    const double score = scores[token];
+    if (kept.last != kNoLimit) {
+      const float least = scores[kept.last];
+      if (score < least || (score == least && token > kept.last)) return -INFINITY;
+    }
+    if (greedy) return static_cast<float>(score - (max + log_total));
+    return static_cast<float>((score - max) / params.temperature - log_total);
+  };
+  result.processed_logprob = logprob(result.token);
+  for (const auto& entry : likeliest(scores, count, params.top_logprobs)) {
+    const float value = logprob(entry.first);
+    if (value > -INFINITY) result.top.emplace_back(entry.first, value);
+  }
 }
 
 void Sampler::adjust(float* logits, int count, const LogitAdjustments& adjustments) {
@@ -117,7 +159,9 @@ void Sampler::adjust(float* logits, int count, const LogitAdjustments& adjustmen
 
 // Top-k, top-p, min-p and the random choice itself each keep a prefix of the tokens in order of
 // likelihood. Tokens are counted into buckets by logit, which finds a prefix without a full sort.
-int Sampler::pick(const float* logits, int count, float max, const SamplingParams& params) {
+// This returns what the first three keep.
+Sampler::Prefix Sampler::truncate(const float* logits, int count, float max,
+                                  const SamplingParams& params) {
   bucket_of_.resize(count);
   const float buckets_per_logit = (kBuckets - 1) / kNatsWithMass / params.temperature;
   for (int token = 0; token < count; ++token) {
@@ -126,25 +170,22 @@ int Sampler::pick(const float* logits, int count, float max, const SamplingParam
   }
   std::fill_n(counts_, kBuckets, 0);
   std::fill_n(masses_, kBuckets, 0);
-  uint64_t kept = 0;
+  Prefix kept = {kNoLimit, 0};
   for (int token = 0; token < count; ++token) {
     const uint64_t mass = mass_of(weights_[token]);
     if (mass == 0) continue;
     ++counts_[bucket_of_[token]];
     masses_[bucket_of_[token]] += mass;
-    kept += mass;
+    kept.mass += mass;
   }
-  const auto part = [&](double share) {
-    return std::min(kept, static_cast<uint64_t>(share * static_cast<double>(kept)));
-  };
-  if (params.top_k > 0) kept = shortest_prefix(logits, params.top_k, kept).mass;
-  if (params.top_p < 1) kept = shortest_prefix(logits, count, part(params.top_p)).mass;
+  if (params.top_k > 0) kept = shortest_prefix(logits, params.top_k, kept.mass);
+  if (params.top_p < 1) kept = shortest_prefix(logits, count, share_of(kept.mass, params.top_p));
   if (params.min_p > 0) {
     const auto likely = [&](float weight) { return weight >= params.min_p; };
     const auto tokens = std::count_if(weights_.begin(), weights_.begin() + count, likely);
-    kept = shortest_prefix(logits, static_cast<int>(tokens), kept).mass;
+    kept = shortest_prefix(logits, static_cast<int>(tokens), kept.mass);
   }
-  return shortest_prefix(logits, count, std::min(kept, part(params.uniform) + 1)).last;
+  return kept;
 }
 
 // The likeliest tokens, up to the point where they number `most_tokens` or have `enough_mass`. Only

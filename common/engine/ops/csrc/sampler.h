@@ -29,14 +29,16 @@ struct SamplingParams {
   float min_p = 0;
   std::optional<LogitAdjustments> adjustments = {};
   int forced_token = -1;  // a token whose logprob is reported, in place of choosing one
+  bool processed = false;  // also report logprobs as they are after all of the above
 };
 
 constexpr int kNotFinite = -1, kNothingAllowed = -2;
 
 struct Sample {
   int token = kNotFinite;
-  float logprob = 0;
-  std::vector<std::pair<int, float>> top;
+  float logprob = 0;                       // under the model itself
+  std::vector<std::pair<int, float>> top;  // processed, if that was asked for
+  std::optional<float> processed_logprob = {};
 };
 
 // A sampler holds scratch space, so each thread needs its own.
@@ -53,7 +55,9 @@ class Sampler {
   static constexpr int kBuckets = 1024;
 
   void adjust(float* logits, int count, const LogitAdjustments& adjustments);
-  int pick(const float* logits, int count, float max, const SamplingParams& params);
+  Prefix truncate(const float* logits, int count, float max, const SamplingParams& params);
+  void describe_processed(const Kernels& kernels, const float* scores, int count, float max,
+                          const Prefix& kept, const SamplingParams& params, Sample& result);
   Prefix shortest_prefix(const float* logits, int most_tokens, uint64_t enough_mass);
 
   std::vector<float> weights_, adjusted_;

@@ -33,7 +33,8 @@ class Sampler:
     def queue(self, logits: Tensor, params: Sequence[SamplingParams]) -> Tensor:
         """Queues the sampling, and returns its results on the device.
 
-        Each row holds the token, its logprob, the likeliest tokens, and then their logprobs.
+        Each row holds the token, its raw logprob, its reported one, the likeliest tokens, and then
+        their logprobs.
         """
         logits = logits[: len(params)]
         is_adjusted = any(row.adjustments or len(row.suppress) for row in params)
@@ -45,23 +46,62 @@ class Sampler:
         if any(row.forced_token >= 0 for row in params):
             forced = self._upload([row.forced_token for row in params])
             tokens = torch.where(forced >= 0, forced, tokens)
+        best_score = best
         if scores is not logits:
             best = logits.amax(1)
         tokens = torch.where(best.isfinite(), tokens, NOT_FINITE)[:, None]
         self.tokens = tokens[:, 0]
 
         if (most := max(row.top_logprobs for row in params)) < 0:
-            return tokens.expand(-1, 2)
+            return tokens.expand(-1, 3)
         top = _likeliest(logits, most) if most else tokens[:, :0]
+        logprobs = self._logprobs(logits, best, tokens, top)
+        results = tokens, logprobs[:, :1], logprobs[:, :1], top, logprobs[:, 1:]
+        table = torch.cat([part.double() for part in results], 1)
+        if processed := [at for at, row in enumerate(params) if row.processed]:
+            rows, own = self._upload(processed), [params[at] for at in processed]
+            table[rows, 2:] = self._processed(
+                scores[rows], best_score[rows], tokens[rows], own, most
+            )
+        return table
+
+    def _logprobs(self, logits: Tensor, best: Tensor, tokens: Tensor, top: Tensor) -> Tensor:
+        """Each row's logprob of its token, and then those of its `top`."""
         log_mass, width = torch.empty_like(best), logits.shape[1]
         columns = min(next_power_of_2(width), _SUMMED_AT_ONCE)
         self._device.launch(
-            kernels.log_mass, (len(params),), logits, best, log_mass, width, columns, num_warps=16
+            kernels.log_mass, (len(logits),), logits, best, log_mass, width, columns, num_warps=16
         )
         wanted = logits.gather(1, torch.cat([tokens.clamp(min=0), top], 1))
-        logprobs = wanted - best[:, None] - log_mass[:, None]
-        results = tokens, logprobs[:, :1], top, logprobs[:, 1:]
-        return torch.cat([part.double() for part in results], 1)
+        return wanted - best[:, None] - log_mass[:, None]
+
+    def _processed(
+        self,
+        scores: Tensor,
+        best: Tensor,
+        tokens: Tensor,
+        params: Sequence[SamplingParams],
+        most: int,
+    ) -> Tensor:
+        """Each row's processed logprob, its `most` likeliest tokens, and then their logprobs."""
+        top = _likeliest(scores, most) if most else tokens[:, :0]
+        # With a random number of 1, a draw finds the last of the tokens that are kept.
+        cuts = [
+            row._replace(uniform=1.0, forced_token=-1)
+            if row.top_k or row.top_p < 1 or row.min_p
+            else SamplingParams()
+            for row in params
+        ]
+        last = torch.full_like(tokens[:, 0], -1)
+        self._draw(scores, best, cuts, last)
+        least, last = scores.gather(1, last[:, None].clamp(min=0)), last[:, None]
+        ids = torch.arange(scores.shape[1], device=scores.device)
+        is_cut = (last >= 0) & ((scores < least) | ((scores == least) & (ids > last)))
+        sharpness = self._upload([1 / (row.temperature or 1) for row in params], np.float32)
+        scaled = ((scores - best[:, None]) * sharpness[:, None]).masked_fill_(is_cut, -torch.inf)
+        logprobs = self._logprobs(scaled, torch.zeros_like(best), tokens, top)
+        logprobs = torch.where(best[:, None].isfinite(), logprobs, -torch.inf)
+        return torch.cat([part.double() for part in (logprobs[:, :1], top, logprobs[:, 1:])], 1)
 
     def _upload(self, values: ArrayLike, dtype: type[np.generic] = np.int64) -> Tensor:
         return self._device.upload(np.asarray(values, dtype))
@@ -181,8 +221,12 @@ def _likeliest(logits: Tensor, count: int) -> Tensor:
 
 
 def _read_sample(result: list[float], params: SamplingParams) -> Sample:
-    token, logprob, *top = result
+    token, logprob, reported, *top = result
     if token < 0 or params.top_logprobs < 0:
         return Sample(int(token), 0.0, [])
     top_logprobs = list(zip(map(int, top), top[len(top) // 2 :], strict=False))
-    return Sample(int(token), logprob, top_logprobs[: params.top_logprobs])
+    del top_logprobs[params.top_logprobs :]
+    if not params.processed:
+        return Sample(int(token), logprob, top_logprobs)
+    possible = [entry for entry in top_logprobs if entry[1] > -torch.inf]
+    return Sample(int(token), logprob, possible, reported)

@@ -3,14 +3,15 @@
 import hashlib
 import struct
 from concurrent.futures import Future
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.goals import MOST_DRAFTS
-from common.grammar.matchers import Matcher
-from decode_svc.restrictions import Restrictions
+from common.sampling.restrictions import Restrictions
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS
 from kvrelay.v1.inference_pb2 import Sampling
 
 # Beyond these, scaling the logits would overflow long before it changed a choice.
@@ -24,13 +25,22 @@ def uniform(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / (1 << 53)
 
 
+class GrammarState(Protocol):
+    """What a grammar allows next."""
+
+    mask: bytes
+    must_end: bool
+
+    def advance(self, token: int) -> Future[None] | None: ...
+
+
 class SamplingPolicy:
     def __init__(
         self,
         sampling: Sampling,
         prompt_tokens: int,
         choice: int = 0,
-        matcher: Matcher | None = None,
+        matcher: GrammarState | None = None,
         restrictions: Restrictions | None = None,
     ) -> None:
         """`matcher` has been given the reply so far, and is ready by the first token."""
@@ -55,6 +65,7 @@ class SamplingPolicy:
             suppress=list(sampling.suppress_tokens),
             min_p=sampling.min_p,
             adjustments=adjustments if adjustments.bias or self._history or is_masked else None,
+            processed=sampling.logprobs_mode == PROCESSED_LOGPROBS,
         )
 
     def prepare(self, tokens: list[int]) -> Future[None] | None:
