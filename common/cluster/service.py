@@ -96,6 +96,8 @@ class Service:
             connection_seconds=public.connection_seconds if public else None,
         )
         self.is_ready: Callable[[], bool] = lambda: self.state == "ready"
+        # Adds to its status from the start, before it has a role.
+        self.describe_early: Callable[[pb.WorkerStatus], None] = lambda _: None
         self.is_shard = False  # a rank above 0, whose load is counted by rank 0
         self.extra_metrics: Callable[[], Iterable[Metric]] = tuple
         self._telemetry = AsyncExitStack()
@@ -224,12 +226,16 @@ class Service:
 
     async def set_state(self, state: str) -> None:
         self.state = state
-        changed, self._state_changed = self._state_changed, asyncio.Event()
-        changed.set()
-        self.note_blocks({})
+        self.status_changed()
         codes = health_pb2.HealthCheckResponse
         for name in ("", *self._names):
             await self._health.set(name, codes.SERVING if state == "ready" else codes.NOT_SERVING)
+
+    def status_changed(self) -> None:
+        """Tells those who watch it now, and not at their next poll."""
+        changed, self._state_changed = self._state_changed, asyncio.Event()
+        changed.set()
+        self.note_blocks({})
 
     @property
     def index_problem(self) -> str:
@@ -241,6 +247,7 @@ class Service:
         if dropped := logs.dropped_lines():
             status.counters["dropped_log_lines"] = dropped
         status.index_problem = self.index_problem
+        self.describe_early(status)
         if self._role:
             self._role.describe(status)
         return status

@@ -11,12 +11,15 @@ from common.kv.tiles import Tile
 
 
 class ImageFeatures(StepPlugin):
-    def __init__(self, encoder: VisionEncoder) -> None:
-        self.encoder = encoder
+    def __init__(self, encoder: VisionEncoder | None = None) -> None:
+        """`encoder` is for sequences that have no version."""
+        self._encoder = encoder
 
     def encode(self, sequence: Sequence, tile: Tile) -> Iterator[None]:
         """Side work for the step loop, which gives the sequence this tile's features."""
-        sequence.features[tile.digest] = yield from self.encoder.encode(tile)
+        encoder = sequence.version.vision_encoder if sequence.version else self._encoder
+        assert encoder
+        sequence.features[tile.digest] = yield from encoder.encode(tile)
 
     def before_step(self, step: Step, scheduler: Scheduler) -> None:
         for scheduled in step:

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+import weakref
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -126,15 +127,25 @@ class Matchers:
                 command, stdin=theirs.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
             )
         self._fork_server = server, ours
+        self._end_server = weakref.finalize(self, _end, server, ours)
         wire.send(ours, self._tokenizer)
         socket.send_fds(ours, [b"f"], [control.fileno()])
 
+    def rest(self) -> None:
+        """Ends the fork server, until it is needed again. Matchers that are running go on."""
+        with self._lock:
+            self.close()
+
     def close(self) -> None:
         if self._fork_server:
-            (server, connection), self._fork_server = self._fork_server, None
-            connection.close()
-            server.kill()
-            server.wait()
+            self._fork_server = None
+            self._end_server()
+
+
+def _end(server: subprocess.Popen[bytes], connection: socket.socket) -> None:
+    connection.close()
+    server.kill()
+    server.wait()
 
 
 class Matcher:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from functools import lru_cache
 from typing import Any
 
 from common.machine.errors import StartupError
@@ -24,6 +25,13 @@ def _vocabulary(tokenizer: dict[str, Any], vocab_size: int) -> list[tuple[int, s
         by_id = {token: piece for token, (piece, _) in enumerate(pieces)}
     by_id |= {added["id"]: added["content"] for added in tokenizer.get("added_tokens") or ()}
     return sorted(entry for entry in by_id.items() if entry[0] < vocab_size)
+
+
+@lru_cache(2)  # parsing holds the GIL, and an update seldom brings another tokenizer
+def _read_vocabulary(tokenizer_json: bytes, vocab_size: int) -> tuple[str, int]:
+    """Its digest, and its size without added tokens."""
+    tokenizer = json.loads(tokenizer_json)
+    return _digest(_vocabulary(tokenizer, vocab_size)), len(tokenizer["model"]["vocab"])
 
 
 def _chat_template(files: ModelFiles) -> object:
@@ -49,17 +57,17 @@ def text_digests(files: ModelFiles, spec: ModelSpec) -> dict[str, str]:
     if files.tokenizer_json is None:
         return {}
     try:
-        vocabulary = _vocabulary(tokenizer := json.loads(files.tokenizer_json), spec.vocab_size)
+        vocabulary, size = _read_vocabulary(files.tokenizer_json, spec.vocab_size)
     except (LookupError, TypeError, ValueError) as error:
         path = files.text_files.location / "tokenizer.json"
         raise StartupError(f"cannot read {path}: {error}; fetch it again") from None
-    if files.tokenizer and (size := len(tokenizer["model"]["vocab"])) > spec.vocab_size:
+    if files.tokenizer and size > spec.vocab_size:
         raise StartupError(
             f"--tokenizer has {size:,} tokens, and this model only {spec.vocab_size:,}; name the "
             "model that it was made from"
         )
     return {
-        "vocabulary": _digest(vocabulary),
+        "vocabulary": vocabulary,
         "chat_template": _digest(_chat_template(files.text_files)),
         "defaults": _digest(_defaults(files, spec)),
     }

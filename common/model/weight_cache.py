@@ -17,6 +17,7 @@ from common.machine.sizes import format_size
 log = logging.getLogger(__name__)
 
 _MOST_AUTO_BYTES = 64 << 30
+_TEMPORARY = ".update"
 
 
 def _lock_path(path: Path) -> Path:
@@ -30,13 +31,31 @@ class WeightCache:
 
     folder: Path
     budget: int | None = None  # None for a share of the disk
+    # What it writes is for an update, and is deleted once no process has it mapped.
+    is_temporary: bool = False
 
     @contextmanager
     def locked(self, name: str) -> Iterator[Path]:
         """No other process writes or evicts this file until the block ends."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(_lock_path(path := self.folder / name)):
+        if not (path := self.folder / name).exists() and self.is_temporary:
+            path = path.with_suffix(_TEMPORARY + path.suffix)
+        with FileLock(_lock_path(path)):
             yield path
+
+    def keeps(self, identity: str) -> bool:
+        """Whether it has a file of these weights that is not temporary."""
+        paths = self.folder.glob(f"{identity[:32]}-*.packed")
+        return any(_TEMPORARY not in path.suffixes for path in paths)
+
+    def sweep(self) -> None:
+        """Deletes the temporary files that are not in use, whichever process wrote them."""
+        for path in self.folder.glob(f"*{_TEMPORARY}.packed*"):
+            _evict(path)
+        for lock in self.folder.glob(f"*{_TEMPORARY}.lock"):
+            with suppress(OSError), FileLock(lock, blocking=False):
+                if not lock.with_suffix(".packed").exists():
+                    lock.unlink()
 
     def map(self, path: Path) -> mmap.mmap:
         """Maps a file. The map inherits a shared lock, which prevents eviction while it lasts."""

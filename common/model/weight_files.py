@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import time
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -27,7 +29,11 @@ _TYPES = FLOAT_TYPES | {
     "U8": "uint8",
     "I32": "int32",
     "I64": "int64",
+    "I16": "int16",
+    "F64": "float64",
+    "BOOL": "bool",
 }
+_MOST_HEADER_BYTES = 100_000_000  # as in safetensors
 READ_ERRORS = (SafetensorError, OSError)
 
 
@@ -68,12 +74,16 @@ class _SafetensorsFile:
                 self.tensors[key] = header_info(stored.get_dtype(), stored.get_shape())
 
     def read(self, key: str, rows: slice | None) -> NDArray[Any]:
-        if self.tensors[key].dtype == "float8_e4m3fn":
-            return self._read_float8(key, rows)
-        # The file is opened for each read, so that tensors already read do not stay mapped.
-        with safe_open(self._path, "numpy") as file:
-            values: NDArray[Any] = file.get_slice(key)[rows] if rows else file.get_tensor(key)
-        return values
+        """safetensors would hold the GIL meanwhile, and crash if a trainer truncated the file."""
+        dtype, shape, _ = self.tensors[key]
+        taken = range(shape[0] if shape else 1)[rows or slice(None)]
+        row_bytes = np.dtype(dtype).itemsize * math.prod(shape[1:])
+        data = np.empty(len(taken) * row_bytes, np.uint8)
+        with self._path.open("rb") as file, suppress(ValueError, LookupError, OverflowError):
+            file.seek(self._starts[key] + taken.start * row_bytes)
+            if file.readinto(data.data) == len(data):
+                return data.view(dtype).reshape((len(taken), *shape[1:]) if shape else ())
+        raise OSError("it has changed since it was opened")
 
     def read_columns(self, key: str, columns: slice) -> NDArray[Any]:
         with safe_open(self._path, "numpy") as file:
@@ -84,19 +94,9 @@ class _SafetensorsFile:
     def _starts(self) -> dict[str, int]:
         """Where each tensor begins in the file. safetensors has checked the header already."""
         with self._path.open("rb") as file:
-            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            size = min(int.from_bytes(file.read(8), "little"), _MOST_HEADER_BYTES)
+            header = json.loads(file.read(size))
             return {key: file.tell() + header[key]["data_offsets"][0] for key in self.tensors}
-
-    def _read_float8(self, key: str, rows: slice | None) -> NDArray[Any]:
-        """safetensors can give float8 to torch, but not to numpy."""
-        shape = self.tensors[key].shape or (1,)
-        taken, row_bytes = range(shape[0])[rows or slice(None)], math.prod(shape[1:])
-        try:
-            start = self._starts[key] + taken.start * row_bytes
-            values = np.fromfile(self._path, np.uint8, len(taken) * row_bytes, offset=start)
-            return np.reshape(values.view(self.tensors[key].dtype), (len(taken), *shape[1:]))
-        except (ValueError, LookupError):
-            raise OSError("it has changed since it was opened") from None
 
 
 class _TorchFile:
@@ -151,22 +151,36 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def remembered_digest(path: Path, folder: Path) -> str:
-    """A file's SHA-256. It is cached in `folder` for as long as the file's stamp is unchanged."""
-    stamp = {"version": 1, "stat": file_stamp(path)}
-    note = folder / f"{hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]}.json"
+def _note_of(path: Path, folder: Path) -> Path:
+    return folder / f"{hashlib.sha256(bytes(path.resolve())).hexdigest()[:32]}.json"
+
+
+def forget_digest(path: Path, folder: Path) -> None:
+    note = _note_of(path, folder)
+    with suppress(OSError), FileLock(lock := note.with_suffix(".lock"), blocking=False):
+        note.unlink(missing_ok=True)
+        lock.unlink()
+
+
+def remembered_digest(path: Path, folder: Path, since: int = 0) -> str:
+    """A file's SHA-256. It is cached in `folder` for as long as the file's stamp is unchanged.
+
+    With `since`, in nanoseconds since 1970, only a digest that was noted after then is believed.
+    """
+    stamp, note = {"version": 1, "stat": file_stamp(path)}, _note_of(path, folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(note.with_suffix(".lock")):
             try:
                 remembered = json.loads(note.read_bytes())
-                if remembered["stamp"] == stamp:
+                if remembered["stamp"] == stamp and remembered.get("at", 0) >= since:
                     return str(remembered["sha256"])
             except (FileNotFoundError, ValueError, LookupError, TypeError):
                 pass
             digest = _digest(path)
             with replacing(note) as file:
-                file.write(json.dumps({"stamp": stamp, "sha256": digest}).encode())
+                noted = {"stamp": stamp, "sha256": digest, "at": time.time_ns()}
+                file.write(json.dumps(noted).encode())
             return digest
     except OSError:
         return _digest(path)

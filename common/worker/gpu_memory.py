@@ -9,6 +9,7 @@ from common.cluster.settings import EngineSettings
 from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import LogitAdjustments, SamplingParams
 from common.engine.core.wide_pool import WIDE_PAGES, WIDE_TOKENS
+from common.engine.gpu.graphs import GraphDecoder
 from common.engine.ops.cuda.device import Memory
 from common.engine.ops.cuda.ops import CudaOps
 from common.engine.ops.cuda.transfers import Planes
@@ -16,7 +17,6 @@ from common.engine.runner.decoder import Decoder
 from common.engine.runner.memory import CacheSizes
 from common.machine.errors import StartupError
 from common.machine.sizes import format_size, parse_size
-from common.model.shards import Shard
 
 _MARGIN = 0.05  # of what is free, for the allocator's gaps and for kernels yet to be loaded
 _GROUP_WORKING_SHARE = 0.05  # of the card
@@ -39,9 +39,10 @@ def size_pages(decoder: Decoder, settings: EngineSettings, most: int) -> int:
         return sum(group.bytes_for(count) for group, count in counts_for(pages))
 
     memory = ops.device.memory()
-    if decoder.shard == Shard.whole(decoder.spec):
+    if isinstance(decoder, GraphDecoder):
         rehearse(decoder)
         memory = ops.device.memory()
+        decoder.working_bytes = memory.working
     else:  # a rank cannot run a step before its group has formed
         memory = memory._replace(working=int(_GROUP_WORKING_SHARE * memory.total))
     budget = kv_budget(memory, settings.kv_cache_memory, settings.gpu_memory_utilization)
@@ -87,7 +88,9 @@ def rehearse(decoder: Decoder) -> None:
     adjustments = LogitAdjustments(
         [(0, 1.0)], np.zeros(2, np.int32), 1, 1.1, 1, 1, b"\xff" * vocabulary
     )
-    costliest = SamplingParams(temperature=1.0, top_logprobs=1, adjustments=adjustments)
+    costliest = SamplingParams(
+        temperature=1.0, top_p=0.9, top_logprobs=1, adjustments=adjustments, processed=True
+    )
     longest = ScheduledChunk([0] * chunk, 0, pages, 1, adapter=decoder.adapters.blank())
     for chunks in ([longest], [stream] * streams):
         decoder.queue(chunks)

@@ -43,7 +43,8 @@ def read_tiles(messages: Iterable[store_pb2.Tile], vision: Vision | None) -> tup
 class ImageLoader:
     def __init__(self, engine: EngineClient, images: ImageFeatures, stores: StoreLinks) -> None:
         self._engine, self._images, self._stores = engine, images, stores
-        vision = images.encoder.vision
+        vision = engine.decoder.spec.vision
+        assert vision
         tokens = vision.tokens if vision.tile_size else _STORED_TOKENS
         self._block_shape = tokens, engine.decoder.spec.hidden_size
 

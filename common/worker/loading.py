@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 import kvrelay
 from common.cluster.settings import EngineSettings, ModelSettings, ServiceSettings, WorkerSettings
@@ -24,10 +25,12 @@ from common.engine.runner.memory import (
 )
 from common.engine.runner.model_runner import ModelRunner
 from common.engine.runner.stored_model import StoredModel, open_model, short_digest
+from common.engine.runner.version import Version
 from common.engine.runner.vision_encoder import VisionEncoder
 from common.engine.selftest.numerics import model_numerics, numerics_digest
 from common.engine.speculation.drafter import Drafter
 from common.engine.speculation.hidden import HiddenDecoder
+from common.engine.speculation.network import NetworkDrafter
 from common.engine.speculation.ngram import NgramDrafter
 from common.engine.speculation.sources import Source, StoredHead, check_worker, kind_of, open_source
 from common.kv.blocks import BLOCK_TOKENS
@@ -50,20 +53,26 @@ from common.model.text import text_digests
 from common.model.weights import Checkpoint
 from common.worker.drafting import DrafterPlan
 from common.worker.gpu_ops import cuda_ops
-from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
+from kvrelay.v1.cluster_pb2 import TextDigests, WeightsSource, WorkerStatus
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    decoder: Decoder
+    version: Version
     pages: int
     identity: WorkerStatus
     files: ModelFiles
-    vision_encoder: VisionEncoder | None
     drafter: Drafter | None
     shared_settings: dict[str, str]  # on which the ranks of a group must agree
+    formats: list[Format]
+    weight_files: list[Path]
+    weight_bytes: int
+
+    @property
+    def decoder(self) -> Decoder:
+        return self.version.decoder
 
 
 def new_runner(decoder: Decoder, pages: int, limits: Limits, *, speculates: bool) -> ModelRunner:
@@ -207,6 +216,27 @@ def _prepare_backend(
     return pages, model_numerics(shared, decoder.ops, decoder.spec, formats)
 
 
+def numerics_beside(
+    serving: Ops, settings: WorkerSettings, spec: ModelSpec, stored: StoredModel
+) -> str:
+    """The digest that a worker started on this model would have. It leaves `serving` alone."""
+    threads = 1 if serving.backend == "native" else settings.engine.threads  # torch has one pool
+    engine = replace(settings.engine, threads=threads, core_share=None)
+    ops = _choose_ops(replace(settings, engine=engine), spec, stored.dtype, compress=False)
+    if ops.kv_dtype != serving.kv_dtype:
+        raise StartupError(
+            f"the {ops.backend} ops would keep its KV as {ops.kv_dtype}, and the served model's is "
+            f"{serving.kv_dtype}; save it in the same type"
+        )
+    if ops.backend == "cuda":
+        from common.worker.gpu_start import certify_beside  # which brings in torch
+
+        shared = certify_beside(serving, ops, spec, stored.formats)
+    else:
+        shared = numerics_digest(ops)
+    return model_numerics(shared, ops, spec, stored.formats)
+
+
 def _why_it_cannot_encode(decoder: Decoder) -> str:
     """A corpus's passages are encoded to, and reused from, every layer's KV of every token."""
     if decoder.shard != Shard.whole(decoder.spec):
@@ -216,7 +246,7 @@ def _why_it_cannot_encode(decoder: Decoder) -> str:
     return ""
 
 
-def _identity(
+def identity_of(
     settings: WorkerSettings,
     files: ModelFiles,
     stored: StoredModel,
@@ -260,6 +290,19 @@ def _shared_settings(decoder: Decoder, grid: Grid, fingerprint: str) -> dict[str
     }
 
 
+def with_source(settings: WorkerSettings, source: WeightsSource) -> WorkerSettings:
+    """The settings that start a worker on these weights, under the same name."""
+    model = replace(
+        settings.model,
+        model=source.path,
+        revision=source.revision or None,
+        tokenizer=source.tokenizer or None,
+        served_model_name=",".join(settings.model.names),
+    )
+    engine = replace(settings.engine, cluster_weights=source.weights)
+    return replace(settings, model=model, engine=engine)
+
+
 def load_model(settings: WorkerSettings, service: ServiceSettings | None = None) -> LoadedModel:
     """`service` is how the process listens, if it does."""
     model, engine, shards = settings.model, settings.engine, settings.shards
@@ -279,14 +322,14 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
     stored.report_unused_tensors(head.modules if head and head.is_mtp else ())
 
     compress = _wants_compression(settings, grid, stored)
-    ops = _choose_ops(settings, spec, checkpoint.dtype(f"{spec.names.embedding}.weight"), compress)
+    ops = _choose_ops(settings, spec, stored.dtype, compress)
     on_gpu = ops.backend == "cuda"
     if service and on_gpu and grid.size > 1:
         service.require_loopback_for_nccl()  # checked now, since the weights may take minutes
     if stored.quantization and ops.backend == "torch":
         log.warning("the %s ops expand quantised weights, which then save no memory", ops.backend)
-    weight_bytes = stored.weight_bytes(shard, ops.backend)
-    weight_bytes = weight_bytes * (7 if compress and not on_gpu else 4) // 4
+    own_bytes = stored.weight_bytes(shard, ops.backend)
+    weight_bytes = own_bytes * (7 if compress and not on_gpu else 4) // 4
     step_tokens = settings.step_tokens(len(grid.stages), ops.backend) + spec.step_overrun
     sizes = CacheSizes(spec, ops.kv_dtype, context, step_tokens)
     plan = DrafterPlan(source, engine, ops, context) if source and _drafts(settings) else None
@@ -310,7 +353,7 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
         pages, numerics = _prepare_backend(decoder, engine, stored.formats)
     ops.rest()
 
-    identity = _identity(settings, files, stored, decoder, numerics)
+    identity = identity_of(settings, files, stored, decoder, numerics)
     identity.text.CopyFrom(TextDigests(**text))
     log.info(
         "%s ops (%s, %d threads); %s of KV holds %s tokens",
@@ -331,4 +374,8 @@ def load_model(settings: WorkerSettings, service: ServiceSettings | None = None)
             format_size(weight_bytes),
         )
     shared = _shared_settings(decoder, grid, identity.system_fingerprint)
-    return LoadedModel(decoder, pages, identity, files, encoder, drafter, shared)
+    network = drafter.network if head and isinstance(drafter, NetworkDrafter) else None
+    return LoadedModel(
+        *(Version(decoder, encoder, network), pages, identity, files, drafter, shared),
+        *(stored.formats, [files.folder / name for name in files.weight_names()], own_bytes),
+    )

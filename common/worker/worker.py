@@ -28,7 +28,7 @@ from common.engine.images import ImageFeatures
 from common.engine.speculation.speculator import Speculator
 from common.kv.blocks import BLOCK_TOKENS
 from common.kv.client import Pulled
-from common.kv.handoff import root_of, with_adapter
+from common.kv.handoff import root_of, split_fingerprint, with_adapter
 from common.machine.allocator import keep_freed_memory
 from common.machine.core_share import CoreShare
 from common.machine.errors import StartupError, exit_now
@@ -37,9 +37,13 @@ from common.telemetry import tracing
 from common.worker.adapters import WorkerAdapters
 from common.worker.images import ImageLoader, read_tiles
 from common.worker.loaders import InputLoader
-from common.worker.loading import LoadedModel, load_model, new_runner
+from common.worker.loading import LoadedModel, load_model, new_runner, with_source
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, links_to_stores
+from common.worker.updates.following import WeightUpdates
+from common.worker.updates.loader import VersionLoader
+from common.worker.updates.served import Served
+from common.worker.updates.versions import Versions
 from common.worker.warming import measure_costs, time_first_steps
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.cluster_pb2 import WorkerStatus
@@ -47,6 +51,8 @@ from kvrelay.v1.store_pb2 import Handoff
 
 if TYPE_CHECKING:
     from common.worker.group.leader import Leader
+
+_SHARDED = "a sharded worker cannot load weights while it runs; restart it on the new ones"
 
 
 class SideModel(Protocol):
@@ -64,6 +70,9 @@ class Worker:
         self.loaders: list[InputLoader] = []
         self.side_models: list[SideModel] = []
         self._adapters = WorkerAdapters(service, settings.engine.lora_bytes, lambda: self.model)
+        self._updates = WeightUpdates(
+            service, settings.model.name, settings.engine.cluster_weights or ""
+        )
         self._leader: Leader | None = None
         self._cores = CoreShare(share) if (share := settings.engine.core_share) else None
         self.takes_streams = False  # whether it serves Decode
@@ -78,14 +87,14 @@ class Worker:
         async with self.service:
             for side_model in self.side_models:  # first, so that KV gets the memory that is left
                 await asyncio.to_thread(side_model.load)
-            loaded = await asyncio.to_thread(load_model, self._settings, self.service.settings)
+            loaded = await self._load_model()
             if loaded.decoder.shard == Shard.whole(loaded.decoder.spec):  # a plan of one shard
                 self._leader = None
             try:
                 await self._start_engine(loaded)
             except EngineError as error:
                 exit_now(f"{error}; stopping, so that the group is restarted whole")
-            serving = self.service.spawn(self.service.serve(self))
+            serving = self.service.spawn(self._serve())
             failing = self.service.spawn(self._wait_for_failure())
             await asyncio.wait([serving, failing], return_when=asyncio.FIRST_COMPLETED)
             failed = self.engine.failed.is_set()
@@ -97,13 +106,28 @@ class Worker:
         if problem:
             raise StartupError(problem)
         await self.engine.stop()
+        self._versions.loader.close(self._versions.by_digest.values())
+
+    async def _load_model(self) -> LoadedModel:
+        try:
+            return await asyncio.to_thread(load_model, self._settings, self.service.settings)
+        except StartupError:
+            # After an update, a trainer may well delete or overwrite the first weights.
+            if self._leader or not (source := await self._updates.replacement()):
+                raise
+        self._settings = with_source(self._settings, source)
+        return await asyncio.to_thread(load_model, self._settings, self.service.settings)
+
+    async def _serve(self) -> None:
+        await self._updates.start(self._versions, _SHARDED if self._leader else "")
+        await self.service.serve(self)
 
     async def _start_engine(self, loaded: LoadedModel) -> None:
         decoder, leader, settings = loaded.decoder, self._leader, self._settings.engine
         pages = await leader.assemble(loaded) if leader else loaded.pages
         aside = leader.unless_broken if leader else asyncio.to_thread
         trials = await aside(time_first_steps, decoder, pages)
-        images = ImageFeatures(loaded.vision_encoder) if loaded.vision_encoder else None
+        images = ImageFeatures() if loaded.version.vision_encoder else None
         plugins: list[StepPlugin] = [images] if images else []
         if loaded.drafter:
             costs = await aside(measure_costs, decoder, loaded.drafter)
@@ -127,6 +151,8 @@ class Worker:
         for group in engine.scheduler.tails.groups:  # each sequence needs at least a page of each
             loaded.identity.max_num_seqs = min(loaded.identity.max_num_seqs, group.unclaimed)
         loaded.identity.kv_tokens_total = pages * BLOCK_TOKENS
+        loader = VersionLoader(self._settings, loaded, engine)
+        self._versions = Versions(self.service, loader, Served.first(loaded, self._settings.model))
         self._model = loaded
 
     async def _wait_for_failure(self) -> None:
@@ -145,11 +171,8 @@ class Worker:
         tenant: str = "",
         priority: int = 0,
     ) -> AsyncIterator[Job]:
-        """Checks a request and queues it. It holds pages and its adapter until the block ends."""
-        model, own = self._model, list(tokens)
-        base = model.identity.system_fingerprint if model else ""
-        if model is None or handoff.system_fingerprint != with_adapter(base, handoff.adapter):
-            raise kvrelay.UnavailableError("this worker does not serve that system_fingerprint")
+        """Checks a request and queues it. It has its pages, weights and adapter until the end."""
+        served, model, own = self.version_for(handoff), self.model, list(tokens)
         self.check_token_ids(own)
         room = min(model.identity.max_model_len, model.identity.kv_tokens_total)
         if not own or len(own) + new_tokens > room:
@@ -159,20 +182,29 @@ class Worker:
         own_tiles = read_tiles(tiles, model.decoder.spec.vision)
         preloaded = (run for loader in self.loaders for run in loader.preloaded(handoff, len(own)))
         job = Job(own, root_of(handoff), goal, own_tiles, tuple(preloaded), handoff.shared_blocks)
-        job.tenant, job.priority = tenant, priority
+        job.tenant, job.priority, job.version = tenant, priority, served.weights
         try:
             # The adapter comes before the pages. A job that held pages while it waited for an
             # adapter's room could keep the jobs that have that room from ever finishing.
-            async with self._adapters.use(handoff.adapter) as job.adapter:
-                with self.engine.admit(job):
-                    yield job
+            with self._versions.running(served):
+                async with self._adapters.use(handoff.adapter) as job.adapter:
+                    with self.engine.admit(job):
+                        yield job
         except EngineError as error:
             raise kvrelay.UnavailableError(str(error)) from None
         except NotFiniteError as error:
             raise kvrelay.ServerError(str(error)) from None
 
+    def version_for(self, handoff: Handoff) -> Served:
+        base, _ = split_fingerprint(handoff.system_fingerprint)
+        served = self._versions.with_fingerprint(base) if self._model else None
+        if served is None or handoff.system_fingerprint != with_adapter(base, handoff.adapter):
+            raise kvrelay.UnavailableError("this worker does not serve that system_fingerprint")
+        return served
+
     @property
     def model(self) -> LoadedModel:
+        """As it was started, for what all versions have in common. Its weights may be gone."""
         if self._model is None:
             raise kvrelay.UnavailableError("this worker is starting")
         return self._model
@@ -246,6 +278,7 @@ class Worker:
         assert self._model
         scheduler, jobs = self.engine.scheduler, self.engine.jobs
         status.MergeFrom(self._model.identity)
+        (current := self._versions.current).describe_current(status)
         status.active_requests = len(jobs) + self._adapters.waiting
         status.queued_requests = len(scheduler.waiting) + self._adapters.waiting
         # A prompt that is still loading may yet be computed by a prefill worker, so it is left out.
@@ -260,11 +293,11 @@ class Worker:
         status.pages.CopyFrom(count_pages(scheduler.pool, jobs))
         status.cached_blocks = len(scheduler.pool.cached)
         status.kv_bytes_used = self._bytes_of(attrgetter("used"))
-        for layer, tokens in self.engine.decoder.routed_tokens().items():
+        for layer, tokens in current.weights.decoder.routed_tokens().items():
             status.expert_loads.add(layer=layer, tokens=tokens)
         status.expert_loads.extend(self._leader.expert_loads() if self._leader else ())
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
-        if (encoder := self._model.vision_encoder) and encoder.encoded:
+        if (encoder := current.weights.vision_encoder) and encoder.encoded:
             status.counters["encoded_tiles"] = encoder.encoded
         for side_model in self.side_models:
             side_model.describe(status)
@@ -283,6 +316,7 @@ class Worker:
         status.pace.last_gap_ms = pacing.last_gap * 1000
         status.prompt_tokens_per_second = pacing.prompt_tokens_per_second
         status.takes_streams = status.restricts_tokens = self.takes_streams
+        status.replays_sampling = True
 
     def cached_blocks(self) -> Collection[bytes]:
         return self.engine.cached_blocks

@@ -17,6 +17,7 @@ from common.machine.step_time import PROMPT_SHARE, StepTime, seconds_for_prompts
 _PROMPTS_GET_ONE_IN = round(1 / PROMPT_SHARE)
 
 _by_arrival = attrgetter("arrival")
+_version_of = attrgetter("version")
 _by_priority = attrgetter("priority", "arrival")
 
 # The sequences of a step, each with how many tokens further it gets.
@@ -54,6 +55,7 @@ class Scheduler:
         self.preemptions = 0
         self._arrivals = itertools.count()
         self._clock = 0  # tokens planned so far
+        self._turns: list[object] = []  # the versions that have work, the longest unserved first
 
     def add(self, sequence: Sequence) -> None:
         """A tenant's waiting sequences share out their own places by priority.
@@ -149,6 +151,7 @@ class Scheduler:
 
         Streams come before prompts, and take turns if the step cannot hold them all. A short
         prompt overtakes a long one, but only until the long one is due, so none starves.
+        A step runs one version of the weights, so versions take turns.
         """
         for sequence in list(self.running):
             if sequence.state is State.RUNNING:
@@ -156,6 +159,19 @@ class Scheduler:
         # A step that was abandoned may have left a recurrent state half changed.
         wanted = (each for each in self.running if not (each.paused or each.abandoned))
         ready = sorted(wanted, key=attrgetter("due"))
+        if len(versions := dict.fromkeys(map(_version_of, ready))) < 2:
+            return self._plan_among(ready, [])
+        self._turns = [*(own for own in versions if own not in self._turns), *self._turns]
+        self._turns = [own for own in self._turns if own in versions]
+        for _ in versions:
+            self._turns.append(version := self._turns.pop(0))
+            others = [each for each in ready if each.version is not version]
+            if step := self._plan_among([own for own in ready if own.version is version], others):
+                return step
+        return []
+
+    def _plan_among(self, ready: list[Sequence], others: list[Sequence]) -> Plan:
+        """`others` are of other versions. Their streams wait for this step too."""
         prompts = [each for each in ready if each.remaining > 1]
         budget = self.limits.step_tokens
         room = budget - self._kept_for(prompts, budget)
@@ -165,14 +181,18 @@ class Scheduler:
             budget -= work
             self._clock += work
             stream.due = self._clock + 1
-        return step + self._plan_prompts(prompts, budget, step) if prompts else step
+        return step + self._plan_prompts(prompts, budget, step, others) if prompts else step
 
-    def _plan_prompts(self, prompts: list[Sequence], budget: int, streams: Plan) -> Plan:
-        contexts = [len(stream.tokens) for stream, _ in streams if stream.goal.generates]
+    def _plan_prompts(
+        self, prompts: list[Sequence], budget: int, step: Plan, others: list[Sequence]
+    ) -> Plan:
+        streams = [*(own for own, _ in step), *(own for own in others if own.remaining <= 1)]
+        contexts = [len(stream.tokens) for stream in streams if stream.goal.generates]
         limit = self.time_limit() if contexts else _NO_TIME_LIMIT
         costs, chunks = limit.step_time, Plan()
         streams_seconds = costs.of_streams(len(contexts), sum(contexts))
         seconds = seconds_for_prompts(streams_seconds, limit.gap_target)
+        seconds /= 1 + len({own.version for own in others if own.remaining > 1})
         for sequence in prompts:
             self._adopt_cached(sequence)
             # The first prompt advances however slow the worker is.

@@ -61,6 +61,7 @@ class Sequence:
     tenant: str = ""
     priority: int = 0  # of one tenant's sequences, the lowest gets pages first and loses them last
     adapter: Any = None  # the decoder's Adapter. `root` must cover it.
+    version: Any = None  # the Version of the weights, if not the engine's only one. So must it.
 
     features: dict[bytes, Array] = field(default_factory=dict)  # by their tile's digest
     hashes: list[bytes] = field(init=False)  # one for each full block of `tokens`

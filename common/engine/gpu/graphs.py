@@ -8,14 +8,13 @@ from common.engine.core.cache_groups import Group, kept_window
 from common.engine.core.chunk import ScheduledChunk, logit_rows
 from common.engine.layers.adapters import adapter_runs
 from common.engine.layers.image_rope import text_positions
+from common.engine.layers.parameters import Parameters
 from common.engine.layers.stack import legs_of
 from common.engine.ops.cuda.adapters import PaddedTiles
 from common.engine.ops.cuda.batch import BatchPlan, PaddedBatch, PaddedLegs, Room
 from common.engine.ops.cuda.ops import CudaOps
-from common.engine.ops.interface import AdapterRun, Batch, Ops
-from common.engine.runner.decoder import Capacity, Decoder
-from common.model.spec import ModelSpec
-from common.model.weights import Weights
+from common.engine.ops.interface import AdapterRun, Batch
+from common.engine.runner.decoder import Decoder
 
 # A step is padded to the next of these, which changes no bit of its own rows.
 _SIZES = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
@@ -34,18 +33,29 @@ class Graph(NamedTuple):
 class GraphDecoder(Decoder):
     ops: CudaOps
 
-    def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops, capacity: Capacity) -> None:
-        super().__init__(spec, weights, ops, capacity)
+    working_bytes = 0  # that its largest step needs beside the weights and the pages
+
+    def _build(self, parameters: list[Parameters]) -> None:
+        super()._build(parameters)
         # Both are by their rows, in rising order. The first are for steps of streams, and end with
         # the head. The second also take prompts, and end with the layers.
         self.graphs: dict[int, Graph] = {}
         self.mixed_graphs: dict[int, Graph] = {}
         # A room's graph with adapters is captured when a step first needs it.
         self._adapted_graphs: dict[Room, Graph] = {}
-        self._window = kept_window(spec)
+        self._window = kept_window(self.spec)
+
+    def unload(self) -> None:
+        super().unload()
+        self.graphs, self.mixed_graphs, self._adapted_graphs = {}, {}, {}
 
     def capture_graphs(self) -> None:
         """The pages must not move after this."""
+        for _ in self.capture_in_turn():
+            pass
+
+    def capture_in_turn(self) -> Iterator[None]:
+        """Yields after each graph. It writes to no page, so other steps may run meanwhile."""
         most = self.capacity.step_tokens
         rooms = {Room(rows, rows) for rows in (min(own, most, self._logit_rows) for own in _SIZES)}
         if self.ops.attention is self.ops.own_attention:  # flash-attn takes no padded prompts
@@ -53,7 +63,10 @@ class GraphDecoder(Decoder):
             streams = min(_MIXED_STREAMS, self._logit_rows)
             rooms |= {Room(rows, min(rows, streams), _MIXED_PROMPTS) for rows in sizes}
         # The largest first, so that the others fit in its memory.
-        graphs = [self._capture(room) for room in sorted(rooms, reverse=True)][::-1]
+        graphs: list[Graph] = []
+        for room in sorted(rooms, reverse=True):
+            graphs.insert(0, self._capture(room))
+            yield
         self.graphs = {own.room.rows: own for own in graphs if not own.room.prompts}
         self.mixed_graphs = {own.room.rows: own for own in graphs if own.room.prompts}
 

@@ -1,10 +1,11 @@
 """A language model on a back end: the embedding, the stack of layers, and the head."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from common.engine.core.cache_groups import Group, block_layout, group_layers, tail_layouts
 from common.engine.core.chunk import ScheduledChunk
@@ -13,7 +14,7 @@ from common.engine.layers.adapters import Adapters
 from common.engine.layers.image_rope import InterleavedRope
 from common.engine.layers.linear import TensorGroup
 from common.engine.layers.norm import Norm
-from common.engine.layers.parameters import load_parameters
+from common.engine.layers.parameters import Parameters, load_parameters
 from common.engine.layers.site import Tensors
 from common.engine.layers.stack import LayerStack
 from common.engine.layers.workspace import KvSlot, Workspace
@@ -61,12 +62,13 @@ class Decoder:
     def __init__(
         self,
         spec: ModelSpec,
-        weights: Weights,
+        weights: Weights | list[Parameters],
         ops: Ops,
         capacity: Capacity,
         shard: Shard | None = None,
         group: TensorGroup | None = None,
     ) -> None:
+        """`weights` may be its `tensors`, already loaded."""
         shard = shard or Shard.whole(spec)
         self.spec, self.ops, self.capacity, self.shard = spec, ops, capacity, shard
         self.is_eager = ops.backend != "native"  # `forward` computes, rather than only queues
@@ -84,20 +86,39 @@ class Decoder:
         self.own_pages = dict(zip(group_layers(spec), [self.kv_pages, *tails], strict=True))
         self._full_layers = group_layers(spec)["full"]
         self._space = Workspace(ops, spec.hidden_size, capacity.step_tokens, capacity.context)
-        *by_layer, self._outer = load_parameters(ops, weights, self.tensors(spec, shard), group)
-        self.adapters = Adapters(self._space, is_sharded=shard != Shard.whole(spec))
-        by_layer = [replace(own, adapters=self.adapters) for own in by_layer]
-        slots = _slots(spec, shard, self.own_pages)
-        self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
         sections = spec.vision and spec.vision.rope_sections
         self._rope = (
             InterleavedRope(spec.attentions[0], sections, self._space) if sections else None
         )
+        self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
+        if not isinstance(weights, list):
+            weights = load_parameters(ops, weights, self.tensors(spec, shard), group)
+        self._build(weights)
+
+    def _build(self, parameters: list[Parameters]) -> None:
+        """Makes all that belongs to one version of the weights."""
+        spec, shard = self.spec, self.shard
+        *by_layer, self._outer = parameters
+        self.adapters = Adapters(self._space, is_sharded=shard != Shard.whole(spec))
+        by_layer = [replace(own, adapters=self.adapters) for own in by_layer]
+        slots = _slots(spec, shard, self.own_pages)
+        self._stack = LayerStack(spec, shard, by_layer, self._space, slots)
         if shard.has_head(spec):
-            self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
-            self.logits = ops.rows(self._logit_rows, spec.vocab_size)
-            self._final_norm = Norm(spec.final_norm, self._outer, "final_norm")
-            self._head = self._outer.linear("head")
+            # Not shared, since a step that is queued ahead leaves its logits here between steps.
+            self.logits = self.ops.rows(self._logit_rows, spec.vocab_size)
+            self.final_norm = Norm(spec.final_norm, self._outer, "final_norm")
+            self.head = self._outer.linear("head")
+
+    def with_parameters(self, spec: ModelSpec, parameters: list[Parameters]) -> Self:
+        """A decoder of other weights, on the same pages and buffers. Any thread may call this."""
+        other = copy.copy(self)
+        other.spec = spec
+        other._build(parameters)
+        return other
+
+    def unload(self) -> None:
+        """Frees the weights. Its pages and sizes may still be used, and it still loads adapters."""
+        del self._outer, self._stack, self.logits, self.final_norm, self.head
 
     @property
     def groups(self) -> list[CacheGroup]:
@@ -167,8 +188,8 @@ class Decoder:
 
     def _queue_head(self, rows: int) -> None:
         if rows := min(rows, self._logit_rows):
-            self._final_norm.write(self._space.residual, self._space.normed, rows)
-            self._head.write(self._space.normed, self.logits, rows)
+            self.final_norm.write(self._space.residual, self._space.normed, rows)
+            self.head.write(self._space.normed, self.logits, rows)
             if cap := self.spec.logit_cap:
                 logits = Columns(self.logits, 0, self.spec.vocab_size)
                 self.ops.combine("soft_cap", logits, self._space.number(cap), rows)

@@ -18,7 +18,9 @@ class ModelRunner:
         self.out_of_memory, self.pieces = decoder.ops.out_of_memory, decoder.layout.pieces
 
     def schedule(self) -> Plan:
-        return self.scheduler.plan()
+        if (plan := self.scheduler.plan()) and (version := plan[0][0].version):
+            self.decoder = version.decoder
+        return plan
 
     def forward(self, chunks: list[ScheduledChunk]) -> Iterator[int]:
         return self.decoder.forward(chunks)

@@ -52,6 +52,10 @@ class StoredModel:
         levels = self.pixel_levels.tobytes()
         return short_digest(self.checkpoint.identity, spec_identity(self.spec), levels)
 
+    @property
+    def dtype(self) -> str:
+        return self.checkpoint.dtype(f"{self.spec.names.embedding}.weight")
+
     @cached_property
     def formats(self) -> list[Format]:
         return formats_used(self.spec, self.checkpoint.format)

@@ -1,5 +1,6 @@
 """A next-token head in the MTP and EAGLE style: one layer over (token, previous hidden state)."""
 
+import copy
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,7 @@ from common.engine.core.chunk import ScheduledChunk
 from common.engine.core.sampling import Sample, SamplingParams
 from common.engine.core.sequence import Sequence
 from common.engine.layers.norm import Norm
-from common.engine.layers.parameters import load_parameters
+from common.engine.layers.parameters import Parameters, load_parameters
 from common.engine.layers.site import Tensors
 from common.engine.layers.stack import LayerStack
 from common.engine.layers.workspace import KvSlot, Workspace
@@ -51,21 +52,41 @@ class Head:
         ops, spec, width = decoder.ops, head.model, head.model.hidden_size
         self.spec, self.capacity, self.kv_dtype = spec, capacity, ops.kv_dtype
         self.known_tokens, self.skipped = decoder.spec.vocab_size, int(head.is_mtp)
-        self._decoder, self._ops, self._is_mtp = decoder, ops, head.is_mtp
-        slot = KvSlot(ops.pages(block_layout(spec, ops.kv_dtype).kv, capacity.pages), 0)
+        self._ops, self._is_mtp = ops, head.is_mtp
+        self._slot = KvSlot(ops.pages(block_layout(spec, ops.kv_dtype).kv, capacity.pages), 0)
         self._space = Workspace(ops, width, capacity.step_tokens, capacity.context)
-        layer, outer = load_parameters(ops, weights, self.tensors(head))
-        self._stack = LayerStack(spec, Shard.whole(spec), [layer], self._space, [slot])
-        self._from_token, self._from_state = outer.linear("token"), outer.linear("state")
-        self._head = decoder.head if head.is_mtp else outer.linear("head")
-        self._token_norm, self._state_norm, self._final_norm = (
-            Norm(spec.final_norm, outer, f"{name}_norm") for name in ("token", "state", "final")
-        )
         self._inputs = ops.rows(capacity.step_tokens, width)
         self._logits = ops.rows(capacity.sequences, spec.vocab_size)
         self._outputs = WeakKeyDictionary[Sequence, Floats]()  # behind each reply's last guess
+        self._build(decoder, load_parameters(ops, weights, self.tensors(head)))
+
+    def _build(self, decoder: HiddenDecoder, parameters: list[Parameters]) -> None:
+        spec, (layer, outer) = self.spec, parameters
+        self._decoder, self._parameters = decoder, parameters
+        self._stack = LayerStack(spec, Shard.whole(spec), [layer], self._space, [self._slot])
+        self._from_token, self._from_state = outer.linear("token"), outer.linear("state")
+        self._head = decoder.head if self._is_mtp else outer.linear("head")
+        self._token_norm, self._state_norm, self._final_norm = (
+            Norm(spec.final_norm, outer, f"{name}_norm") for name in ("token", "state", "final")
+        )
+
+    def beside(self, decoder: HiddenDecoder, parameters: list[Parameters] | None) -> "Head":
+        """The head for another version, on the same pages. By default it has the same weights."""
+        other = copy.copy(self)
+        other._build(decoder, parameters or self._parameters)
+        return other
+
+    def unload(self) -> None:
+        del self._stack, self._from_token, self._from_state, self._head
+        if self._is_mtp:  # a head from a file keeps its weights for later versions
+            del self._parameters
 
     def predict(self, chunks: Pass, params: list[SamplingParams], *, guessed: bool) -> list[Sample]:
+        version = chunks[0][0].version  # the same for a whole step
+        head: Head = version.head if version else self
+        return head._predict(chunks, params, guessed)
+
+    def _predict(self, chunks: Pass, params: list[SamplingParams], guessed: bool) -> list[Sample]:
         ops, space = self._ops, self._space
         states = [
             self._outputs[reply] if guessed else self._states_before(reply, chunk)

@@ -55,7 +55,6 @@ class HiddenDecoder(Decoder):
         assert self.layout.hidden
         self.hidden = HiddenPages(self.layout.hidden, capacity.pages)
         self.pages = GroupedPages(self.layout, [self.kv_pages, self.hidden])
-        self.final_norm, self.head = self._final_norm, self._head  # an MTP head uses these too
 
     def _write_output(self, chunks: Sequence[ScheduledChunk], rows: int) -> Iterator[int]:
         states = self.ops.to_numpy(self._space.residual, rows)
