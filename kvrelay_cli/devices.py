@@ -1,4 +1,4 @@
-"""Which back end, and which GPU, each worker process of `serve` gets."""
+"""Which back end, and which GPU, each worker process on this machine gets."""
 
 import logging
 from collections import Counter

@@ -1,4 +1,4 @@
-"""The pipe on which a child of `serve` shows that it is alive, and leaves its one-line error.
+"""The pipe on which a supervised child shows that it is alive, and leaves its one-line error.
 
 It is a pipe and not a file, so that a disk that fills or goes away cannot make a child look frozen.
 """

@@ -28,7 +28,7 @@ class _Command(NamedTuple):
 
 _NOT_FOR_SERVE = (
     *("peers", "wait_for_peers", "updates_fd", "core_share", "cluster_weights"),
-    *("rank", "group_address", "metrics_port"),
+    *("rank", "local_ranks", "group_address", "metrics_port"),
 )
 _SERVICES = ("router", "prefill", "decode", "store")
 _COMMANDS = {
@@ -37,6 +37,7 @@ _COMMANDS = {
     "chat": _Command("talking"),
     "status": _Command("status"),
     "drain": _Command("drain"),
+    "verify": _Command("verify.command"),
     "update": _Command("update"),
     "download": _Command("download", ("served_model_name", "max_model_len")),
     "batch": _Command("batch.command", ("verbose", "adapter")),

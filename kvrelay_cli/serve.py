@@ -25,12 +25,11 @@ from common.telemetry.logs import start_logging
 from kvrelay_cli.children import follow_update
 from kvrelay_cli.cluster_plan import ClusterSettings, Topology, plan_children, with_more_models
 from kvrelay_cli.services import refuse_empty_secrets
-from kvrelay_cli.supervisor import Supervisor, describe_exit
+from kvrelay_cli.supervisor import POLL_SECONDS, Supervisor, describe_exit
 
 log = logging.getLogger(__name__)
 
 _REPORT_SECONDS = 10
-_POLL_SECONDS = 0.2
 
 
 def serve(
@@ -72,9 +71,8 @@ def serve(
                     *(time.monotonic() - began, names, router.scheme),
                     *(join_address(host, router.port), join_address(host, service.grpc_port)),
                 )
-            while not stop.wait(_POLL_SECONDS):
-                # Well after a worker's own watchdog, which can say what went wrong.
-                supervisor.kill_frozen(round(3 * engine.watchdog_timeout / _POLL_SECONDS) + 25)
+            while not stop.wait(POLL_SECONDS):
+                supervisor.kill_frozen(engine.watchdog_timeout)
                 for report in updates.new():
                     follow_update(children, report)
                 supervisor.restart_dead()

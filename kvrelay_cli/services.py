@@ -62,6 +62,11 @@ def router(
 
 
 def _run_worker(role: str, service: ServiceSettings, settings: WorkerSettings) -> None:
+    if settings.shards.local_ranks > 1:
+        from kvrelay_cli.ranks import run_ranks
+
+        refuse_empty_secrets()
+        sys.exit(run_ranks(role, service, settings))
     if settings.shards.rank:
         from common.worker.group.follower import follow
 

@@ -14,6 +14,7 @@ from kvrelay_cli.lifeline import DESCRIPTOR_VARIABLE, Lifeline
 
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 0.2
 _MAX_BACKOFF_SECONDS = 30.0
 _STEADY_SECONDS = 10.0
 
@@ -88,8 +89,10 @@ class Supervisor:
         children = self.children
         return [child for child in children if child.process and child.process.poll() is not None]
 
-    def kill_frozen(self, max_silent_polls: int) -> None:
-        """Counts polls and not time, since time also passes while the machine is suspended."""
+    def kill_frozen(self, watchdog_timeout: float) -> None:
+        """Call it every POLL_SECONDS. It counts calls, as time passes while a machine sleeps."""
+        # Well after a worker's own watchdog, which can say what went wrong.
+        max_silent_polls = round((3 * watchdog_timeout + 5) / POLL_SECONDS)
         for child in self.children:
             if not (child.process and child.lifeline):
                 continue
@@ -117,13 +120,17 @@ class Supervisor:
     def stop(self, roles: Iterable[str], seconds: float) -> None:
         """Asks these children to stop, and waits a while for them."""
         stopping = [c.process for c in self.children if c.process and c.role in roles]
-        deadline = time.monotonic() + seconds
         for process in stopping:
             process.terminate()
             process.send_signal(signal.SIGCONT)
-        for process in stopping:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(0.0, deadline - time.monotonic()))
+        wait_for_all(stopping, seconds)
+
+
+def wait_for_all(processes: Iterable[subprocess.Popen[bytes]], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(max(0.0, deadline - time.monotonic()))
 
 
 def describe_exit(process: subprocess.Popen[bytes]) -> str:

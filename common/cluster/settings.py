@@ -238,6 +238,9 @@ class ShardSettings:
         int, Flag("In a pipeline, a step this long goes in two halves; 0 is never.", min=0)
     ] = 1024
     rank: Annotated[int, Flag("Which process of a sharded worker this is.", min=0)] = 0
+    local_ranks: Annotated[
+        int, Flag("Run this many ranks, from --rank on, and stop when one of them does.", min=1)
+    ] = 1
     group_address: Annotated[str | None, Flag("HOST:GRPC_PORT of the worker's rank 0.")] = None
     group_timeout: Annotated[
         float, Flag("Seconds that a worker's ranks wait for each other at start.", min=1)
