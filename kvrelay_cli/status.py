@@ -21,6 +21,7 @@ Status = dict[str, Any]
 _WATCH_SECONDS = 1.0
 _COLUMNS = ("id", "address", "pid", "state", "ops", "active", "queued", "blocks", "KV memory")
 _OPTIONAL_COLUMNS = ("quantization", "kv_transport")
+_MODEL_COLUMNS = ("model", "weights", "fingerprint", "prefill", "decode", "active", "queued")
 _TROUBLE_COUNTERS = ("refusals.", "fallbacks.", "resumes", "preemptions", "disk_errors.")
 
 
@@ -46,6 +47,43 @@ def _row(worker: Status) -> list[str]:
     ]
 
 
+def _short(digest: str) -> str:
+    return digest[:12]
+
+
+def _source(files: Status) -> str:
+    return "@".join(filter(None, (files["path"], _short(files["revision"]))))
+
+
+def _models_table(models: list[Status]) -> Table:
+    table = Table(*_MODEL_COLUMNS, box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    counts = ("prefill_workers", "decode_workers", "active_requests", "queued_requests")
+    for model in models:
+        version = _short(model["weights"]), " ".join(model["system_fingerprints"])
+        table.add_row(model["name"], *version, *(str(model[name]) for name in counts))
+    return table
+
+
+def _model_notes(model: Status) -> Iterator[str]:
+    name = f"model {model['name']}"
+    if model["updated_at"]:
+        moment = time.strftime("%Y-%m-%d %X", time.localtime(model["updated_at"]))
+        yield f"{name} was updated to {_source(model)} at {moment}"
+    if model["former_fingerprints"]:
+        yield f"{name} has replies still ending on {', '.join(model['former_fingerprints'])}"
+    if model["problem"]:
+        yield f"{name}: {model['problem']}"
+
+
+def _versions(worker: Status) -> str:
+    """Its current weights, then any others that it has loaded."""
+    loaded = (
+        own["source"]["weights"] for own in worker.get("weights_state", {}).get("versions", ())
+    )
+    return " ".join(map(_short, dict.fromkeys([worker["weights"], *loaded])))
+
+
 def _rates(worker: Status, earlier: _Snapshot, seconds: float) -> str:
     before = next((w for w in earlier.cluster["workers"] if w["id"] == worker["id"]), None)
     if before is None:
@@ -67,6 +105,8 @@ def _notes(worker: Status) -> Iterator[str]:
         yield f"{name}: {worker['problem']}"
     if worker["kv_transport_problem"]:
         yield f"{name} moves KV by {worker['kv_transport']}: {worker['kv_transport_problem']}"
+    for digest, why in worker.get("weights_state", {}).get("failures", {}).items():
+        yield f"{name} cannot load the weights {_short(digest)}: {why}"
     if troubles := [
         f"{key} {n:,}" for key, n in counters if n and key.startswith(_TROUBLE_COUNTERS)
     ]:
@@ -74,27 +114,45 @@ def _notes(worker: Status) -> Iterator[str]:
 
 
 def _adapter_lines(cluster: Status) -> Iterator[str]:
-    ready = (worker for worker in cluster["workers"] if worker["state"] == "ready")
-    caches = [worker["adapter_cache"] for worker in ready if "adapter_cache" in worker]
+    ready = [w for w in cluster["workers"] if w["state"] == "ready" and "adapter_cache" in w]
     for adapter in cluster["adapters"]:
-        path = "@".join(filter(None, (adapter["path"], adapter["revision"][:12])))
+        caches = [w["adapter_cache"] for w in ready if adapter["model"] in ("", w["model"])]
         holders = sum(adapter["digest"] in cache["digests"] for cache in caches)
         where = f"in the memory of {holders} of {len(caches)} workers"
-        yield f"adapter {adapter['name']}: {path} ({adapter['digest'][:16]}), {where}"
+        base = f" of {adapter['model']}" if len(cluster["models"]) > 1 else ""
+        files = f"{_source(adapter)} ({adapter['digest'][:16]})"
+        yield f"adapter {adapter['name']}{base}: {files}, {where}"
+
+
+def _processes_table(snapshot: _Snapshot, earlier: _Snapshot | None) -> Table:
+    workers = snapshot.cluster["workers"]
+    more = {name: [worker[name] for worker in workers] for name in _OPTIONAL_COLUMNS}
+    if len({worker["model"] for worker in workers} - {""}) > 1:
+        more["model"] = ["" if w["role"] == "router" else w["model"] for w in workers]
+    more["weights"] = [_versions(worker) for worker in workers]
+    if earlier:
+        seconds = snapshot.moment - earlier.moment
+        more["per second"] = [_rates(worker, earlier, seconds) for worker in workers]
+    more = {name: cells for name, cells in more.items() if any(cells)}
+    table = Table(*_COLUMNS, *more, box=None, pad_edge=False)
+    for worker, *cells in zip(workers, *more.values(), strict=True):
+        table.add_row(*_row(worker), *cells)
+    return table
 
 
 def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> RenderableType:
-    workers = snapshot.cluster["workers"]
-    optional = [name for name in _OPTIONAL_COLUMNS if any(worker[name] for worker in workers)]
-    table = Table(
-        *_COLUMNS, *optional, *(["per second"] if earlier else []), box=None, pad_edge=False
+    cluster = snapshot.cluster
+    index = ": ".join(filter(None, (cluster["index"], cluster["index_problem"])))
+    # A router of 0.1.0 lists no models.
+    models = ["", _models_table(cluster["models"])] if cluster["models"] else []
+    return Group(
+        f"index: {index}",
+        _processes_table(snapshot, earlier),
+        *models,
+        *(note for model in cluster["models"] for note in _model_notes(model)),
+        *_adapter_lines(cluster),
+        *(note for worker in cluster["workers"] for note in _notes(worker)),
     )
-    for worker in workers:
-        rates = [_rates(worker, earlier, snapshot.moment - earlier.moment)] if earlier else []
-        table.add_row(*_row(worker), *(worker[name] for name in optional), *rates)
-    notes = (note for worker in workers for note in _notes(worker))
-    index = ": ".join(filter(None, (snapshot.cluster["index"], snapshot.cluster["index_problem"])))
-    return Group(f"index: {index}", table, *_adapter_lines(snapshot.cluster), *notes)
 
 
 def _snapshots(client: kvrelay.Client) -> Iterator[_Snapshot | kvrelay.Error]:
@@ -134,11 +192,11 @@ def _watch_as_json(client: kvrelay.Client) -> None:
 
 
 def status(output: Output, connection: Connection) -> None:
-    """Show a cluster's processes and their load."""
+    """Show a cluster's processes, models and load."""
     console = Console(markup=False, highlight=False, emoji=False)
     # Lines that wrap could not be redrawn in place.
     if not (output.watch and console.is_terminal):
-        console.width = 200
+        console.width = 300
     with connection.client() as client:
         if output.watch:
             with suppress(KeyboardInterrupt):

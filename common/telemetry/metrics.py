@@ -24,6 +24,8 @@ _GAUGES = {
     "kv_usage_ratio": "The share of a worker's pages that are in use, and not merely reserved.",
     "kv_used_bytes": "KV that is held or cached.",
     "kv_capacity_bytes": "The budget for KV.",
+    "weights_requests": "Requests on each version of its weights that a worker has loaded.",
+    "weights_failures": "Versions of its weights that a worker should have, and could not load.",
     "adapters_in_memory": "LoRA adapters that a worker has in memory.",
     "adapter_used_bytes": "Their size.",
     "adapter_capacity_bytes": "The budget for them.",
@@ -64,6 +66,7 @@ class Metrics:
             self._gauge(name, getattr(status, name))
         self._add_counters(status)
         self._add_kv(status)
+        self._add_weights(status)
         if status.HasField("adapter_cache"):
             self._gauge("adapters_in_memory", len(status.adapter_cache.digests))
             self._gauge("adapter_used_bytes", status.adapter_cache.bytes_used)
@@ -104,6 +107,13 @@ class Metrics:
                 self._gauge("kv_pages", getattr(status.pages, state), state=state)
             self._gauge("kv_pages_peak", status.pages.peak)
             self._gauge("kv_usage_ratio", status.pages.in_use / pages)
+
+    def _add_weights(self, status: WorkerStatus) -> None:
+        if status.HasField("weights_state"):
+            self._gauge("weights_failures", len(status.weights_state.failures))
+        for version in status.weights_state.versions:
+            labels = {"model": status.model, "weights": version.source.weights}
+            self._gauge("weights_requests", version.active_requests, **labels)
 
     def _add_experts(self, status: WorkerStatus) -> None:
         ranks = Counter(load.layer for load in status.expert_loads)

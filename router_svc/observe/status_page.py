@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-_SCRIPTS = ("dom.js", "api.js", "cluster.js", "timeline.js", "requests.js", "prompt.js", "main.js")
+_SCRIPTS = ("dom", "api", "cluster", "models", "timeline", "requests", "prompt", "main")
 
 
 def _read(name: str) -> str:
@@ -21,7 +21,7 @@ def _source(inline: str) -> str:
 
 
 def page_route() -> Route:
-    style, script = _read("style.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = _read("style.css"), "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
     html = _read("index.html").replace("/* style */", style).replace("/* script */", script)
     policy = (
         "default-src 'none'",

@@ -1,13 +1,13 @@
 """Requests and tokens, by model and by tenant. Each request is counted when it ends."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
 from prometheus_client.core import CounterMetricFamily, Metric
 
-MOST_MODELS, MOST_TENANTS = 64, 256
+MOST_TENANTS = 256
 OTHER = "_other"
 OUTCOMES = ("ok", "cancelled", "invalid", "overloaded", "unavailable", "internal")
 
@@ -18,37 +18,27 @@ class Tokens(NamedTuple):
     generated: int = 0
 
 
-class _BoundedLabel:
-    """The first names to come keep their own label for good, so no series changes its meaning."""
-
-    def __init__(self, most: int) -> None:
-        self._most, self._names = most, set[str]()
-
-    def of(self, name: str) -> str:
-        if len(self._names) < self._most:
-            self._names.add(name)
-        return name if name in self._names else OTHER
-
-
 class UsageCounts:
     def __init__(self) -> None:
-        self._models, self._tenants = _BoundedLabel(MOST_MODELS), _BoundedLabel(MOST_TENANTS)
+        self._tenants = set[str]()
         self._requests = Counter[tuple[str, str]]()
         self._model_tokens = Counter[tuple[str, str]]()
         self._tenant_tokens = Counter[tuple[str, str]]()
 
     def add(self, model: str, tenant: str, outcome: str, tokens: Tokens) -> None:
-        model, tenant = self._models.of(model), self._tenants.of(tenant)
+        # The first tenants keep their labels for good, so no series changes its meaning.
+        if len(self._tenants) < MOST_TENANTS:
+            self._tenants.add(tenant)
+        tenant = tenant if tenant in self._tenants else OTHER
         self._requests[model, outcome] += 1
         for kind, count in zip(Tokens._fields, tokens, strict=True):
             self._model_tokens[model, kind] += count
             self._tenant_tokens[tenant, kind] += count
 
-    def metrics(self, models: Iterable[str]) -> Iterator[Metric]:
+    def metrics(self, models: Sequence[str]) -> Iterator[Metric]:
         """The series of `models` are exported from 0, or `rate` would miss their first events."""
-        names = [self._models.of(name) for name in models]
-        requests = dict.fromkeys(product(names, OUTCOMES), 0) | self._requests
-        tokens = dict.fromkeys(product(names, Tokens._fields), 0) | self._model_tokens
+        requests = dict.fromkeys(product(models, OUTCOMES), 0) | self._requests
+        tokens = dict.fromkeys(product(models, Tokens._fields), 0) | self._model_tokens
         yield _family("model_requests", "Requests that ended.", ("model", "outcome"), requests)
         yield _family("model_tokens", "Tokens of requests that ended.", ("model", "kind"), tokens)
         meaning = f"The same by tenant. Past {MOST_TENANTS} tenants, the rest count as {OTHER}."

@@ -125,7 +125,11 @@ def test_lists_may_be_given_as_vllm_takes_them(given, meant):
 def test_status_shows_every_process(cluster):
     ids = [worker["id"] for worker in cluster.workers()]
     table = run("status", "--target", cluster.target).stdout
-    assert [line.split()[0] for line in table.splitlines()] == ["index:", "id", *ids]
+    processes, models = ([*map(str.split, part.splitlines())] for part in table.split("\n\n"))
+    assert [line[0] for line in processes] == ["index:", "id", *ids]
+    weights = cluster.worker("decode")["weights"][:12]
+    fingerprint = cluster.client.generate("Hi", max_tokens=1).system_fingerprint
+    assert models[1][:5] == ["tiny", weights, fingerprint, "1", "1"]
     cluster.wait_until_idle()
     assert (
         json.loads(run("status", "--json", "--target", cluster.target).stdout) == cluster.status()

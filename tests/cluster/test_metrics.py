@@ -53,6 +53,14 @@ def test_metrics_count_what_two_requests_did(cluster):
     prefill = gain("first_token_stage_seconds_sum", stage="prefill")
     assert prefill == pytest.approx(cold.trace.prefill_ms / 1000, abs=1e-6)
     assert after("fallbacks_total", cause="checksum") == 0
+    assert gain("model_requests_total", model="tiny", outcome="ok") == 2
+    for kind, count in (("prompt", 800), ("cached", 384), ("generated", 48)):
+        assert gain("model_tokens_total", model="tiny", kind=kind) == count
+        by_tenant = [own.values("tenant_tokens_total", kind=kind) for own in (before, after)]
+        assert sum(by_tenant[1]) - sum(by_tenant[0]) == count
+    version = {"model": "tiny", "weights": cluster.worker("decode")["weights"]}
+    assert after("model_info", system_fingerprint=cold.system_fingerprint, **version) == 1
+    assert after.values("weights_requests", **version) == [0, 0]
 
 
 def test_every_counter_of_the_status_is_a_metric(cluster):
@@ -93,12 +101,16 @@ def test_pages_that_wait_for_prefill_are_reserved_and_not_in_use(cluster):
         next(stream)
         assert (pages("in_use") >= 100, pages("reserved")) == (True, 0)
         assert scrape(cluster)("kv_usage_ratio", role="decode") > 0
+        assert scrape(cluster)("model_active_requests", model="tiny") == 1
     cluster.wait_until_idle()
     after = scrape(cluster)
     assert after("kv_pages", role="decode") * 16 == cluster.worker("decode")["kv_tokens_total"]
     assert after("kv_pages_peak", role="decode") >= 7500
     cancelled = {"name": "failures_total", "cause": "cancelled"}
     assert after(**cancelled) - metrics(**cancelled) == 2
+    # Of the two that were cancelled, only the one that got a token counts as used.
+    prompts = {"name": "model_tokens_total", "kind": "prompt"}
+    assert after(**prompts) - metrics(**prompts) == 1600
 
 
 def test_a_request_is_found_by_its_id_with_its_stages_and_transfers(cluster):
@@ -106,6 +118,7 @@ def test_a_request_is_found_by_its_id_with_its_stages_and_transfers(cluster):
     reply = json.loads(complete(cluster, name, tokens(4001)).text)["kvrelay"]
     (record,) = recent(cluster, f"?id={name}")
     assert (record["outcome"], record["completion_tokens"]) == ("ok", 24)
+    assert record["model"] == "tiny"
     assert record["prefill_worker"] == reply["prefill_worker"]
     assert record["prefill_ms"] == pytest.approx(reply["prefill_ms"], abs=0.1)
     for direction in ("push", "pull"):
@@ -151,6 +164,6 @@ def test_the_manual_lists_every_metric_and_no_other(cluster):
     page = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
     tables = page[page.index("### Latency") : page.index("## Dashboard")]
     first_cells = " ".join(re.findall(r"^\|(.*?)\|", tables, re.M))
-    listed = {name.removesuffix("_total") for name in re.findall(r"`(\w+)`", first_cells)}
+    listed = {name.removesuffix("_total") for name in re.findall(r"`([\w:]+)`", first_cells)}
     exported = {family.name.removeprefix("kvrelay_") for family in scrape(cluster).families}
     assert listed == exported | {"expert_tokens"}

@@ -51,10 +51,26 @@ function storeFacts(worker) {
   ];
 }
 
+function weightsFacts({ model, weights, weights_state: state }) {
+  const others = (state?.versions ?? []).filter(({ source }) => source.weights !== weights);
+  const failures = Object.entries(state?.failures ?? {});
+  return [
+    pair("model", model),
+    pair("weights", shortDigest(weights)),
+    ...others.map((own) =>
+      pair("also has", `${shortDigest(own.source.weights)}, ${count(own.active_requests)} requests`),
+    ),
+    ...failures.map(([digest, why]) => html("p", "bad", `cannot load ${shortDigest(digest)}: ${why}`)),
+  ];
+}
+
 function workerFacts(worker) {
   if (!worker.pages) return [];
   const { in_use, reserved, cached, total } = worker.pages;
+  const adapters = worker.adapter_cache?.digests.length;
   return [
+    ...weightsFacts(worker),
+    adapters > 0 && pair("adapters", `${count(adapters)}, ${size(worker.adapter_cache.bytes_used)}`),
     pair("computing", `${count(rate(worker, "computed_tokens"))} tokens/s`),
     hitRate(worker),
     meter({ in_use, reserved, cached }, total),
@@ -186,7 +202,6 @@ function drawProcesses(index, workers) {
   const unknown = workers.filter((worker) => !ROLES.includes(worker.role));
   if (unknown.length) columns.push(column("unknown", unknown));
   byId("roles").replaceChildren(...columns);
-  byId("model").textContent = ofRole("router")[0].model;
   drawTotals(index, ofRole("router"));
   drawFlows(ofRole);
 }

@@ -18,6 +18,7 @@ const svg = (tag, attributes, ...children) =>
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 const count = (number) => Math.round(number).toLocaleString("en-US");
 const percent = (part, whole) => (whole ? `${Math.round((100 * part) / whole)}%` : "–");
+const shortDigest = (digest) => digest.slice(0, 12);
 
 function duration(ms) {
   if (ms >= 1000) return `${(ms / 1000).toFixed(ms < 10000 ? 2 : 1)} s`;

@@ -3,7 +3,7 @@
 const LOOK_MS = 1000;
 
 function showPanels(areShown) {
-  for (const id of ["cluster", "requests", "totals"]) byId(id).hidden = !areShown;
+  for (const id of ["models", "cluster", "requests", "totals"]) byId(id).hidden = !areShown;
   byId("access").hidden = areShown;
 }
 
@@ -20,6 +20,7 @@ async function ask() {
     return { ready, cluster, found };
   } catch (error) {
     if (![401, 403].includes(error.status)) throw error;
+    if (error.status === 403) await offerListedModels();
     return { ready, needs: error.message };
   }
 }
@@ -37,6 +38,7 @@ async function look() {
   if (usedKey !== apiKey) return;
   if (error) {
     say("trouble", `${explain(error)} Nothing can be served here, and what is shown is out of date.`);
+    byId("models").classList.add("stale");
     drawClusterAsUnknown();
     drawRequestsAsUnknown();
     return;
@@ -44,6 +46,7 @@ async function look() {
   say("trouble", ready ? "" : whyNotReady(cluster));
   showPanels(!needs);
   if (needs) return say("access-reason", needs);
+  drawModels(cluster);
   drawCluster(cluster);
   showRequests(found);
 }

@@ -5,6 +5,7 @@ let asking = null; // stops the reply that is under way
 function promptRequest() {
   const text = byId("prompt").value;
   const shared = {
+    model: byId("ask-model").value || undefined,
     max_tokens: byId("max-tokens").valueAsNumber,
     stream: true,
     stream_options: { include_usage: true },

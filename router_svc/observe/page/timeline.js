@@ -95,6 +95,7 @@ function drawDetail(request) {
   if (request.longest_gap_ms) times.push(`longest gap ${duration(request.longest_gap_ms)}`);
   const way = ["prefill", "store", "decode"].map((role) => request[`${role}_worker`]);
   const facts = [
+    request.model && `model ${request.model}`,
     way.filter(Boolean).join(" → "),
     overlapOf(request),
     request.tenant && `tenant ${request.tenant}`,
@@ -131,6 +132,7 @@ function row(request, span, isChosen) {
     "button",
     "row",
     html("span", "", request.request_id),
+    html("span", "model quiet", request.model.split("/").at(-1)),
     html("span", "quiet", tokens, cached > 0 && `, ${percent(cached, prompt)} cached`),
     bar(request, span),
     html("span", ["ok", "running", "cancelled", "unknown"].includes(outcome) ? "" : "bad", ending),
