@@ -217,3 +217,11 @@ def test_a_batch_may_mix_adapters_and_notices_one_that_changed(cluster, adapters
     assert texts == [reply.text for reply in alone.values()]
     cluster.client.load_lora_adapter("batched", adapters / "b", load_inplace=True)
     assert "system_fingerprint of 'batched' is now" in run(*command).stderr
+
+
+def test_receipt_finds_its_adapter_by_the_fingerprint(cluster):
+    own, other = (ask(cluster, name, return_receipt=True) for name in "ab")
+    result = cluster.client.verify(own)
+    assert (result.reproduced, result.model) == (True, "a")
+    claim = own.receipt | {"system_fingerprint": other.system_fingerprint}
+    assert not cluster.client.verify(claim).reproduced

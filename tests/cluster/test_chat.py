@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -256,7 +257,8 @@ def test_every_feature_is_unchanged_in_a_batch_whose_carrier_is_killed(chatty, a
     chatty.client.generate("Hi", structured_outputs={"choice": ["ready"]})
 
     def run(name):
-        stream = chatty.client.stream(CHAT, cache_salt=new_salt(), **SHARED, **FEATURES[name])
+        options = SHARED | FEATURES[name] | {"return_receipt": True}
+        stream = chatty.client.stream(CHAT, cache_salt=new_salt(), **options)
         for number, chunk in enumerate(stream):
             if number == 70:
                 under_way.wait()
@@ -267,6 +269,38 @@ def test_every_feature_is_unchanged_in_a_batch_whose_carrier_is_killed(chatty, a
         assert reply.choices == alone[name], name
         assert reply.trace.resumes >= 1, name
         assert reply.usage.completion_tokens == sum(len(each.token_ids) for each in alone[name])
+        assert chatty.client.verify(reply).tokens == reply.usage.completion_tokens, name
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses", "/v1/messages"])
+def test_edited_call_or_reasoning_is_caught_in_every_dialect(chatty, path):
+    function = WEATHER["function"]
+    body = ASK | {"return_receipt": True, "chat_template_kwargs": {"thinking": "open"}}
+    body |= {"logit_bias": {END_THINK: 4}, "tools": [WEATHER], "tool_choice": "required"}
+    if path == "/v1/responses":
+        body |= {"input": CHAT, "tools": [{"type": "function"} | function]}
+        del body["messages"]
+    elif path == "/v1/messages":
+        tools = [{"name": function["name"], "input_schema": function["parameters"]}]
+        body |= {"tools": tools, "tool_choice": {"type": "any"}, "max_tokens": 500}
+    reply, marker, receipt = chatty.http(path, body).text.partition('"receipt":')
+
+    def detail(text):
+        result = json.loads(chatty.http("/v1/verify", (text + marker + receipt).encode()).text)
+        return result["difference"] and result["difference"]["detail"]
+
+    assert detail(reply) is None
+    assert detail(reply.replace("unit", "tinu")).startswith("tool call 0 is")
+    thought = re.sub(r'"(reasoning|thinking|reasoning_text","text)":"', r"\g<0>So ", reply)
+    assert "character 0 of its reasoning" in detail(thought)
+
+
+def test_processed_score_of_a_call_is_what_generation_reported(chatty):
+    options = FEATURES["tool call"] | {"logprobs": 2, "logprobs_mode": "processed_logprobs"}
+    reply = chatty.client.generate(CHAT, seed=1, **options)
+    assert chatty.client.score(CHAT, reply.token_ids, **options).logprobs == reply.logprobs
+    free = chatty.client.score(CHAT, reply.token_ids, **options | {"tool_choice": "auto"})
+    assert free.logprobs != reply.logprobs
 
 
 def test_score_is_unchanged_when_its_worker_is_killed(chatty):

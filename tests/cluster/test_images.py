@@ -45,6 +45,16 @@ def test_prompt_logprobs_see_the_pictures_as_a_score_does(seeing):
     assert ask(seeing, *parts, prompt_logprobs=1).prompt_logprobs == [None, *scores]
 
 
+def test_receipt_has_the_picture_and_a_replay_takes_no_features_from_the_store(seeing):
+    reply = ask(seeing, "Is ", noise(seed=9), " red?", return_receipt=True)
+    before, only_prefill = tiles_encoded(seeing), {"workers": [reply.trace.prefill_worker]}
+    assert seeing.client.verify(reply.receipt | only_prefill).reproduced
+    assert tiles_encoded(seeing) == [before[0], before[1] + 5]
+    image = reply.receipt["request"]["messages"][0]["parts"][1]["image"]
+    image["data"] = base64.b64encode(encoded(noise(seed=10))).decode()
+    assert seeing.client.verify(reply).difference.kind in ("token", "logprob")
+
+
 @pytest.mark.parametrize("detail", ["auto", "low"])
 def test_logprobs_match_transformers(seeing, family_model, detail):
     oracle, first, second = Oracle(family_model("idefics3")), noise(seed=1), noise(30, 90, seed=2)

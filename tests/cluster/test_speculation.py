@@ -165,3 +165,13 @@ def test_wrong_head_is_refused_in_one_line(tiny_model, tmp_path, notes, problem)
     assert result.returncode == 1
     assert problem in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr
+
+
+def test_processed_logprobs_and_receipts_are_the_same_with_guesses(guessing, unguessed):
+    options = NARROW | {"temperature": 0.4, "top_p": 0.9, "frequency_penalty": 0.02, "seed": 1}
+    options |= {"logprobs": 2, "logprobs_mode": "processed_logprobs", "return_receipt": True}
+    before = guessing.counters("decode")["speculation_accepted_tokens"]
+    reply = guessing.client.generate("Hi", **options)
+    assert guessing.counters("decode")["speculation_accepted_tokens"] > before
+    assert bits(reply) == bits(unguessed("Hi", **options))
+    assert guessing.client.verify(reply).reproduced

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import kvrelay
-from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, wait_for
+from tests.cluster.harness import HOST, SAMPLED, at_once, bits, free_port, new_salt, wait_for
 
 RESTRICTED = [{"allowed_token_ids": [64, 65, 66]}, {"bad_words": ["a"], "logit_bias": {64: 100}}]
 # The router does these itself, or they change no reply.
@@ -39,3 +39,24 @@ def test_restricted_request_goes_only_to_a_worker_that_obeys_it(launch, commands
         for chunk in endless:
             assert chunk.text in "abc"
     assert generate({}).trace.decode_worker == workers[old]["id"]
+
+
+def test_old_worker_gives_receipts_but_neither_processed_logprobs_nor_a_replay(launch, commands):
+    old, new = launch.service("decode", command=commands["old"]), f"{HOST}:{(port := free_port())}"
+    cluster = launch.router(peers=f"{old},{new}", routing="round-robin", queue_timeout=2)
+    client, processed = cluster.wait_until_ready().client, {"logprobs_mode": "processed_logprobs"}
+    reply = client.generate("Hi", return_receipt=True, **SAMPLED)
+    for call in (
+        lambda: client.generate("Hi", **SAMPLED, **processed),
+        lambda: client.score("Hi", **processed),
+        lambda: client.verify(reply),
+    ):
+        with pytest.raises(kvrelay.UnavailableError, match=r"too old for .*processed logprobs"):
+            call()
+
+    launch.service("decode", grpc_port=port)
+    cluster.wait_until_ready(processes=3)
+    result = client.verify(reply)
+    assert (result.reproduced, result.same_worker) == (True, False)
+    replies = [client.generate("Hi", **SAMPLED, **processed) for _ in range(4)]
+    assert {own.trace.decode_worker for own in replies} == {result.worker}

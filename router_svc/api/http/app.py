@@ -24,6 +24,7 @@ from router_svc.api.http.messages import message_routes
 from router_svc.api.http.models import model_routes, plain_path
 from router_svc.api.http.responses import response_routes
 from router_svc.api.http.tokenizing import tokenizing_routes
+from router_svc.api.http.verifying import verify_route
 from router_svc.api.stored.store import ResponseStore
 from router_svc.cluster.membership import Membership
 from router_svc.models.models import Models
@@ -57,6 +58,7 @@ def _routes(
         *response_routes(models, store, unsent),
         *message_routes(models, unsent),
         *tokenizing_routes(models),
+        verify_route(models),
         *model_routes(models),
         *adapter_routes(models),
         Route("/health", health),

@@ -10,8 +10,8 @@ from common.api.bodies import JsonBody
 from kvrelay.protocol.receipts import verification_to_json
 from kvrelay.protocol.saved_replies import verify_requests
 from router_svc.api.http.posts import JsonRoute
+from router_svc.models.models import Models
 from router_svc.preprocess.threads import offload_if_large
-from router_svc.router import Router
 
 
 class VerifyBody(JsonBody):
@@ -20,13 +20,13 @@ class VerifyBody(JsonBody):
     model_config = ConfigDict(extra="allow")
 
 
-def verify_route(router: Router) -> Route:
+def verify_route(models: Models) -> Route:
     async def verify(body: VerifyBody, scope: Scope) -> object:
         read = partial(verify_requests, body.model_extra)
         requests, responses = await offload_if_large(scope["body_bytes"], read), []
         for request in requests:
             request.request_id = scope["request_id"]
-            responses.append(response := await router.verify(request, scope["caller"]))
+            responses.append(response := await models.verify(request, scope["caller"]))
             if not response.reproduced:
                 break
         return verification_to_json(requests, responses)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from common.api.limits import MAX_TOOLS, check_tool_count
+from kvrelay.protocol.logprobs import PROCESSED_LOGPROBS
 from kvrelay.v1 import inference_pb2 as pb
 from router_svc.preprocess.checks import check_size, read_object, require
 
@@ -62,8 +63,11 @@ def read_tools(requested: Sequence[pb.Tool]) -> list[Tool]:
 
 def read_tool_use(request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest) -> ToolUse:
     use = _choose(read_tools(request.tools), request.tool_choice)
-    if not isinstance(request, pb.GenerateRequest):
-        return ToolUse(use.shown, [])
+    if isinstance(request, pb.TokenizeRequest) or (
+        isinstance(request, pb.ScoreRequest)
+        and request.sampling.logprobs_mode != PROCESSED_LOGPROBS
+    ):
+        return ToolUse(use.shown, [])  # only the prompt counts
     is_single = request.HasField("parallel_tool_calls") and not request.parallel_tool_calls
     return replace(use, is_parallel=False) if is_single else use
 

@@ -27,6 +27,20 @@ def die_of_poison(chunks):
         os._exit(1)
 
 
+def miscompute():
+    """The first layer's input is off by a thousandth, as if the machine had a bad part."""
+    from common.engine.runner.decoder import Decoder
+
+    read_input = Decoder._read_input
+
+    def changed(self, chunks):
+        read_input(self, chunks)
+        residual, rows = self._space.residual, sum(len(chunk.tokens) for chunk in chunks)
+        self.ops.from_numpy(self.ops.to_numpy(residual, rows) * 1.001, residual)
+
+    Decoder._read_input = changed
+
+
 def give_up_on_grammar_places():
     from common.grammar import matchers
 
@@ -58,6 +72,7 @@ FAULTS = {
     "engine hangs": lambda: change_steps(lambda _: threading.Event().wait()),
     "engine dies": lambda: change_steps(lambda _: 1 / 0),
     "layers are slow": lambda: change_steps(lambda _: time.sleep(1)),
+    "arithmetic is off": miscompute,
     "poison kills": lambda: change_steps(die_of_poison),
 }
 
