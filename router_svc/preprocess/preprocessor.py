@@ -92,10 +92,11 @@ class Preprocessor:
         With a fingerprint, which came in `field`, it is the version of the adapter that that names.
         """
         fingerprint, tag = self._model.resumed_on(system_fingerprint)
-        name, adapter = name or (await self._adapters.name_of(tag) if tag else ""), None
-        if name and name not in self._model.names:
-            if not (adapter := await self._adapters.find(name, tag)):
-                self._model.check_name(name)
+        if tag and not name:
+            name = await self._adapters.name_of(tag)
+        is_own = not name or name in self._model.names
+        if not (adapter := None if is_own else await self._adapters.find(name, tag)):
+            self._model.check_name(name)
         is_same = not fingerprint or bool(tag) == bool(adapter)
         require(is_same, field, "is of a reply that began with another `model`")
         return adapter

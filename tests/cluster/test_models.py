@@ -175,14 +175,14 @@ def test_one_model_is_updated_and_restarts_on_its_new_weights(both, other_model,
 
 
 def test_a_model_without_workers_leaves_the_router_ready(launch, other_model):
-    more = json.dumps([{"model": str(launch.model), "served_model_name": "second"}])
-    peers = launch.service("decode", served_model_name="second")
-    router = launch.router(other_model, peers=peers, more_models=more, queue_timeout=0.2)
-    assert router.wait_until_ready().client.generate("Hi", model="second", max_tokens=1).token_ids
-    refusal = router.http("/v1/completions", {"model": "tiny", "prompt": "Hi"})
+    more = json.dumps([{"model": str(launch.model), "served_model_name": "tiny"}])
+    flags = {"served_model_name": "absent", "more_models": more, "queue_timeout": 0.2}
+    router = launch.router(other_model, peers=launch.service("decode"), **flags)
+    assert router.wait_until_ready().client.generate("Hi", model="tiny", max_tokens=1).token_ids
+    refusal = router.http("/v1/completions", {"model": "absent", "prompt": "Hi"})
     assert refusal.status == 503 and "no decode worker" in refusal.text
-    assert "no decode worker" in status_of(router, "tiny")["problem"]
-    assert not status_of(router, "second")["problem"]
+    assert "no decode worker" in status_of(router, "absent")["problem"]
+    assert not status_of(router, "tiny")["problem"]
 
 
 @pytest.mark.slow
