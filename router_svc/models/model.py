@@ -80,7 +80,7 @@ class Model:
 
     def has(self, system_fingerprint: str) -> bool:
         fingerprint, text_digest = _parts(system_fingerprint)
-        return fingerprint in self.pool.fingerprints() and bool(self.versions.text(text_digest))
+        return self.versions.can_be_named(fingerprint) and bool(self.versions.text(text_digest))
 
     async def version_for(self, system_fingerprint: str, *, resumes: bool) -> Version:
         """The current version, unless the request names another."""

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2.0
 _WORKERS_ASKED = 3
+# New requests may name a replaced version for this long, or they could keep it loaded for ever.
+_FORMER_SECONDS = 600
 # Besides the first, this many tokenizers and templates are kept for replies that resume.
 _KEPT_TEXTS = 3
 
@@ -65,6 +69,7 @@ class Versions:
         self._asked: WeightsUpdate | None = None  # what workers last said when they were asked
         self._unread: WeightsUpdate | None = None  # a later one, whose files have yet to be read
         self._was_read = asyncio.Event()
+        self._replaced_at: dict[str, float] = {}  # by fingerprint, for those that workers have
         self.problem = ""  # why they could not be
         self.listeners: list[Callable[[WeightsUpdate], None]] = []
         pool.cluster.listeners.insert(0, self._on_change)  # before the queue admits anyone
@@ -129,6 +134,13 @@ class Versions:
                 if own := pool.version_of(worker):
                     version.sources[own.source.weights] = own.source
         self._claim()
+        current, now = self.current.router.pool, time.monotonic()
+        former = self._pool.fingerprints() - set(map(current.fingerprint_of, current.workers()))
+        self._replaced_at = {own: self._replaced_at.get(own, now) for own in former}
+
+    def can_be_named(self, fingerprint: str) -> bool:
+        age = time.monotonic() - self._replaced_at.get(fingerprint, math.inf)
+        return fingerprint in self._pool.fingerprints() and age < _FORMER_SECONDS
 
     def _claim(self) -> None:
         sources: dict[str, WeightsSource] = {}
