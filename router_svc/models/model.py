@@ -12,7 +12,7 @@ from kvrelay.v1.cluster_pb2 import ModelStatus
 from router_svc.cluster.adapters import Adapters
 from router_svc.cluster.membership import Membership
 from router_svc.cluster.mismatches import ENGINE_ROLES, why_outdated
-from router_svc.cluster.pool import Pool, VersionChoice
+from router_svc.cluster.pool import Pool, VersionChoice, binds
 from router_svc.cluster.weight_claims import WeightClaims
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.models.checkpoints import Checkpoints
@@ -73,9 +73,11 @@ class Model:
 
     @property
     def problems(self) -> list[str]:
-        pool = self.versions.current.router.pool
-        workers = (own.status for role in ENGINE_ROLES for own in pool.ready(role))
-        outdated = why_outdated(pool.model, workers)
+        pool, update = self.versions.current.router.pool, self.versions.update
+        workers = (own for role in ENGINE_ROLES for own in pool.ready(role))
+        # Those that follow an update have read the same files as the router.
+        others = (own.status for own in workers if not (update and binds(update, own)))
+        outdated = why_outdated(pool.model, others)
         return [own for own in (outdated, self.adapters.problem, self.versions.problem) if own]
 
     def has(self, system_fingerprint: str) -> bool:

@@ -123,6 +123,7 @@ class Versions:
         self._note_sources()
         if update:
             source = update.source
+            self._pool.model.revision = source.revision
             log.info("%s now has the weights %s, from %s", model.name, source.weights, source.path)
             for listener in self.listeners:
                 listener(update)
@@ -130,9 +131,11 @@ class Versions:
     def _note_sources(self) -> None:
         for version in {self.current, *self._in_use}:
             pool = version.router.pool
-            for worker in pool.ready("decode"):
-                if own := pool.version_of(worker):
-                    version.sources[own.source.weights] = own.source
+            found = (pool.version_of(worker) for worker in pool.ready("decode"))
+            sources = {own.source.weights: own.source for own in found if own}
+            # The current version forgets the weights that a rolling upgrade has left behind.
+            is_fresh = sources and version is self.current
+            version.sources = sources if is_fresh else version.sources | sources
         self._claim()
         current, now = self.current.router.pool, time.monotonic()
         former = self._pool.fingerprints() - set(map(current.fingerprint_of, current.workers()))

@@ -182,6 +182,7 @@ def test_each_version_has_its_own_tokenizer_or_keeps_the_one_in_use(
     spelt = live.client.tokenize(CHAT)
     for seed in (5, 6):
         bare = save_trained(tiny_model, tmp_path / f"bare-{seed}", seed, with_tokenizer=False)
+        edit(bare / "generation_config.json", lambda own, seed=seed: own | {"pad_token_id": seed})
         assert live.client.update_weights(bare).changed
         assert live.client.tokenize(CHAT) == spelt
     assert not any(worker["problem"] for worker in live.workers())
