@@ -13,13 +13,15 @@ from common.kv.tiles import Tile
 class ImageFeatures(StepPlugin):
     def __init__(self, encoder: VisionEncoder | None = None) -> None:
         """`encoder` is for sequences that have no version."""
-        self._encoder = encoder
+        self._encoder, self.encoded = encoder, 0
 
     def encode(self, sequence: Sequence, tile: Tile) -> Iterator[None]:
         """Side work for the step loop, which gives the sequence this tile's features."""
         encoder = sequence.version.vision_encoder if sequence.version else self._encoder
         assert encoder
+        before = encoder.encoded
         sequence.features[tile.digest] = yield from encoder.encode(tile)
+        self.encoded += encoder.encoded - before
 
     def before_step(self, step: Step, scheduler: Scheduler) -> None:
         for scheduled in step:

@@ -6,8 +6,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-# Not the lowest priority, at which it would never finish beside a busy engine.
-_NICENESS = 5
+# Only a little lower, or it would never finish beside engines that keep every core busy.
+_NICENESS = 2
 
 
 def _lower_priority() -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from common.machine.errors import StartupError
 from common.model.quantization.formats import Quantized
-from common.model.weights import Checkpoint
+from common.model.weights import Checkpoint, plain_name
 
 _INFINITY_BITS = {"bfloat16": 0x7F80, "float16": 0x7C00}
 
@@ -34,6 +34,7 @@ class FiniteTensors:
         return values
 
     def check(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name in self._stored:
-                self.read(name, None)
+        wanted = set(map(plain_name, names))
+        for key in self.tensors:
+            if plain_name(key) in wanted:
+                self.read(key, None)

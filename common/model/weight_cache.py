@@ -5,12 +5,13 @@ import logging
 import mmap
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from common.machine.sizes import format_size
 
@@ -18,11 +19,25 @@ log = logging.getLogger(__name__)
 
 _MOST_AUTO_BYTES = 64 << 30
 _TEMPORARY = ".update"
+# A writer also syncs the file and reads it back, during which it does not grow.
+_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 20, 50e6
 
 
 def _lock_path(path: Path) -> Path:
     """The lock for a packed file, and for any temporary copy that a killed writer left behind."""
     return path.with_name(path.name.rpartition(".packed")[0] + ".lock")
+
+
+def _unless_stalled(lock: BaseFileLock, path: Path) -> AbstractContextManager[object]:
+    """Raises TimeoutError if the lock's holder has stopped writing, as a frozen worker has."""
+    written, since = 0, time.monotonic()
+    while time.monotonic() - since < _PATIENCE_SECONDS + written / _SLOWEST_BYTES_PER_SECOND:
+        with suppress(Timeout):
+            return lock.acquire(timeout=0.1, poll_interval=0.01)
+        with suppress(FileNotFoundError):
+            if (size := path.with_name(path.name + ".partial").stat().st_size) != written:
+                written, since = size, time.monotonic()
+    raise TimeoutError(f"another process has stalled while writing {path}")
 
 
 @dataclass(frozen=True)
@@ -40,7 +55,8 @@ class WeightCache:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not (path := self.folder / name).exists() and self.is_temporary:
             path = path.with_suffix(_TEMPORARY + path.suffix)
-        with FileLock(_lock_path(path)):
+        lock = FileLock(_lock_path(path))
+        with _unless_stalled(lock, path) if self.is_temporary else lock:
             yield path
 
     def keeps(self, identity: str) -> bool:

@@ -34,6 +34,7 @@ _TYPES = FLOAT_TYPES | {
     "BOOL": "bool",
 }
 _MOST_HEADER_BYTES = 100_000_000  # as in safetensors
+_LEAST_PATIENCE_SECONDS, _SLOWEST_BYTES_PER_SECOND = 5, 100e6
 READ_ERRORS = (SafetensorError, OSError)
 
 
@@ -170,7 +171,9 @@ def remembered_digest(path: Path, folder: Path, since: int = 0) -> str:
     stamp, note = {"version": 1, "stat": file_stamp(path)}, _note_of(path, folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(note.with_suffix(".lock")):
+        # Whoever has the lock for longer has frozen, and this process then hashes for itself.
+        seconds = _LEAST_PATIENCE_SECONDS + path.stat().st_size / _SLOWEST_BYTES_PER_SECOND
+        with FileLock(note.with_suffix(".lock"), timeout=seconds):
             try:
                 remembered = json.loads(note.read_bytes())
                 if remembered["stamp"] == stamp and remembered.get("at", 0) >= since:

@@ -53,7 +53,7 @@ from common.model.text import text_digests
 from common.model.weights import Checkpoint
 from common.worker.drafting import DrafterPlan
 from common.worker.gpu_ops import cuda_ops
-from kvrelay.v1.cluster_pb2 import TextDigests, WeightsSource, WorkerStatus
+from kvrelay.v1.cluster_pb2 import TextDigests, WorkerStatus
 
 log = logging.getLogger(__name__)
 
@@ -288,19 +288,6 @@ def _shared_settings(decoder: Decoder, grid: Grid, fingerprint: str) -> dict[str
         "--max-model-len": str(decoder.capacity.context),
         "--max-num-batched-tokens": str(decoder.step_budget),
     }
-
-
-def with_source(settings: WorkerSettings, source: WeightsSource) -> WorkerSettings:
-    """The settings that start a worker on these weights, under the same name."""
-    model = replace(
-        settings.model,
-        model=source.path,
-        revision=source.revision or None,
-        tokenizer=source.tokenizer or None,
-        served_model_name=",".join(settings.model.names),
-    )
-    engine = replace(settings.engine, cluster_weights=source.weights)
-    return replace(settings, model=model, engine=engine)
 
 
 def load_model(settings: WorkerSettings, service: ServiceSettings | None = None) -> LoadedModel:

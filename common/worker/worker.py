@@ -37,7 +37,7 @@ from common.telemetry import tracing
 from common.worker.adapters import WorkerAdapters
 from common.worker.images import ImageLoader, read_tiles
 from common.worker.loaders import InputLoader
-from common.worker.loading import LoadedModel, load_model, new_runner, with_source
+from common.worker.loading import LoadedModel, load_model, new_runner
 from common.worker.page_counts import count_pages
 from common.worker.transfers import Transfers, links_to_stores
 from common.worker.updates.following import WeightUpdates
@@ -87,7 +87,7 @@ class Worker:
         async with self.service:
             for side_model in self.side_models:  # first, so that KV gets the memory that is left
                 await asyncio.to_thread(side_model.load)
-            loaded = await self._load_model()
+            loaded = await asyncio.to_thread(load_model, self._settings, self.service.settings)
             if loaded.decoder.shard == Shard.whole(loaded.decoder.spec):  # a plan of one shard
                 self._leader = None
             try:
@@ -108,16 +108,6 @@ class Worker:
         await self.engine.stop()
         self._versions.loader.close(self._versions.by_digest.values())
 
-    async def _load_model(self) -> LoadedModel:
-        try:
-            return await asyncio.to_thread(load_model, self._settings, self.service.settings)
-        except StartupError:
-            # After an update, a trainer may well delete or overwrite the first weights.
-            if self._leader or not (source := await self._updates.replacement()):
-                raise
-        self._settings = with_source(self._settings, source)
-        return await asyncio.to_thread(load_model, self._settings, self.service.settings)
-
     async def _serve(self) -> None:
         await self._updates.start(self._versions, _SHARDED if self._leader else "")
         await self.service.serve(self)
@@ -127,7 +117,7 @@ class Worker:
         pages = await leader.assemble(loaded) if leader else loaded.pages
         aside = leader.unless_broken if leader else asyncio.to_thread
         trials = await aside(time_first_steps, decoder, pages)
-        images = ImageFeatures() if loaded.version.vision_encoder else None
+        self._images = images = ImageFeatures() if loaded.version.vision_encoder else None
         plugins: list[StepPlugin] = [images] if images else []
         if loaded.drafter:
             costs = await aside(measure_costs, decoder, loaded.drafter)
@@ -297,8 +287,8 @@ class Worker:
             status.expert_loads.add(layer=layer, tokens=tokens)
         status.expert_loads.extend(self._leader.expert_loads() if self._leader else ())
         status.counters.update(dict(self.engine.counters), preemptions=scheduler.preemptions)
-        if (encoder := current.weights.vision_encoder) and encoder.encoded:
-            status.counters["encoded_tiles"] = encoder.encoded
+        if self._images and self._images.encoded:
+            status.counters["encoded_tiles"] = self._images.encoded
         for side_model in self.side_models:
             side_model.describe(status)
 

@@ -13,6 +13,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings, WorkerSettings
+from common.worker.loading import load_model
 from kvrelay.v1.cluster_pb2 import WeightsSource
 from kvrelay.v1.decode_pb2 import Grammar
 from tests.cluster.harness import (
@@ -99,7 +101,7 @@ def test_streams_of_two_versions_run_together_and_keep_their_bits(worker, tmp_pa
 def test_old_version_lingers_until_another_load_begins(worker, tmp_path):
     old, new = (worker.update(save(tmp_path / str(seed), seed)) for seed in (3, 4))
     assert worker.generate(old.system_fingerprint, PROMPT) == expected(tmp_path / "3")
-    wait_for(lambda: not worker.status().active_requests, "the reply's end")
+    worker.wait_until_idle()
     with worker.loaded(save(tmp_path / "5", 5)) as offered:
         assert worker.digests() == {new.source.weights, offered.source.weights}
         assert worker.status().weights == new.source.weights
@@ -175,6 +177,21 @@ def test_bad_checkpoint_is_refused_and_changes_nothing(worker, cache, tmp_path, 
     assert files_in(cache) <= files
     assert worker.status().weights == before.weights
     assert len(worker.generate(before.system_fingerprint, PROMPT)) == 12
+
+
+def test_weights_that_a_start_has_packed_are_checked_and_kept(worker, cache, tmp_path):
+    sound, damaged = (save(tmp_path / name, 32) for name in ("sound", "damaged"))
+    edit_tensor(damaged, "model.embed_tokens.weight", lambda values: values[200].fill_(torch.nan))
+    before = set(cache.glob("weights/*.packed"))
+    for folder in (sound, damaged):
+        engine = EngineSettings(kv_cache_memory="1MiB", cache_dir=str(cache))
+        load_model(WorkerSettings(ModelSettings(str(folder)), engine, ShardSettings(), False))
+    assert len(packed := set(cache.glob("weights/*.v1.packed")) - before) == 2
+    with worker.loaded(sound):
+        mapped = {own.path for own in psutil.Process(worker.status().pid).memory_maps()}
+        assert len(mapped & set(map(str, packed))) == 1
+    assert "not finite" in refusal(worker, damaged).details()
+    assert packed <= files_in(cache)
 
 
 def test_checkpoint_as_a_trainer_saves_it_is_accepted(worker, tmp_path):
@@ -260,7 +277,7 @@ def test_memory_and_disk_stay_flat(worker, cache, tmp_path):
 
     def update(seed):
         worker.generate(worker.update(save(tmp_path / str(seed), seed)).system_fingerprint, PROMPT)
-        wait_for(lambda: not worker.status().active_requests, "the reply's end")
+        worker.wait_until_idle()
         return usage()
 
     *_, settled = map(update, range(20, 23))

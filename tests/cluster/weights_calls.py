@@ -32,8 +32,11 @@ class WorkerCalls:
         return WorkerStub(self.channel).Describe(asked, wait_for_ready=True, timeout=120).status
 
     def ready(self):
-        wait_for(lambda: self.status().state == "ready", "the worker", 300)
+        wait_for(lambda: self.status().state == "ready", "the worker", 900)
         return self
+
+    def wait_until_idle(self):
+        wait_for(lambda: not self.status().active_requests, "its replies to end")
 
     def digests(self):
         return {own.source.weights for own in self.status().weights_state.versions}

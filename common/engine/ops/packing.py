@@ -31,6 +31,7 @@ _VERSION = 1
 _TRAILER = struct.Struct("<16sIQ")
 _NAME = b"kvrelay weights\0"
 _SMALLEST = (127 - 56) << 7  # kMinExponent in csrc/arithmetic.h, as bf16 bits
+_WEIGHTS_AT_ONCE = 1 << 17  # so that temporaries stay in the cache, and no cast holds the GIL long
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class SquaresLayout:
         return packed.view(np.uint32).reshape(self.shape)
 
     def pack(self, weights: Weights) -> Bytes:
-        values = self.matrix.read(weights).astype(ml_dtypes.bfloat16, copy=False)
+        values = self.matrix.read(weights)
         return as_squares(values, is_gated=self.matrix.is_gated).reshape(-1).view(np.uint8)
 
 
@@ -68,19 +69,21 @@ def without_tiny_values(values: NDArray[Any]) -> NDArray[np.uint16]:
 
 
 def as_squares(values: NDArray[Any], *, is_gated: bool = False) -> NDArray[np.uint32]:
-    """`values` are bfloat16, as [output][input]."""
-    (outputs, inputs), bits = values.shape, without_tiny_values(values)
-    panels, steps, _ = shape = _squares_shape(outputs, inputs)
-    padded = np.zeros((panels * 16, steps * 16), np.uint16)
-    if is_gated:
-        # Gate and up panels alternate, so that one tile has both factors of each output.
-        rows = np.arange(outputs // 2)
-        for side, part in enumerate(np.split(bits, 2)):
-            padded[rows // 16 * 32 + side * 16 + rows % 16, :inputs] = part
-    else:
-        padded[:outputs, :inputs] = bits
-    pairs = padded.view(np.uint32).reshape(panels, 16, steps * 8)
-    return np.ascontiguousarray(pairs.transpose(0, 2, 1)).reshape(shape)
+    """`values` are floats, as [output][input]. They are rounded to bfloat16."""
+    squares = np.empty(_squares_shape(*values.shape), np.uint32)
+    panels, steps, _ = squares.shape
+    # Gate and up panels alternate, so that one tile has both factors of each output.
+    sides = np.split(values, 2) if is_gated else [values]
+    by_side = squares.reshape(panels // len(sides), len(sides), steps * 8, 16).swapaxes(0, 1)
+    at_once = max(1, _WEIGHTS_AT_ONCE // (256 * steps))
+    for side, side_squares in zip(sides, by_side, strict=True):
+        for first in range(0, len(side_squares), at_once):
+            out = side_squares[first : first + at_once]
+            rows = side[16 * first : 16 * (first + at_once)].astype(ml_dtypes.bfloat16, copy=False)
+            padded = np.zeros((16 * len(out), 16 * steps), np.uint16)
+            padded[: len(rows), : rows.shape[1]] = without_tiny_values(rows)
+            out[:] = padded.view(np.uint32).reshape(len(out), 16, steps * 8).swapaxes(1, 2)
+    return squares
 
 
 Layout = SquaresLayout | QuantizedLayout

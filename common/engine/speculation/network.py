@@ -146,7 +146,9 @@ class NetworkDrafter(Drafter):
         """The reply's own, random number included, so that like logits give the same token."""
         assert isinstance(reply.goal, Generation)
         params = reply.goal.policy.sampling_params([*reply.tokens, *drafts])
-        return _within(params, self.network.spec.vocab_size)._replace(top_logprobs=0)
+        return _within(params, self.network.spec.vocab_size)._replace(
+            top_logprobs=0, processed=False
+        )
 
 
 def _within(params: SamplingParams, vocab_size: int) -> SamplingParams:

@@ -17,7 +17,6 @@ from kvrelay.v1.weights_pb2_grpc import add_WeightsServicer_to_server
 log = logging.getLogger(__name__)
 
 _COMMIT_SECONDS = 10.0
-_ROUTER_SECONDS = 5.0  # in which a running router reaches a worker that has just started
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 30.0
 
 
@@ -55,12 +54,6 @@ class WeightUpdates:
         if (target := self._target) and (failure := self._failures.get(target.weights)):
             return f"it cannot load the weights in {target.path}: {failure}"
         return ""
-
-    async def replacement(self) -> WeightsSource | None:
-        """What to start on, if the files that its cluster was started on have changed or gone."""
-        if self._started_on:
-            await self._wait_until(lambda: bool(self._routers), _ROUTER_SECONDS)
-        return self._target
 
     async def start(self, versions: Versions, cannot_update: str) -> None:
         """Returns when the worker has the weights that it should, or has failed to load them."""

@@ -94,6 +94,16 @@ class VersionLoader:
     async def _aside(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._loading, work, *arguments)
 
+    @contextmanager
+    def _with_a_core(self) -> Iterator[None]:
+        """The native ops leave one free meanwhile. Sharing it would make their steps uneven."""
+        ops: Any = self._decoder.ops
+        ops.spared_cores = 1
+        try:
+            yield
+        finally:
+            ops.spared_cores = 0
+
     async def _between_steps(self, work: Iterator[None]) -> None:
         await self._engine.run_between_steps(_Nobody(), work)
 
@@ -129,11 +139,12 @@ class VersionLoader:
                 source.path, source.revision or None, weights=True, tokenizer=source.tokenizer
             )
         attempt.noted_files = [path.resolve() for path in files.weight_files()]
-        for path in () if source.weights else attempt.noted_files:
-            # A writer that has the file mapped changes it without changing its times.
-            attempt.check_wanted()
-            remembered_digest(path, self._cache / "digests", since=attempt.began)
-        stored = open_model(files, self._cache, self._packed.budget, model.quantization)
+        with self._with_a_core():
+            # No older note is believed, since a writer that has a file mapped changes no time.
+            for path in () if source.weights else attempt.noted_files:
+                attempt.check_wanted()
+                remembered_digest(path, self._cache / "digests", since=attempt.began)
+            stored = open_model(files, self._cache, self._packed.budget, model.quantization)
         if source.weights not in ("", stored.digest):
             raise StartupError(f"the files in {files.location} are no longer those weights")
         check_architecture(spec := self._as_run(stored.spec), self._decoder.spec)
@@ -168,7 +179,8 @@ class VersionLoader:
         size = await self._aside(stored.weight_bytes, decoder.shard, ops.backend)
         await self._check_room(size, mapped_bytes, stored)
         numerics = await self._aside(self._numerics_of, opened)
-        parameters, head, encoder = await self._aside(self._read, attempt, opened)
+        with self._with_a_core():
+            parameters, head, encoder = await self._aside(self._read, attempt, opened)
         # The trial goes before the decoder is made, since each stacks a GPU's experts anew.
         await self._try(await self._aside(Trial, opened.spec, parameters, ops))
         new = await self._aside(decoder.with_parameters, opened.spec, parameters)
@@ -250,12 +262,19 @@ class VersionLoader:
         if not trial.is_finite:
             raise StartupError("its logits are not finite on a trial prompt")
 
-    async def free(self, served: Served | None, noted_files: list[Path]) -> None:
-        """Frees a version, or with None whatever a load has left behind."""
-        if served:  # the engine first finishes with its abandoned jobs, and with their images
-            await self._between_steps(iter(()))
+    async def free(self, served: Served) -> None:
+        # The engine first finishes with its abandoned jobs, and with their images.
+        await self._between_steps(iter(()))
         loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._freeing, self._free, served, noted_files)
+        await loop.run_in_executor(self._freeing, self._free, served, served.noted_files)
+        await self._release_device_memory()
+
+    async def clear_up(self, attempt: Attempt) -> None:
+        """After a load that gave no new version. Its thread has then let go of what it read."""
+        await self._aside(self._free, None, attempt.noted_files)
+        await self._release_device_memory()
+
+    async def _release_device_memory(self) -> None:
         if self._decoder.ops.backend == "cuda":
             await self._free_on_device()
 

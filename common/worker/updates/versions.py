@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from pathlib import Path
 
 import kvrelay
 from common.cluster.service import Service
@@ -19,6 +18,12 @@ log = logging.getLogger(__name__)
 MOST_VERSIONS = 4
 # A client whose router has died needs this long to resume on another.
 _LINGER_SECONDS = 10.0
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """A traceback's variables would keep all that was loaded in memory."""
+    while error:
+        error = error.with_traceback(None).__context__
 
 
 class Versions:
@@ -109,10 +114,9 @@ class Versions:
                     return await self._load(attempt, claims)
             except kvrelay.Error as error:
                 log.warning("not loading the weights in %s: %s", source.path, error)
-                # A new error, since this one's traceback holds all that was loaded.
-                refusal = error.with_traceback(None)
-                refusal.__context__ = None
-            await loader.free(None, attempt.noted_files)
+                refusal = error
+            _drop_tracebacks(refusal)
+            await loader.clear_up(attempt)
             raise refusal
 
     async def _load(self, attempt: Attempt, claims: ExitStack) -> tuple[Served, Origin]:
@@ -121,7 +125,7 @@ class Versions:
         opened = await self.loader.open(attempt)
         claims.enter_context(self._claim(digest := opened.origin.source.weights))
         if served := self.by_digest.get(digest):
-            self._free(None, attempt.noted_files)
+            await self.loader.clear_up(attempt)
             return served, opened.origin
         for lingering in list(self._lingering):
             self._retire(lingering)
@@ -157,9 +161,6 @@ class Versions:
         del self.by_digest[served.digest]
         log.info("retiring the weights %s", served.digest)
         self._note_change()
-        self._free(served, served.noted_files)
-
-    def _free(self, served: Served | None, noted_files: list[Path]) -> None:
         if self._service.state != "lost":
-            self._freeing.add(task := self._service.spawn(self.loader.free(served, noted_files)))
+            self._freeing.add(task := self._service.spawn(self.loader.free(served)))
             task.add_done_callback(self._freeing.discard)

@@ -355,6 +355,9 @@ NB_MODULE(_native, module) {
             self.cores = CoreShare(stamps.data(), static_cast<int>(stamps.size()), slot);
           },
           nb::keep_alive<1, 2>())
+      .def_prop_rw(
+          "spared_cores", [](Stream& self) { return self.spared_cores.load(); },
+          [](Stream& self, int count) { self.spared_cores = std::max(0, count); })
       .def("compressed_rows", [](Stream& self) { return self.kernels.compressed_rows; })
       .def("rest", [](Stream& self) { self.cores.release(); })
       .def("operand", [](Stream& self, int capacity,

@@ -266,7 +266,7 @@ void Stream::run() {
   ops.reserve(queue_.size());
   ops.swap(queue_);
   for (const auto& op : ops) {
-    threads_ = cores.claim(pool_.size());
+    threads_ = cores.claim(std::max(1, pool_.size() - spared_cores.load()));
     op();
   }
 }

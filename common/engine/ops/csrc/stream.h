@@ -60,6 +60,9 @@ class Stream {
 
   const Kernels& kernels;
   CoreShare cores;
+  // Cores left to other work, since a thread that is preempted holds up a whole op. Any thread may
+  // set it.
+  std::atomic<int> spared_cores{0};
 
  private:
   // Attention for one run on one kv head. If `segment` is negative the task covers all the keys.
