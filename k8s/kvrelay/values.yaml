@@ -1,10 +1,18 @@
 # docs/deployment.md explains these.
 
+# What the objects' names begin with. Default: the release's name, and -kvrelay unless it has that.
+fullnameOverride: ""
+# For every object and every pod.
+commonLabels: {}
+
 image:
   # Build it from k8s/Dockerfile, and push it where your cluster can pull it.
   repository: kvrelay
   # Default: the chart's appVersion.
   tag: ""
+  # sha256:..., to use instead of the tag. Workers with GPUs have an image of their own.
+  digest: ""
+  cudaDigest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -13,13 +21,17 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   # A hub model's commit, so that pods started months apart load the same weights.
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  # What requests give as their `model`, then any aliases, with commas. Default: the name.
+  servedName: ""
+  # The most tokens in a prompt and its reply. 0 is the model's own limit.
+  maxModelLen: 0
   # A hub id, or the absolute path of a folder, whose tokenizer and chat template to use instead.
   tokenizer: ""
   # The absolute path of a Jinja file in one of extraVolumes, to use instead of the chat template.
   chatTemplate: ""
   # q8_0 or q4_0, to quantise a float checkpoint's weights at load.
   quantization: ""
-  # A Secret whose `token` opens a gated or private model.
+  # A Secret whose `token` opens gated or private models, those of moreModels too.
   tokenSecret: ""
   # How long a pod may take to download and load it.
   startupSeconds: 1800
@@ -29,6 +41,22 @@ model:
     # If false, an emptyDir.
     persistent: true
     storageClass: ""
+    # A ReadWriteMany claim of yours, which all workers and routers then share instead.
+    existingClaim: ""
+
+# Further models behind the same routers and stores. Each has prefill and decode workers of its own,
+# which are named after its key, and which start from the values of `prefill` and `decode` below.
+#   coder:
+#     name: OWNER/NAME
+#     revision: COMMIT
+#     # Optional, as in `model`: servedName, maxModelLen, tokenizer, chatTemplate, quantization,
+#     # startupSeconds and cache.
+#     lora: {modules: {}, memory: ""}
+#     # Also minPrefillTokens, ttftTargetMs, roles and routing. Default: the routers' own flags.
+#     router: {maxQueuedRequests: 256, queueTimeout: 10}
+#     prefill: {replicas: 0}
+#     decode: {replicas: 2, gpus: 1}
+moreModels: {}
 
 # BERT-style models for /v1/embeddings, /v1/rerank and corpora. Each name is a hub id, or the
 # absolute path of a folder in one of extraVolumes. Give a hub model's commit as its revision.
@@ -60,8 +88,34 @@ kvTransport: grpc
 # Variables for every kvrelay container; each role has its own `env` too. Every flag is
 # KVRELAY_<FLAG>. A value is text, a whole number, a boolean, or the map under a `valueFrom`.
 env: {}
+# These four are for routers, workers and stores. Each of those roles may add its own.
+envFrom: []
+initContainers: []
 extraVolumes: []
 extraVolumeMounts: []
+
+# These two are for every pod. Each role may add its own.
+podLabels: {}
+podAnnotations: {}
+
+# These six are for every pod too, but a role's own replaces them unless it is empty.
+priorityClassName: ""
+runtimeClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+# One with no labelSelector counts the pods of the same Deployment or StatefulSet.
+topologySpreadConstraints:
+  - {maxSkew: 1, topologyKey: kubernetes.io/hostname, whenUnsatisfiable: ScheduleAnyway}
+
+serviceAccount:
+  create: false
+  # Default: the objects' name if it is created, or else the namespace's default account.
+  name: ""
+  annotations: {}
+  # kvrelay itself never calls the Kubernetes API.
+  automount: false
+# The same as serviceAccount.name.
 serviceAccountName: ""
 # On OpenShift, set the three ids to null.
 podSecurityContext:
@@ -74,9 +128,21 @@ podSecurityContext:
 
 router:
   replicas: 2
+  # A HorizontalPodAutoscaler. The targets are shares of the pods' requests; 0 is none.
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    targetCPUUtilizationPercentage: 80
+    targetMemoryUtilizationPercentage: 0
+    behavior: {}
+  # Workers and stores have this value too.
+  podDisruptionBudget: {enabled: true, maxUnavailable: 1}
   service: {type: ClusterIP, annotations: {}}
   # Origins whose pages may call the HTTP API, such as https://app.example.com.
   allowedOrigins: []
+  # Narrows where `kvrelay update` may read weights from: folders, hf:OWNER or hf:OWNER/NAME.
+  allowedModelPaths: []
   # How long replies may go on once a pod is told to stop. The grace period follows from it.
   drainSeconds: 120
   resources:
@@ -89,21 +155,26 @@ router:
   affinity: {}
 
 prefill:
-  # Workers. Each is pipelineParallelSize times tensorParallelSize pods. 0 is colocated serving.
+  # Workers. 0 is colocated serving.
   replicas: 1
+  # A worker has the product of these two as its ranks.
   pipelineParallelSize: 1
   tensorParallelSize: 1
+  # 0 is tensorParallelSize, which makes a pod of each pipeline stage.
+  ranksPerPod: 0
   autoscaling:
     enabled: false
     minReplicas: 1
     maxReplicas: 4
     # For each worker: about two seconds of its work. Routers hold back what exceeds five.
     targetQueuedTokens: 2000
-  # Above 0, each pod gets this many nvidia.com/gpu, and the image's tag gets `-cuda`.
+  # Above 0, a pod gets this many nvidia.com/gpu, and at least one for each of its ranks. The
+  # image's tag then gets `-cuda`.
   gpus: 0
+  # /dev/shm, through which NCCL's ranks talk in one pod.
   shmSize: 256Mi
   drainSeconds: 60
-  # A worker runs as many threads as its CPU limit.
+  # For one pod, with all its ranks. They run as many threads as its CPU limit.
   resources:
     requests: {cpu: 1, memory: 3Gi}
     limits: {cpu: 2, memory: 3Gi}
@@ -118,6 +189,7 @@ decode:
   replicas: 2
   pipelineParallelSize: 1
   tensorParallelSize: 1
+  ranksPerPod: 0
   autoscaling:
     enabled: false
     minReplicas: 2
@@ -169,6 +241,32 @@ redis:
   tolerations: []
   affinity: {}
 
+# For the routers' HTTP port.
+ingress:
+  enabled: false
+  className: ""
+  annotations: {}
+  # Each is {host, paths: [{path, pathType}]}. Default paths: all.
+  hosts: []
+  # Each is {secretName, hosts}.
+  tls: []
+
+# The same, for the Gateway API.
+httpRoute:
+  enabled: false
+  annotations: {}
+  parentRefs: []
+  hostnames: []
+  # The chart adds their backendRefs. A stream may last longer than a gateway would wait.
+  rules:
+    - matches: [{path: {type: PathPrefix, value: /}}]
+      timeouts: {request: 0s}
+
+# The routers as an InferencePool, which httpRoute then leads to. Run the picker yourself.
+inferencePool:
+  enabled: false
+  endpointPicker: {name: "", port: 9002, failureMode: FailOpen}
+
 networkPolicy:
   enabled: true
   # Who may reach the routers, as a NetworkPolicy's `from`. Default: anyone.
@@ -185,5 +283,7 @@ monitoring:
   labels: {}
   # A ConfigMap for Grafana's sidecar.
   dashboard: false
+  # Tokens by tenant. It shows the tenants' names to all of networkPolicy.monitoring.
+  tenants: false
   # Where KEDA asks, for autoscaling.
   prometheusUrl: ""

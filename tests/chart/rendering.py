@@ -1,6 +1,7 @@
 """The chart, as helm renders it."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import yaml
@@ -55,6 +56,48 @@ VARIANTS = {
             "chatTemplate": "/templates/chat.jinja",
         }
     },
+    "models": {
+        "model": {"maxModelLen": 4096},
+        "moreModels": {
+            "coder": {
+                "name": "org/coder",
+                "revision": "b" * 40,
+                "servedName": 'no,a "b"',
+                "maxModelLen": 2048,
+                "lora": {"modules": {"sql": "/models/sql"}},
+                "router": {"maxQueuedRequests": 2_000_000, "queueTimeout": 0, "ttftTargetMs": 500},
+                "decode": {"replicas": 3, "gpus": 0, "resources": {"limits": {"memory": "9Gi"}}},
+            },
+            "small": {"name": "/models/small", "prefill": {"replicas": 0}},
+        },
+        "router": {"allowedModelPaths": ["/models", "hf:org"]},
+    },
+    # Its names and labels are ones that YAML would not take for text.
+    "platform": {
+        "fullnameOverride": "on",
+        "commonLabels": {"team": "true", "cost": "1e3"},
+        "podLabels": {"tier": "010"},
+        "priorityClassName": "usual",
+        "envFrom": [{"secretRef": {"name": "shared"}}],
+        "initContainers": [{"name": "first", "image": "busybox", "args": ["a: b", "{{ c }}"]}],
+        "serviceAccount": {"create": True, "annotations": {"role": "arn:aws:iam::1:role/a"}},
+        "model": {"cache": {"existingClaim": "123"}},
+        "ingress": {
+            "enabled": True,
+            "className": "nginx",
+            "hosts": [{"host": "*.example.com"}],
+            "tls": [{"secretName": "tls", "hosts": ["*.example.com"]}],
+        },
+        "router": {"autoscaling": {"enabled": True}},
+        "decode": {
+            "podLabels": {"tier": "hot"},
+            "priorityClassName": "urgent",
+            "runtimeClassName": "nvidia",
+            "envFrom": [{"configMapRef": {"name": "own"}}],
+            "initContainers": [{"name": "second", "image": "busybox"}],
+            "podDisruptionBudget": {"maxUnavailable": "25%"},
+        },
+    },
 }
 
 
@@ -71,10 +114,21 @@ def helm(*arguments, values, env=None):
     return run(*arguments, "--values", "-", command=["helm"], stdin=json.dumps(values), env=env)
 
 
-def render(values, namespace="default"):
-    done = helm("template", RELEASE, CHART, "--namespace", namespace, values=values)
+def render(values, namespace="default", flags=()):
+    done = helm("template", RELEASE, CHART, "--namespace", namespace, *flags, values=values)
     assert done.returncode == 0, done.stderr
     return [each for each in yaml.safe_load_all(done.stdout) if each]
+
+
+@cache
+def rendered(variant):
+    return render(VARIANTS[variant])
+
+
+def refusal(values):
+    done = helm("template", RELEASE, CHART, values=values)
+    assert done.returncode != 0
+    return done.stderr
 
 
 def of_kind(objects, *kinds):
@@ -96,6 +150,10 @@ def pods_of(objects):
 def container_of(pod):
     (only,) = pod["spec"]["containers"]
     return only
+
+
+def variables(pod):
+    return {each["name"]: each.get("value") for each in container_of(pod)["env"]}
 
 
 def port_number(pod, port):

@@ -2,7 +2,6 @@
 
 import os
 import re
-from functools import cache
 from itertools import product
 from unittest import mock
 
@@ -28,31 +27,21 @@ from tests.chart.rendering import (
     of_kind,
     pods_of,
     render,
+    rendered,
+    variables,
 )
+
+pytestmark = pytest.mark.usefixtures("needs_helm")
 
 COMMANDS = typer.main.get_command(make_app()).commands
 STRANGER = {"metadata": {"labels": {}}}
-
-
-@pytest.fixture(autouse=True)
-def _needs_helm(program):
-    program("helm")
-
-
-@cache
-def rendered(variant):
-    return render(VARIANTS[variant])
-
-
-def variables(pod):
-    return {each["name"]: each.get("value") for each in container_of(pod)["env"]}
 
 
 def services_of(objects):
     return {n: p for n, p in pods_of(objects).items() if container_of(p)["command"] == ["kvrelay"]}
 
 
-@pytest.mark.parametrize("variant", ["default", "gpu", "sharded", "external-redis"])
+@pytest.mark.parametrize("variant", ["default", "gpu", "sharded", "models", "platform"])
 def test_lint_passes(variant):
     done = helm("lint", "--strict", CHART, values=merged(VARIANTS[variant], MONITORED))
     assert done.returncode == 0, done.stdout
@@ -142,7 +131,7 @@ def test_a_gguf_model_changes_only_the_variables_that_name_it(name, revision):
 def test_the_guides_examples_render():
     guide = (CHART.parents[1] / "docs" / "deployment.md").read_text().replace("COMMIT", "a" * 40)
     examples = map(yaml.safe_load, re.findall(r"^```yaml\n(.*?)^```", guide, re.S | re.M))
-    assert len(of_kind(render(merged(*examples)), "ScaledObject")) == 2
+    assert len(of_kind(render(merged(*examples)), "ScaledObject")) == 4
 
 
 def test_grace_periods_outlast_the_drain():
@@ -246,13 +235,13 @@ def test_only_mooncake_opens_a_stores_other_ports_and_only_to_workers(transport)
     assert admitted == ({"prefill", "decode"} if transport == "mooncake" else set())
 
 
-def test_each_rank_has_an_autoscaler_and_no_count_of_its_own():
+def test_each_stage_has_an_autoscaler_and_no_count_of_its_own():
     objects = render(merged(SHARDED, MONITORED))
     sets = of_kind(objects, "StatefulSet")
     scalers = of_kind(objects, "ScaledObject").values()
     triggers = {s["spec"]["scaleTargetRef"]["name"]: s["spec"]["triggers"][0] for s in scalers}
     assert triggers.keys() == {name for name, own in sets.items() if "replicas" not in own["spec"]}
-    assert len(triggers) == 8
+    assert len(triggers) == 4
     for name, trigger in triggers.items():
         if "-rank" in name:
             followed = dict(

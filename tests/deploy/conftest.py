@@ -3,11 +3,11 @@ import socket
 import psutil
 import pytest
 
-from tests.cluster.conftest import launch, module_launch, session_launch, tiny_model
+from tests.cluster.conftest import family_model, launch, module_launch, session_launch, tiny_model
 from tests.deploy.control_plane import ControlPlane
 from tests.deploy.sandbox import add_bridge
 
-__all__ = ["launch", "module_launch", "session_launch", "tiny_model"]
+__all__ = ["family_model", "launch", "module_launch", "session_launch", "tiny_model"]
 
 
 @pytest.fixture(scope="session")

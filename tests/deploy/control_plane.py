@@ -43,6 +43,10 @@ class ControlPlane:
         launch.start(program("kube-controller-manager"), "--leader-elect=false", *flags)
         program("helm")
 
+    def start_scheduler(self, launch, program):
+        flags = as_flags(kubeconfig=self._config, secure_port=0)
+        launch.start(program("kube-scheduler"), "--leader-elect=false", *flags)
+
     def _is_ready(self):
         assert self._server.popen.poll() is None, self._server.log
         with suppress(OSError):
@@ -103,9 +107,9 @@ class Namespace:
         body = {"metadata": {"name": name}, "stringData": texts}
         self.plane.succeed("POST", self.path("secrets"), body)
 
-    def install(self, values):
+    def install(self, values, chart=CHART):
         """Or upgrades. Returns what helm warned of."""
-        arguments = ("upgrade", "--install", RELEASE, CHART, "--namespace", self.name)
+        arguments = ("upgrade", "--install", RELEASE, chart, "--namespace", self.name)
         done = helm(*arguments, values=values, env=self.env)
         assert done.returncode == 0, done.stderr
         return done.stderr

@@ -1,4 +1,4 @@
-"""What a kubelet does for one pod: environment, volumes, probes, restarts and the grace period."""
+"""What a kubelet does for one pod: variables, volumes, containers, probes and the grace period."""
 
 import base64
 import re
@@ -33,8 +33,13 @@ class Pod:
             for name, secret in secrets.items()
         }
         self.env, self.runs, self.deadline = {}, [], None
+        for source in self._container.get("envFrom", ()):
+            self.env |= self._secrets[source["secretRef"]["name"]]
         for variable in self._container.get("env", ()):
             self.env[variable["name"]] = self._value_of(variable)
+        for container in self._spec.get("initContainers", ()):
+            process = self._run(container, {}, container["name"])
+            assert process.popen.wait(60) == 0, process.log
         self._start()
 
     def _value_of(self, variable):
@@ -48,10 +53,10 @@ class Pod:
         known = {f"metadata.labels['{name}']": value for name, value in labels}
         return (known | {"status.podIP": self.address})[field]
 
-    def _mounts(self):
+    def _mounts(self, container):
         volumes = {volume["name"]: volume for volume in self._spec.get("volumes", ())}
         mounts = {f"/etc/{n}": (self._node_folder / n, True) for n in ("hosts", "nsswitch.conf")}
-        for mount in self._container.get("volumeMounts", ()):
+        for mount in container.get("volumeMounts", ()):
             volume, folder = volumes[mount["name"]], self._folder / mount["name"]
             if claim := volume.get("persistentVolumeClaim"):
                 folder = self._node_folder / claim["claimName"]
@@ -62,11 +67,13 @@ class Pod:
             mounts[mount["mountPath"]] = folder, mount.get("readOnly", False)
         return mounts
 
+    def _run(self, container, env, log_name):
+        words = [_expand(word, env) for word in (*container["command"], *container.get("args", ()))]
+        command = self.sandbox.command(self._spec, self.name, self._mounts(container), env, words)
+        return Process(command, self._folder / f"{log_name}.log")
+
     def _start(self):
-        given = [*self._container["command"], *self._container["args"]]
-        words = [_expand(word, self.env) for word in given]
-        command = self.sandbox.command(self._spec, self.name, self._mounts(), self.env, words)
-        self.runs.append(Process(command, self._folder / f"{len(self.runs)}.log"))
+        self.runs.append(self._run(self._container, self.env, len(self.runs)))
         self._has_started = self.is_ready = False
 
     @property

@@ -29,7 +29,7 @@ def _targets(objects, node):
             for pod in node.endpoints(service):
                 for endpoint in monitor["endpoints"]:
                     port = port_number(pod.manifest, ports[endpoint["port"]])
-                    labels = {"job": job, "namespace": node.namespace.name}
+                    labels = {"job": job, "namespace": node.namespace.name, "pod": pod.name}
                     yield {"targets": [f"{pod.address}:{port}"], "labels": labels}
 
 

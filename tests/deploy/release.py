@@ -1,6 +1,7 @@
 """The chart, installed and running a tiny model from a hub of its own."""
 
 import base64
+from collections import Counter
 from contextlib import ExitStack, closing
 
 import kvrelay
@@ -15,10 +16,12 @@ from tests.deploy.sandbox import IPV4
 class Release(ExitStack):
     def __init__(self, namespace, folder, model, network=IPV4):
         super().__init__()
-        self.namespace = namespace
+        self.namespace, self.model = namespace, model
+        self.sent = Counter()  # the bytes of each file from the hub
+        hub = self.enter_context(mock_hub(model, str(network[1]), sent=self.sent))
         self._values = {
             "model": {"name": "test/open", "revision": COMMIT},
-            "env": {"HF_ENDPOINT": self.enter_context(mock_hub(model, str(network[1])))},
+            "env": {"HF_ENDPOINT": hub},
             "store": {"memory": "128Mi"},
         }
         self.node = self.enter_context(closing(Node(namespace, folder, network)))

@@ -28,6 +28,11 @@ def _add_address(network, number, link):
     return f"address add {network[number]}/{network.prefixlen} dev {link} {nodad}"
 
 
+def _hardware_address(number):
+    """A neighbour that has cached an earlier one for this address would reach nobody."""
+    return f"address 02:00:00:00:00:{number:02x}"
+
+
 def _endpoint(text):
     """Of what `ss` prints: the address, as IPv4 if it is that, and the port."""
     host, _, port = text.rpartition(":")
@@ -37,7 +42,7 @@ def _endpoint(text):
 
 def add_bridge():
     _ip(
-        f"link add {_BRIDGE} type bridge",
+        f"link add {_BRIDGE} {_hardware_address(1)} type bridge",
         *(_add_address(network, 1, _BRIDGE) for network in (IPV4, IPV6)),
         f"link set {_BRIDGE} up",
     )
@@ -58,8 +63,9 @@ class Sandbox:
         ours, its = (Path(f"/proc/{pid}/ns/net") for pid in ("self", self.pid))
         wait_for(lambda: its.readlink() != ours.readlink(), "a network namespace")
         self.enter = ("nsenter", f"--net={its}")
+        peer = f"name eth0 {_hardware_address(number)} netns {self.pid}"
         _ip(
-            f"link add pod{self.pid} type veth peer name eth0 netns {self.pid}",
+            f"link add pod{self.pid} type veth peer {peer}",
             f"link set pod{self.pid} master {_BRIDGE} up",
         )
         own = (_add_address(network, number, "eth0"), "link set eth0 up", "link set lo up")

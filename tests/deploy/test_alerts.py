@@ -13,8 +13,12 @@ STEADY, ZERO, RISING = "1x90", "0x90", "0+60x90"
 HEALTHY = {
     'ready{role="router"}': STEADY,
     'ready{role="decode"}': STEADY,
-    'info{system_fingerprint="a"}': STEADY,
-    'info{system_fingerprint=""}': STEADY,
+    'info{model="chat",system_fingerprint="a"}': STEADY,
+    'info{model="chat",system_fingerprint=""}': STEADY,
+    'info{model="coder",system_fingerprint="c"}': STEADY,
+    'model_decode_workers{model="chat"}': STEADY,
+    'model_decode_workers{model="coder"}': STEADY,
+    "weights_failures{}": ZERO,
     "replies_total{}": RISING,
     "scores_total{}": ZERO,
     'failures_total{cause="cancelled"}': RISING,
@@ -25,7 +29,13 @@ HEALTHY = {
 FAULTS = {
     "": {},
     "KvrelayNoRouter": {'ready{role="router"}': "_x90"},
-    "KvrelayNoDecodeWorker": {'ready{role="decode"}': ZERO},
+    "KvrelayNoDecodeWorker": {
+        'ready{role="decode"}': ZERO,
+        'model_decode_workers{model="chat"}': ZERO,
+        'model_decode_workers{model="coder"}': ZERO,
+    },
+    "KvrelayModelHasNoDecodeWorker": {'model_decode_workers{model="coder"}': ZERO},
+    "KvrelayWeightsDoNotLoad": {"weights_failures{}": STEADY},
     "KvrelayRequestsFail": {'failures_total{cause="internal"}': "0+1x90"},
     "KvrelayOverloaded": {'refusals_total{cause="too_slow"}': RISING},
     "KvrelaySlowFirstToken": {'time_to_first_token_seconds_bucket{le="1"}': ZERO},
@@ -34,7 +44,7 @@ FAULTS = {
     "KvrelayKvMemoryShort": {"preemptions_total{}": RISING},
     "KvrelayStoreDiskFails": {'disk_errors_total{cause="io"}': RISING},
     "KvrelayRedisUnreachable": {"index_degraded{}": STEADY},
-    "KvrelayWorkersDiffer": {'info{system_fingerprint="b"}': STEADY},
+    "KvrelayWorkersDiffer": {'info{model="chat",system_fingerprint="b"}': STEADY},
 }
 
 

@@ -1,5 +1,6 @@
 """The status page, in Chromium."""
 
+import json
 import re
 from contextlib import closing
 
@@ -11,6 +12,7 @@ import kvrelay
 from tests.cluster.harness import ENDLESS, Cluster, as_flags, free_port, tokens, wait_for
 from tests.cluster.harness import KVRELAY as COMMAND
 from tests.deploy.browser import ask, browser, visit
+from tests.tiny_adapters import save_adapter
 
 __all__ = ["browser", "visit"]
 
@@ -84,6 +86,39 @@ def test_model_output_and_names_stay_text(cluster, visit):
     cluster.client.generate("Hi", max_tokens=1, request_id=MARKUP)
     expect(page.locator(".row").first).to_contain_text(MARKUP)
     expect(page.locator("#model")).to_have_text(MARKUP)
+    assert page.locator("img").count() == 0
+
+
+def test_page_shows_each_model_with_its_version_and_sends_to_the_chosen_one(
+    launch, visit, family_model, tiny_model, tmp_path
+):
+    (keys := tmp_path / "keys").write_text("sk-app app\nsk-root ops admin\n")
+    more = [{"model": str(family_model("qwen3")), "served_model_name": MARKUP}]
+    adapter = save_adapter(tiny_model, tmp_path / "poet")
+    cluster = launch.serve(
+        more_models=json.dumps(more), lora_modules=f"poet={adapter}", api_keys_file=keys, wait=False
+    )
+    wait_for(lambda: cluster.readiness() == 200, "/ready")
+    page = visit(cluster)
+    for key in ("sk-app", "sk-root"):
+        page.fill("#key", key)
+        page.press("#key", "Enter")
+        expect(page.locator("#ask-model option")).to_have_text(["tiny", MARKUP, "poet"])
+    page.select_option("#ask-model", MARKUP)
+    ask(page, "Hi")
+    expect(page.locator(".row .model")).to_have_text([MARKUP])
+    with kvrelay.Client(cluster.target, api_key="sk-root") as client:
+        for number, model in enumerate(client.status()["models"]):
+            card = page.locator(".served").nth(number)
+            expect(card).to_contain_text(model["system_fingerprints"][0])
+            workers = page.locator(".card", has_text=model["weights"][:12])
+            expect(workers).to_contain_text([model["name"]] * 2)
+        expect(page.locator(".served").first.locator(".adapter b")).to_have_text("poet")
+        page.select_option("#ask-model", "poet")
+        client.unload_lora_adapter("poet")
+    expect(page.locator(".adapter")).to_have_count(0)
+    ask(page, "Hi")
+    expect(page.locator("#reply-note.bad")).to_contain_text("poet")
     assert page.locator("img").count() == 0
 
 

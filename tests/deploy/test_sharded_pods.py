@@ -1,5 +1,6 @@
 """Sharded workers, an external Redis and the operator's own secrets, run as local processes."""
 
+import json
 import re
 import secrets
 
@@ -18,7 +19,8 @@ pytestmark = pytest.mark.timeout(900)
 VALUES = {
     "redis": {"externalSecret": "redis"},
     "router": {"replicas": 1},
-    "decode": {"tensorParallelSize": 2},
+    "prefill": {"tensorParallelSize": 2},
+    "decode": {"tensorParallelSize": 2, "ranksPerPod": 1},
 }
 
 
@@ -48,6 +50,17 @@ def test_ranks_find_each_other_and_serve_as_one_worker(release):
     assert (reply.trace.pulled_tokens, reply.trace.fallbacks) == (384, 0)
     assert release.client("sk-root").status()["index"] == "redis"
     assert ("decode", "decode") in release.assert_policies_allow_every_connection()
+
+
+def test_a_pod_of_two_ranks_downloads_the_model_once(release):
+    (prefill,) = release.node.of_role("prefill")
+    assert all(f"rank {rank} has layers" in prefill.log for rank in (0, 1)), prefill.log
+    assert all(map(json.loads, prefill.log.splitlines()))
+    # Once for it, and once for each of the four pods of one rank.
+    assert (
+        release.sent["model.safetensors"]
+        == 5 * (release.model / "model.safetensors").stat().st_size
+    )
 
 
 def test_ranks_leave_no_port_open_but_grpc_and_metrics(release):
@@ -104,3 +117,14 @@ def test_an_upgrade_replaces_one_worker_at_a_time_and_changes_no_reply(release):
 
     node.wait_for(is_done, "the upgrade", pause=1)
     assert [pod.exit_code for pod in node.ended] == [0] * 4, [pod.log for pod in node.ended]
+
+
+def test_a_deleted_pod_of_two_ranks_drains_and_comes_back(release):
+    node = release.node
+    (old,) = node.of_role("prefill")
+    node.delete(old)
+    node.wait_for(lambda: old in node.ended, "its end")
+    assert old.exit_code == 0 and "is draining" in old.log, old.log
+    node.wait_until_ready(7)
+    release.wait_until_routed(4)
+    assert release.client("sk-shop").generate(tokens(400), **SAMPLED).trace.prefilled_tokens == 384

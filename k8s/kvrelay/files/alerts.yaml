@@ -18,6 +18,15 @@ groups:
         annotations:
           summary: No decode worker is ready, so nothing can be served.
 
+      - alert: KvrelayModelHasNoDecodeWorker
+        expr: |
+          max by (namespace, job, model) (kvrelay_model_decode_workers{job="kvrelay"}) == 0
+          and on (namespace, job) kvrelay_ready{job="kvrelay", role="decode"} == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no decode worker, so it cannot be served. Other models can."
+
       - alert: KvrelayRequestsFail
         expr: |
           sum by (namespace, job) (rate(kvrelay_failures_total{job="kvrelay", cause=~"internal|unavailable"}[5m]))
@@ -78,8 +87,15 @@ groups:
 
       - alert: KvrelayWorkersDiffer
         expr: |
-          count by (namespace, job) (count by (namespace, job, system_fingerprint) (kvrelay_info{job="kvrelay", system_fingerprint!=""})) > 1
+          count by (namespace, job, model) (count by (namespace, job, model, system_fingerprint) (kvrelay_info{job="kvrelay", system_fingerprint!=""})) > 1
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: Workers differ in weights, KV type or arithmetic, and share no KV. `kvrelay status` names the difference.
+          summary: The workers of {{ $labels.model }} differ in weights, KV type or arithmetic, and share no KV. `kvrelay status` names the difference.
+
+      - alert: KvrelayWeightsDoNotLoad
+        expr: kvrelay_weights_failures{job="kvrelay"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.worker }} cannot load its model's new weights. `kvrelay status` says why."

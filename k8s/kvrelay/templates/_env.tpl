@@ -17,15 +17,33 @@
 {{ toYaml $list }}
 {{- end }}
 
-{{/* Takes root, role, own and env. The user's variables replace the chart's. */}}
+{{/* Takes what kvrelay.pod does. The user's variables replace the chart's. */}}
 {{- define "kvrelay.serviceEnv" -}}
-{{- $env := include "kvrelay.sharedEnv" . | fromYaml -}}
-{{- range list .env .root.Values.env .own.env -}}
-{{- range $name, $value := . -}}
-{{- $_ := set $env $name $value -}}
+{{- $general := .root.Values.env -}}
+{{- if (.model).key -}}
+{{- $general = include "kvrelay.inheritedEnv" . | fromJson -}}
+{{- end -}}
+{{- $layers := list (include "kvrelay.sharedEnv" . | fromYaml) .parts.env $general .own.env -}}
+{{ include "kvrelay.overlay" $layers | fromJson | include "kvrelay.envList" }}
+{{- end }}
+
+{{/* The user's variables for the first model's workers, but for those that fit only that model. */}}
+{{- define "kvrelay.inheritedEnv" -}}
+{{- $values := .root.Values -}}
+{{- $env := include "kvrelay.overlay" (list $values.env (get $values .role).env) | fromJson -}}
+{{- $ofTheModel := "^KVRELAY_((EMBEDDING_|RERANK_)?(MODEL|REVISION)|SERVED_.*_NAME|TOKENIZER|QUANTIZATION|PLAN)$" -}}
+{{- range $name := keys $env -}}
+{{- if regexMatch $ofTheModel $name -}}
+{{- $_ := unset $env $name -}}
 {{- end -}}
 {{- end -}}
-{{ include "kvrelay.envList" $env }}
+{{- if not (has $env.KVRELAY_SPECULATE (list "off" "ngram")) -}}
+{{- $_ := unset $env "KVRELAY_SPECULATE" -}}
+{{- end -}}
+{{- if .model.maxModelLen -}}
+{{- $_ := unset $env "KVRELAY_MAX_MODEL_LEN" -}}
+{{- end -}}
+{{ toJson $env }}
 {{- end }}
 
 {{- define "kvrelay.sharedEnv" -}}
@@ -58,25 +76,34 @@ KVRELAY_REDIS_PREFIX: {{ . | quote }}
 {{- if ne .role "router" }}
 KVRELAY_KV_TRANSPORT: {{ $values.kvTransport | default "grpc" }}
 {{- end }}
-{{- if and (has .role (list "prefill" "decode")) ($values.lora).memory }}
-KVRELAY_LORA_MEMORY: {{ $values.lora.memory | quote }}
 {{- end }}
-{{- if ne .role "store" }}
-KVRELAY_MODEL: {{ $values.model.name | quote }}
-{{- if not (hasPrefix "/" $values.model.name) }}
-KVRELAY_REVISION: {{ $values.model.revision | quote }}
+
+{{/* Takes root and a model: a worker's own, or the first for a router. */}}
+{{- define "kvrelay.modelEnv" -}}
+{{- $values := .root.Values -}}
+KVRELAY_MODEL: {{ .model.name | quote }}
+{{- if not (hasPrefix "/" .model.name) }}
+KVRELAY_REVISION: {{ .model.revision | quote }}
 {{- end }}
-{{- with $values.model.tokenizer }}
+{{- with .model.servedName }}
+KVRELAY_SERVED_MODEL_NAME: {{ . | quote }}
+{{- end }}
+{{- with .model.maxModelLen }}
+KVRELAY_MAX_MODEL_LEN: {{ int . }}
+{{- end }}
+{{- with .model.tokenizer }}
 KVRELAY_TOKENIZER: {{ . | quote }}
 {{- end }}
-{{- with $values.model.quantization }}
+{{- with .model.quantization }}
 KVRELAY_QUANTIZATION: {{ . | quote }}
 {{- end }}
+{{- if not .model.key }}
 {{- range $task, $encoder := dict "EMBEDDING" $values.embeddingModel "RERANK" $values.rerankModel }}
 {{- if ($encoder).name }}
 KVRELAY_{{ $task }}_MODEL: {{ $encoder.name | quote }}
 {{- with $encoder.revision }}
 KVRELAY_{{ $task }}_REVISION: {{ . | quote }}
+{{- end }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -86,4 +113,38 @@ HF_HUB_DISABLE_PROGRESS_BARS: 1
 HF_TOKEN: {secretKeyRef: {name: {{ . | quote }}, key: token}}
 {{- end }}
 {{- end }}
+
+{{/* Takes a model, and gives its adapters as --lora-modules takes them. */}}
+{{- define "kvrelay.loraModules" -}}
+{{- $modules := list -}}
+{{- range $name, $path := .lora.modules -}}
+{{- $modules = append $modules (printf "%s=%s" $name $path) -}}
+{{- end -}}
+{{ join "," $modules }}
+{{- end }}
+
+{{/* Takes all the models, and gives --more-models. */}}
+{{- define "kvrelay.moreModels" -}}
+{{- $entries := list -}}
+{{- range $model := rest . -}}
+{{- $entry := dict "model" $model.name -}}
+{{- /* A router would give it the first model's limit, which its workers do not have. */ -}}
+{{- if (first $).maxModelLen }}{{ $_ := set $entry "max_model_len" nil }}{{ end -}}
+{{- $flags := dict
+  "revision" (hasPrefix "/" $model.name | ternary "" $model.revision)
+  "served_model_name" $model.servedName
+  "tokenizer" $model.tokenizer
+  "chat_template" $model.chatTemplate
+  "max_model_len" $model.maxModelLen
+  "lora_modules" (include "kvrelay.loraModules" $model)
+-}}
+{{- range $flag, $value := $flags -}}
+{{- if $value }}{{ $_ := set $entry $flag $value }}{{ end -}}
+{{- end -}}
+{{- range $name, $value := $model.router -}}
+{{- $_ := set $entry (snakecase $name) $value -}}
+{{- end -}}
+{{- $entries = append $entries $entry -}}
+{{- end -}}
+{{ toJson $entries }}
 {{- end }}

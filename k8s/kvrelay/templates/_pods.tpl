@@ -1,8 +1,18 @@
-{{/* What every pod has. Takes root, and a role's values as `own`. */}}
+{{/* A pod's labels and annotations. Takes what kvrelay.selector does, and a role's values as `own`. */}}
+{{- define "kvrelay.podMetadata" -}}
+{{- $values := .root.Values -}}
+{{- $labels := list $values.commonLabels $values.podLabels .own.podLabels (include "kvrelay.selector" . | fromYaml) -}}
+labels: {{- include "kvrelay.overlay" $labels | fromJson | toYaml | nindent 2 }}
+{{- with include "kvrelay.overlay" (list $values.podAnnotations .own.podAnnotations) | fromJson }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* What every pod's spec has. Takes the same. */}}
 {{- define "kvrelay.podBasics" -}}
-automountServiceAccountToken: false
+automountServiceAccountToken: {{ (.root.Values.serviceAccount).automount | default false }}
 enableServiceLinks: false
-{{- with .root.Values.serviceAccountName }}
+{{- with include "kvrelay.serviceAccount" .root }}
 serviceAccountName: {{ . | quote }}
 {{- end }}
 securityContext: {{- toYaml .root.Values.podSecurityContext | nindent 2 }}
@@ -12,11 +22,7 @@ imagePullSecrets:
   - name: {{ . | quote }}
   {{- end }}
 {{- end }}
-{{- range $key := list "nodeSelector" "tolerations" "affinity" }}
-{{- with get $.own $key }}
-{{ $key }}: {{- toYaml . | nindent 2 }}
-{{- end }}
-{{- end }}
+{{ include "kvrelay.scheduling" . }}
 {{- end }}
 
 {{- define "kvrelay.containerSecurity" -}}
@@ -29,16 +35,18 @@ securityContext:
 {{/* Takes root, and a role's values as `own`. */}}
 {{- define "kvrelay.image" -}}
 {{- $image := .root.Values.image -}}
-{{- $tag := $image.tag | default .root.Chart.AppVersion -}}
-image: {{ printf "%s:%s%s" $image.repository $tag (ternary "-cuda" "" (gt (int .own.gpus) 0)) | quote }}
+{{- $onGpu := gt (int .own.gpus) 0 -}}
+{{- $tag := printf ":%s%s" ($image.tag | default .root.Chart.AppVersion) (ternary "-cuda" "" $onGpu) -}}
+{{- $digest := ternary $image.cudaDigest $image.digest $onGpu -}}
+image: {{ print $image.repository (empty $digest | ternary $tag (print "@" $digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
-{{/* Takes a role's values. */}}
+{{/* Takes a role's values as `own`, and a pool's ranksPerPod. Each rank needs a GPU of its own. */}}
 {{- define "kvrelay.resources" -}}
-{{- $resources := deepCopy .resources -}}
-{{- if .gpus -}}
-{{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" .gpus)) -}}
+{{- $resources := deepCopy .own.resources -}}
+{{- if .own.gpus -}}
+{{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" (max .own.gpus .ranksPerPod))) -}}
 {{- end -}}
 resources: {{- toYaml $resources | nindent 2 }}
 {{- end }}
@@ -54,33 +62,43 @@ resources:
 {{- end }}
 
 {{/*
-The pod template of a router, worker or store. Takes root, role, a worker's rank, graceSeconds, and
-what is the role's alone: env, ports, mounts and volumes.
+The pod template of a router, worker or store. Takes root, a role and its values as `own` or else a
+pool, and as `parts` what is the role's alone: graceSeconds, startupSeconds, env, ports, mounts and
+volumes.
 */}}
 {{- define "kvrelay.pod" -}}
 {{- $values := .root.Values -}}
-{{- $own := get $values .role -}}
-{{- $context := merge (dict "own" $own) (pick . "root" "role" "env") -}}
-metadata:
-  labels: {{- include "kvrelay.selector" . | nindent 4 }}
-  {{- with $own.podAnnotations }}
-  annotations: {{- toYaml . | nindent 4 }}
-  {{- end }}
+{{- $added := dict -}}
+{{- range $key := list "initContainers" "envFrom" "extraVolumes" "extraVolumeMounts" -}}
+{{- $_ := set $added $key (concat (get $values $key | default list) (get $.own $key | default list)) -}}
+{{- end -}}
+metadata: {{- include "kvrelay.podMetadata" . | nindent 2 }}
 spec:
-  {{- include "kvrelay.podBasics" $context | nindent 2 }}
+  {{- include "kvrelay.podBasics" . | nindent 2 }}
   # As PID 1 it would ignore a SIGTERM that came while it was starting.
   shareProcessNamespace: true
-  terminationGracePeriodSeconds: {{ .graceSeconds }}
+  terminationGracePeriodSeconds: {{ int .parts.graceSeconds }}
+  {{- with $added.initContainers }}
+  initContainers:
+    {{- /* The `restricted` level would refuse one with no securityContext. */}}
+    {{- $restricted := dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
+    {{- range . }}
+    - {{ include "kvrelay.overlay" (list (dict "securityContext" $restricted) .) }}
+    {{- end }}
+  {{- end }}
   containers:
     - name: {{ .role }}
-      {{- include "kvrelay.image" $context | nindent 6 }}
+      {{- include "kvrelay.image" . | nindent 6 }}
       command: [kvrelay]
       args: [{{ .role }}]
-      env: {{- include "kvrelay.serviceEnv" $context | nindent 8 }}
+      env: {{- include "kvrelay.serviceEnv" . | nindent 8 }}
+      {{- with $added.envFrom }}
+      envFrom: {{ toJson . }}
+      {{- end }}
       ports:
         - {name: grpc, containerPort: 50051}
         - {name: metrics, containerPort: 9400}
-        {{- range .ports }}
+        {{- range .parts.ports }}
         - {{ toJson . }}
         {{- end }}
       {{- /* A router has started even while it has no worker to be ready with. */}}
@@ -88,7 +106,7 @@ spec:
         httpGet: {path: {{ eq .role "router" | ternary "/health" "/ready" }}, port: metrics}
         periodSeconds: 2
         timeoutSeconds: 5
-        failureThreshold: {{ div $values.model.startupSeconds 2 }}
+        failureThreshold: {{ div .parts.startupSeconds 2 }}
       readinessProbe:
         httpGet: {path: /ready, port: metrics}
         periodSeconds: 2
@@ -100,14 +118,14 @@ spec:
         failureThreshold: 4
       # So that `kubectl describe` shows why it could not start.
       terminationMessagePolicy: FallbackToLogsOnError
-      {{- include "kvrelay.resources" $own | nindent 6 }}
+      {{- include "kvrelay.resources" . | nindent 6 }}
       {{- include "kvrelay.containerSecurity" . | nindent 6 }}
       volumeMounts:
         - {name: tmp, mountPath: /tmp}
         {{- if $values.auth.clusterTlsSecret }}
         - {name: cluster-tls, mountPath: /etc/kvrelay/cluster-tls, readOnly: true}
         {{- end }}
-        {{- range concat .mounts $values.extraVolumeMounts }}
+        {{- range concat .parts.mounts $added.extraVolumeMounts }}
         - {{ toJson . }}
         {{- end }}
   volumes:
@@ -115,7 +133,7 @@ spec:
     {{- with $values.auth.clusterTlsSecret }}
     - {name: cluster-tls, secret: {secretName: {{ . | quote }}}}
     {{- end }}
-    {{- range concat .volumes $values.extraVolumes }}
+    {{- range concat .parts.volumes $added.extraVolumes }}
     - {{ toJson . }}
     {{- end }}
 {{- end }}

@@ -3,20 +3,26 @@ podSelector:
   matchLabels: {{- include "kvrelay.selector" . | nindent 4 }}
 {{- end }}
 
-{{- /* Who may reach each role's port. Nothing limits what goes out: the hub, DNS, a collector. */ -}}
+{{- /* Who may reach each component's port. Nothing limits what goes out: the hub, DNS, a collector. */ -}}
 {{- define "kvrelay.callers" -}}
 router: {ports: [http, grpc], roles: [test]}
-prefill: {ports: [grpc], roles: [router]}
-decode: {ports: [grpc], roles: [router]}
-store: {ports: [grpc], roles: [router, prefill, decode]}
-{{- if not .Values.redis.externalSecret }}
-redis: {ports: [redis], roles: [router, prefill, decode, store]}
+{{- range .workers }}
+{{ . }}: {ports: [grpc], roles: [router]}
+{{- end }}
+store: {ports: [grpc], roles: {{ prepend .workers "router" | toJson }}}
+{{- if not .root.Values.redis.externalSecret }}
+redis: {ports: [redis], roles: {{ concat (list "router") .workers (list "store") | toJson }}}
 {{- end }}
 {{- end }}
 
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
-{{- range $role, $callers := include "kvrelay.callers" . | fromYaml }}
+{{- $pools := include "kvrelay.pools" . | fromJsonArray }}
+{{- $workers := list }}
+{{- range $pools }}
+{{- $workers = append $workers .component }}
+{{- end }}
+{{- range $role, $callers := include "kvrelay.callers" (dict "root" . "workers" $workers) | fromYaml }}
 {{- $who := dict "root" $ "role" $role "name" (printf "%s-%s" (include "kvrelay.name" $) $role) }}
 ---
 apiVersion: networking.k8s.io/v1
@@ -42,7 +48,7 @@ spec:
     {{- if and (eq $role "store") (eq (toString $.Values.kvTransport) "mooncake") }}
     {{- /* Mooncake's engine picks its own ports. */}}
     - from:
-        {{- range list "prefill" "decode" }}
+        {{- range $workers }}
         - {{ include "kvrelay.peer" (dict "root" $ "role" .) | fromYaml | toJson }}
         {{- end }}
     {{- end }}
@@ -52,12 +58,11 @@ spec:
     {{- end }}
 {{- end }}
 
-{{- /* A worker's ranks talk on ports that the system picks, and on GPUs without credentials. */ -}}
-{{- range $role := list "prefill" "decode" }}
-{{- $own := get $.Values $role }}
-{{- $most := max $own.replicas $own.autoscaling.maxReplicas | int }}
-{{- range $index := eq (include "kvrelay.ranks" $own) "1" | ternary 0 $most | until }}
-{{- $who := dict "root" $ "role" $role "name" (printf "%s-%s-%d" (include "kvrelay.name" $) $role $index) }}
+{{- /* A worker's pods talk on ports that the system picks, and on GPUs without credentials. */ -}}
+{{- range $pool := $pools }}
+{{- $most := max $pool.own.replicas $pool.own.autoscaling.maxReplicas | int }}
+{{- range $index := eq (len $pool.firstRanks) 1 | ternary 0 $most | until }}
+{{- $who := dict "root" $ "component" $pool.component "name" (printf "%s-%d" $pool.name $index) }}
 {{- $ranks := include "kvrelay.peer" $who | fromYaml }}
 {{- $_ := set $ranks.podSelector.matchLabels "apps.kubernetes.io/pod-index" (toString $index) }}
 ---

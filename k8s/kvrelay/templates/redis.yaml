@@ -1,6 +1,6 @@
 {{- if not .Values.redis.externalSecret }}
 {{- $own := .Values.redis }}
-{{- $who := dict "root" . "role" "redis" "name" (printf "%s-redis" (include "kvrelay.name" .)) }}
+{{- $who := dict "root" . "role" "redis" "own" $own "name" (printf "%s-redis" (include "kvrelay.name" .)) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "kvrelay.metadata" $who | nindent 2 }}
@@ -11,13 +11,9 @@ spec:
   selector:
     matchLabels: {{- include "kvrelay.selector" $who | nindent 6 }}
   template:
-    metadata:
-      labels: {{- include "kvrelay.selector" $who | nindent 8 }}
-      {{- with $own.podAnnotations }}
-      annotations: {{- toYaml . | nindent 8 }}
-      {{- end }}
+    metadata: {{- include "kvrelay.podMetadata" $who | nindent 6 }}
     spec:
-      {{- include "kvrelay.podBasics" (dict "root" . "own" $own) | nindent 6 }}
+      {{- include "kvrelay.podBasics" $who | nindent 6 }}
       containers:
         - name: redis
           image: {{ $own.image | quote }}
@@ -43,7 +39,7 @@ spec:
             - {name: redis, containerPort: 6379}
           readinessProbe: {tcpSocket: {port: redis}, periodSeconds: 2}
           livenessProbe: {tcpSocket: {port: redis}}
-          {{- include "kvrelay.resources" $own | nindent 10 }}
+          {{- include "kvrelay.resources" $who | nindent 10 }}
           {{- include "kvrelay.containerSecurity" . | nindent 10 }}
 ---
 apiVersion: v1

@@ -1,16 +1,18 @@
 {{- define "kvrelay.storeParts" -}}
 # It has drainSeconds for its requests, and as long again to save its memory.
-graceSeconds: {{ add (mul 2 .drainSeconds) 15 }}
+graceSeconds: {{ add (mul 2 .store.drainSeconds) 15 }}
+startupSeconds: {{ int .model.startupSeconds }}
 env:
-  KVRELAY_STORE_MEMORY: {{ .memory }}
-  KVRELAY_STORE_DISK: {{ .disk | quote }}
+  KVRELAY_STORE_MEMORY: {{ .store.memory }}
+  KVRELAY_STORE_DISK: {{ .store.disk | quote }}
   KVRELAY_DATA_DIR: /data/kvrelay
 mounts: [{name: data, mountPath: /data}]
 volumes: []
 {{- end }}
 
 {{- $own := .Values.store }}
-{{- $who := dict "root" . "role" "store" "name" (printf "%s-store" (include "kvrelay.name" .)) }}
+{{- $who := dict "root" . "role" "store" "own" $own "name" (printf "%s-store" (include "kvrelay.name" .)) }}
+{{- $_ := set $who "parts" (include "kvrelay.storeParts" .Values | fromYaml) }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "kvrelay.metadata" $who | nindent 2 }}
@@ -23,7 +25,7 @@ spec:
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Retain, whenScaled: Retain}
   selector:
     matchLabels: {{- include "kvrelay.selector" $who | nindent 6 }}
-  template: {{- include "kvrelay.pod" (merge (include "kvrelay.storeParts" $own | fromYaml) $who) | nindent 4 }}
+  template: {{- include "kvrelay.pod" $who | nindent 4 }}
   volumeClaimTemplates:
     - metadata: {name: data}
       spec: {{- include "kvrelay.claim" $own.volume | nindent 8 }}

@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def needs_helm(program):
+    program("helm")
