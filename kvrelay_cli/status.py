@@ -71,7 +71,7 @@ def _model_notes(model: Status) -> Iterator[str]:
         moment = time.strftime("%Y-%m-%d %X", time.localtime(model["updated_at"]))
         yield f"{name} was updated to {_source(model)} at {moment}"
     if model["former_fingerprints"]:
-        yield f"{name} has replies still ending on {', '.join(model['former_fingerprints'])}"
+        yield f"{name} is still loaded as {', '.join(model['former_fingerprints'])}"
     if model["problem"]:
         yield f"{name}: {model['problem']}"
 

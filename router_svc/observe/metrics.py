@@ -19,13 +19,16 @@ _MODEL_GAUGES = {
 }
 
 
-def router_metrics(cluster: StatusResponse, usage: UsageCounts) -> list[Metric]:
+def router_metrics(
+    cluster: StatusResponse, usage: UsageCounts, *, with_tenants: bool = False
+) -> list[Metric]:
     return [
         *latencies.collect(),
         _gauge("kvrelay_index_degraded", "1 while Redis is unusable.", cluster.index == "degraded"),
         _gauge("kvrelay_adapters", "LoRA adapters that are served.", len(cluster.adapters)),
         *_model_gauges(cluster.models),
-        *usage.metrics([model.name for model in cluster.models]),
+        *usage.by_model([model.name for model in cluster.models]),
+        *([usage.by_tenant()] if with_tenants else []),
         *_picker_gauges(cluster),
     ]
 

@@ -35,14 +35,16 @@ class UsageCounts:
             self._model_tokens[model, kind] += count
             self._tenant_tokens[tenant, kind] += count
 
-    def metrics(self, models: Sequence[str]) -> Iterator[Metric]:
+    def by_model(self, models: Sequence[str]) -> Iterator[Metric]:
         """The series of `models` are exported from 0, or `rate` would miss their first events."""
         requests = dict.fromkeys(product(models, OUTCOMES), 0) | self._requests
         tokens = dict.fromkeys(product(models, Tokens._fields), 0) | self._model_tokens
         yield _family("model_requests", "Requests that ended.", ("model", "outcome"), requests)
         yield _family("model_tokens", "Tokens of requests that ended.", ("model", "kind"), tokens)
-        meaning = f"The same by tenant. Past {MOST_TENANTS} tenants, the rest count as {OTHER}."
-        yield _family("tenant_tokens", meaning, ("tenant", "kind"), self._tenant_tokens)
+
+    def by_tenant(self) -> Metric:
+        meaning = f"Tokens by tenant. Past {MOST_TENANTS} tenants, the rest count as {OTHER}."
+        return _family("tenant_tokens", meaning, ("tenant", "kind"), self._tenant_tokens)
 
 
 def _family(

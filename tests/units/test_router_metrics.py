@@ -13,7 +13,9 @@ ODD = 'a "b"\\\n{c}'
 
 def scrape(usage=None, **status):
     metrics = Metrics()
-    families = router_metrics(pb.StatusResponse(**status), usage or UsageCounts())
+    families = router_metrics(
+        pb.StatusResponse(**status), usage or UsageCounts(), with_tenants=True
+    )
     metrics.add(pb.WorkerStatus(role="router", id="r"), (), families)
     return Scrape(asyncio.run(metrics.text()).decode())
 

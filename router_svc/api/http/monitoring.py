@@ -9,9 +9,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from common.cluster.service import Service
-from common.telemetry.metrics import CONTENT_TYPE
+from common.telemetry.memory import memory_uses
+from common.telemetry.metrics import CONTENT_TYPE, Metrics
 from router_svc.api.http.errors import json_response
 from router_svc.cluster.membership import Membership
+from router_svc.observe.metrics import router_metrics
 from router_svc.observe.records import Record, Recorder
 from router_svc.preprocess.checks import require
 
@@ -52,7 +54,9 @@ async def _describe(record: Record) -> dict[str, Any]:
 
 def monitoring_routes(service: Service, members: Membership, recorder: Recorder) -> list[Route]:
     async def metrics(_: Request) -> Response:
-        measured = service.measure()
+        measured = Metrics()
+        own = router_metrics(members.snapshot(), recorder.usage, with_tenants=True)
+        measured.add(service.describe(), memory_uses(), own)
         for report in await members.reports():
             measured.add(report.status, report.memory)
         return Response(await measured.text(), headers={"content-type": CONTENT_TYPE})

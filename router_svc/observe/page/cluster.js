@@ -58,7 +58,7 @@ function weightsFacts({ model, weights, weights_state: state }) {
     pair("model", model),
     pair("weights", shortDigest(weights)),
     ...others.map((own) =>
-      pair("also has", `${shortDigest(own.source.weights)}, ${count(own.active_requests)} requests`),
+      pair("also has", `${shortDigest(own.source.weights)} (${count(own.active_requests)})`),
     ),
     ...failures.map(([digest, why]) => html("p", "bad", `cannot load ${shortDigest(digest)}: ${why}`)),
   ];
@@ -197,7 +197,8 @@ function drawClusterAsUnknown() {
 function drawProcesses(index, workers) {
   looks.push({ moment: performance.now(), workers: new Map(workers.map((w) => [w.id, w])) });
   looks.splice(0, looks.length - LOOKS_PER_RATE);
-  const ofRole = (role) => workers.filter((worker) => worker.role === role);
+  const byModel = [...workers].sort((a, b) => a.model.localeCompare(b.model));
+  const ofRole = (role) => byModel.filter((worker) => worker.role === role);
   const columns = ROLES.map((role) => column(role, ofRole(role)));
   const unknown = workers.filter((worker) => !ROLES.includes(worker.role));
   if (unknown.length) columns.push(column("unknown", unknown));

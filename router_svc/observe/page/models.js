@@ -23,7 +23,7 @@ function modelCard(model, cluster) {
     pair("weights", shortDigest(model.weights) || "–"),
     updated && pair("updated", updated),
     pair("fingerprint", model.system_fingerprints.join(", ") || "–"),
-    model.former_fingerprints.length > 0 && pair("still ending on", model.former_fingerprints.join(", ")),
+    model.former_fingerprints.length > 0 && pair("still loaded", model.former_fingerprints.join(", ")),
     pair("workers", `${model.prefill_workers} prefill, ${model.decode_workers} decode`),
     pair("requests here", `${count(model.active_requests)}, ${count(model.queued_requests)} queued`),
     adapters.map((adapter) => adapterLine(adapter, workers)),
