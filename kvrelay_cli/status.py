@@ -144,7 +144,9 @@ def _render(snapshot: _Snapshot, earlier: _Snapshot | None = None) -> Renderable
     cluster = snapshot.cluster
     index = ": ".join(filter(None, (cluster["index"], cluster["index_problem"])))
     # A router of 0.1.0 lists no models.
-    models = ["", _models_table(cluster["models"])] if cluster["models"] else []
+    models: list[RenderableType] = (
+        ["", _models_table(cluster["models"])] if cluster["models"] else []
+    )
     return Group(
         f"index: {index}",
         _processes_table(snapshot, earlier),
