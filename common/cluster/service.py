@@ -162,9 +162,11 @@ class Service:
         await self.set_state("lost")
         # With no grace, the ends of replies that are still on their way would be cut off.
         await self._server.stop(_GRACE_SECONDS)
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        # On Python 3.11, redis-py loses a cancellation that comes just as a write ends.
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=_GRACE_SECONDS)
         if self.index:
             await self.index.disconnect()
         await self._telemetry.aclose()

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from common.engine.core.events import EngineError, Event, Progress, Reservation, Sampled, Scored
@@ -139,6 +140,10 @@ class EngineClient:
             self._mailbox.send(partial(self._core.add_side_work, owner, work, settle))
             if problem := await answer:
                 raise problem
+
+    async def run_own_work(self, work: Iterator[None]) -> None:
+        """As `run_between_steps`, for work that is never abandoned."""
+        await self.run_between_steps(SimpleNamespace(abandoned=False), work)
 
     @asynccontextmanager
     async def pinned(self, hashes: list[bytes]) -> AsyncIterator[list[int]]:

@@ -52,8 +52,6 @@ from kvrelay.v1.store_pb2 import Handoff
 if TYPE_CHECKING:
     from common.worker.group.leader import Leader
 
-_SHARDED = "a sharded worker cannot load weights while it runs; restart it on the new ones"
-
 
 class SideModel(Protocol):
     """A small model that a worker serves beside its own, between its steps."""
@@ -109,7 +107,7 @@ class Worker:
         self._versions.loader.close(self._versions.by_digest.values())
 
     async def _serve(self) -> None:
-        await self._updates.start(self._versions, _SHARDED if self._leader else "")
+        await self._updates.start(self._versions)
         await self.service.serve(self)
 
     async def _start_engine(self, loaded: LoadedModel) -> None:
@@ -141,7 +139,8 @@ class Worker:
         for group in engine.scheduler.tails.groups:  # each sequence needs at least a page of each
             loaded.identity.max_num_seqs = min(loaded.identity.max_num_seqs, group.unclaimed)
         loaded.identity.kv_tokens_total = pages * BLOCK_TOKENS
-        loader = VersionLoader(self._settings, loaded, engine)
+        others = leader.following_ranks() if leader else None
+        loader = VersionLoader(self._settings, loaded, engine.run_own_work, others)
         self._versions = Versions(self.service, loader, Served.first(loaded, self._settings.model))
         self._model = loaded
 

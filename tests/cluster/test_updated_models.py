@@ -4,12 +4,15 @@ import random
 from functools import partial
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from common.kv.handoff import with_adapter
 from common.model.adapters import open_adapter
 from kvrelay.v1.adapters_pb2 import AdapterSource
 from kvrelay.v1.store_pb2 import Tile
 from tests.cluster.harness import at_once, tokens, wait_for
+from tests.cluster.test_worker_weights import edit_tensor, refusal
 from tests.cluster.weights_calls import WorkerCalls, update_to
 from tests.drafters import save_likeness, save_with_mtp
 from tests.quantization.gguf_models import write_tiny_gguf
@@ -28,7 +31,7 @@ def _generate(worker, fingerprint, prompt):
 
 def check_update(launch, first, second, ask=_generate, prompts=PROMPTS, **settings):
     """Returns the worker that was updated. Its first weights have been freed."""
-    live = WorkerCalls(launch, first, **settings)
+    live = WorkerCalls(launch, first, cache_dir=launch.folder / "cache", **settings)
     started = WorkerCalls(launch, second, cache_dir=launch.folder / "its own cache", **settings)
     old, expected = live.ready().status(), started.ready().status()
     old_replies = [ask(live, old.system_fingerprint, prompt) for prompt in prompts]
@@ -92,6 +95,33 @@ def test_family(launch, tmp_path, family):
 )
 def test_setting(launch, tmp_path, settings):
     check_update(launch, *trained(tmp_path, "llama"), **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "stages", "columns"), [("llama", 2, 1), ("mixtral", 1, 2), ("idefics3", 2, 2)]
+)
+def test_sharded_worker(launch, tmp_path, family, stages, columns):
+    first, second = trained(tmp_path, family)
+    sizes = {"pipeline_parallel_size": stages, "tensor_parallel_size": columns, "threads": 1}
+    live = check_update(launch, first, second, **sizes)
+    fingerprint = live.status().system_fingerprint
+    reply = live.generate(fingerprint, PROMPTS[1])
+    for ending, value, cause in (
+        ("embed_tokens.weight", torch.nan, "values that are not finite"),
+        ("model.norm.weight", 3e38, "trial prompt"),
+    ):
+        damaged = save_trained(first, tmp_path / "damaged", 3)
+        name = next(own for own in load_file(first / "model.safetensors") if own.endswith(ending))
+        edit_tensor(damaged, name, partial(torch.fill_, value=value))
+        assert cause in refusal(live, damaged).details()
+    assert live.generate(fingerprint, PROMPTS[1]) == reply
+    # Each rank has a file of its own, and the one with the head another for a vision encoder.
+    kept = stages * columns + (family == "idefics3")
+    packed = launch.folder / "cache" / "weights"
+    wait_for(
+        lambda: len(list(packed.glob("*.update.packed"))) == kept, "each rank's old files to go"
+    )
 
 
 @pytest.mark.parametrize("family", ["deepseek_v3", slow("qwen3_next")])

@@ -3,6 +3,7 @@
 import json
 import mmap
 import shutil
+import sys
 from contextlib import ExitStack
 from itertools import islice
 
@@ -10,6 +11,7 @@ import grpc
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -17,6 +19,8 @@ from common.cluster.settings import EngineSettings, ModelSettings, ShardSettings
 from common.worker.loading import load_model
 from kvrelay.v1.cluster_pb2 import WeightsSource
 from kvrelay.v1.decode_pb2 import Grammar
+from kvrelay.v1.weights_pb2 import LoadWeightsRequest
+from kvrelay.v1.weights_pb2_grpc import WeightsStub
 from tests.cluster.harness import (
     TINY_CONTEXT,
     Cluster,
@@ -283,6 +287,56 @@ def test_memory_and_disk_stay_flat(worker, cache, tmp_path):
     *_, settled = map(update, range(20, 23))
     assert settled[1] == 2
     assert [update(seed) for seed in range(23, 29)] == [settled] * 6
+
+
+def test_workers_on_one_machine_pack_once_and_the_last_to_stop_clears_up(launch, tmp_path):
+    cache = tmp_path / "cache"
+    workers = [WorkerCalls(launch, role=own, cache_dir=cache) for own in ("prefill", "decode")]
+    processes = [psutil.Process(own.ready().status().pid) for own in workers]
+    before, folder = files_in(cache), save(tmp_path / "new", 33)
+    at_once(lambda own: own.update(folder), workers)
+    logs = "".join(path.read_text() for path in launch.folder.glob("*.log"))
+    assert logs.count(".update.packed") == 1
+    for process in processes:
+        assert len(list(cache.glob("weights/*.update.packed"))) == 1
+        process.terminate()
+        wait_for(lambda own=process: own.status() == psutil.STATUS_ZOMBIE, "the worker to stop")
+    assert files_in(cache) == before
+
+
+def test_load_that_is_cancelled_leaves_nothing(worker, cache, tmp_path):
+    with worker.loaded(folder := save(tmp_path, 34)) as version:
+        files, others = files_in(cache), worker.digests() - {version.source.weights}
+    wait_for(lambda: len(files - files_in(cache)) == 4, "the unused version's files to go")
+    (lock,) = {path for path in files - files_in(cache) if path.name.endswith(".update.lock")}
+    files, asked = files_in(cache), LoadWeightsRequest(source=WeightsSource(path=str(folder)))
+    with FileLock(lock):  # as while a neighbour packs
+        call = WeightsStub(worker.channel).LoadWeights(asked)
+        wait_for(lambda: any(own.suffix == ".json" for own in files_in(cache) - files), "a digest")
+        call.cancel()
+    wait_for(lambda: files_in(cache) <= files and worker.digests() == others, "it to clear up")
+
+
+def test_weights_that_do_not_fit_are_refused(launch, tmp_path):
+    code = (
+        "import runpy, common.worker.updates.loader as own\n"
+        "own.available_memory = lambda: 400_000\n"
+        "runpy.run_module('kvrelay_cli', run_name='__main__')"
+    )
+    cramped = WorkerCalls(launch, command=(sys.executable, "-P", "-c", code)).ready()
+    error = refusal(cramped, save(tmp_path, 35))
+    assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert "no room for these weights" in error.details()
+    assert len(cramped.digests()) == 1
+
+
+@pytest.mark.slow
+def test_commit_names_the_routers_that_have_not_followed(worker, tmp_path):
+    with worker.loaded(save(tmp_path, 36)) as version, worker.followed("frozen"):
+        update = update_to(version.source, worker.status().weights_state.started_on)
+        with worker.followed("prompt", update=update):
+            wait_for(lambda: worker.status().weights_state.update == update, "the routers")
+            assert worker.commit(update) == ["frozen"]
 
 
 def test_worker_that_joins_gets_the_update_before_it_is_ready(worker, launch, tiny_model, tmp_path):

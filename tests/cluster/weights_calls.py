@@ -24,6 +24,9 @@ def update_to(source, *replaces):
 class WorkerCalls:
     def __init__(self, launch, model=None, role="decode", **settings):
         address = launch.service(role, model, **settings)
+        ranks = settings.get("pipeline_parallel_size", 1) * settings.get("tensor_parallel_size", 1)
+        for rank in range(1, ranks):
+            launch.service(role, model, rank=rank, group_address=address, **settings)
         self.channel = launch.enter_context(grpc.insecure_channel(address, _OPTIONS))
         self._weights = WeightsStub(self.channel)
 

@@ -4,9 +4,11 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file, save_file
 
 from common.engine.layers.parameters import matrices_of
@@ -36,10 +38,11 @@ def open_weights(model):
     return CountingCheckpoint(ModelFiles(model, "").weight_files(), model / "cache")
 
 
-def pack(model):
+def pack(model, *, is_temporary=False):
     """The packed bytes, and how many tensors had to be read for them."""
     weights, spec = open_weights(model), read_spec(ModelFiles(model, "").json("config.json"))
     layouts = [SquaresLayout(matrix) for matrix in matrices_of(Decoder.tensors(spec))]
+    weights.cache = replace(weights.cache, is_temporary=is_temporary)
     return b"".join(packed_matrices(weights, layouts)), weights.reads
 
 
@@ -53,6 +56,19 @@ def test_second_load_reads_no_tensor(model):
     packed, reads = pack(model)
     assert reads > 0
     assert pack(model) == (packed, 0)
+
+
+def test_update_does_not_wait_for_good_on_a_neighbour_that_has_frozen(model, monkeypatch):
+    monkeypatch.setattr("common.model.weight_cache._PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("common.model.weight_files._LEAST_PATIENCE_SECONDS", 0.2)
+    expected, _ = pack(model)
+    (packed,), (noted,) = (model.glob(own) for own in ("*/weights/*.packed", "*/digests/*.json"))
+    packed.unlink()
+    with FileLock(packed.with_suffix(".update.lock")), FileLock(noted.with_suffix(".lock")):
+        assert pack(model, is_temporary=True)[0] == expected
+    assert not list(packed.parent.glob("*.packed"))
+    assert pack(model, is_temporary=True)[0] == expected
+    assert packed.with_suffix(".update.packed").exists()
 
 
 DAMAGE = {

@@ -99,8 +99,8 @@ def _file_bytes(wanted: Sequence[Layout]) -> int:
     return sum(layout.bytes for layout in wanted) + _TRAILER.size
 
 
-def _write(path: Path, weights: Weights, wanted: Sequence[Layout]) -> None:
-    log.info("packing the weights into %s; later starts skip this", path)
+def _write(path: Path, weights: Weights, wanted: Sequence[Layout], *, is_kept: bool) -> None:
+    log.info("packing the weights into %s%s", path, "; later starts skip this" * is_kept)
     digest = xxh3_64()
     with replacing(path) as file:
         for done, layout in enumerate(wanted, 1):
@@ -140,7 +140,7 @@ def packed_matrices(weights: Weights, wanted: Sequence[Layout]) -> list[Bytes]:
             with cache.locked(f"{weights.identity[:32]}-{key}.v{_VERSION}.packed") as path:
                 if (packed := _map(cache, path, wanted)) is None:
                     cache.make_room(_file_bytes(wanted))
-                    _write(path, weights, wanted)
+                    _write(path, weights, wanted, is_kept=not cache.is_temporary)
                     packed = _map(cache, path, wanted)
             if packed is not None:
                 return packed

@@ -51,6 +51,7 @@ class Decoder:
     """A subclass may change where the layers' input comes from, and where their output goes."""
 
     can_abandon = True  # whether a step that has begun may be left unfinished
+    version_name = ""  # by which a group's ranks know these weights
     _keeps_all_rows = False  # whether the last layer also finishes tokens that want no logits
 
     @staticmethod
@@ -71,6 +72,7 @@ class Decoder:
         """`weights` may be its `tensors`, already loaded."""
         shard = shard or Shard.whole(spec)
         self.spec, self.ops, self.capacity, self.shard = spec, ops, capacity, shard
+        self._group = group
         self.is_eager = ops.backend != "native"  # `forward` computes, rather than only queues
         self.layout = block_layout(spec, ops.kv_dtype)
         # Attention reads `kv_pages`. Transfers use `pages`, which has every piece of a block.
@@ -92,8 +94,11 @@ class Decoder:
         )
         self._logit_rows = max(capacity.sequences, _LEAST_LOGIT_ROWS)
         if not isinstance(weights, list):
-            weights = load_parameters(ops, weights, self.tensors(spec, shard), group)
+            weights = self.load(spec, weights)
         self._build(weights)
+
+    def load(self, spec: ModelSpec, weights: Weights) -> list[Parameters]:
+        return load_parameters(self.ops, weights, self.tensors(spec, self.shard), self._group)
 
     def _build(self, parameters: list[Parameters]) -> None:
         """Makes all that belongs to one version of the weights."""
@@ -116,9 +121,15 @@ class Decoder:
         other._build(parameters)
         return other
 
+    def apart(self, spec: ModelSpec, parameters: list[Parameters], capacity: Capacity) -> "Decoder":
+        """As `with_parameters`, but with pages and buffers of its own."""
+        return Decoder(spec, parameters, self.ops, capacity)
+
     def unload(self) -> None:
         """Frees the weights. Its pages and sizes may still be used, and it still loads adapters."""
-        del self._outer, self._stack, self.logits, self.final_norm, self.head
+        del self._outer, self._stack
+        if self.shard.has_head(self.spec):
+            del self.logits, self.final_norm, self.head
 
     @property
     def groups(self) -> list[CacheGroup]:

@@ -16,6 +16,7 @@ class ModelRunner:
         self.decoder, self.scheduler = decoder, scheduler
         self.is_eager, self.can_abandon = decoder.is_eager, decoder.can_abandon
         self.out_of_memory, self.pieces = decoder.ops.out_of_memory, decoder.layout.pieces
+        self.piece_bytes = decoder.layout.piece_bytes
 
     def schedule(self) -> Plan:
         if (plan := self.scheduler.plan()) and (version := plan[0][0].version):

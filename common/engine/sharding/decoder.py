@@ -7,6 +7,7 @@ from torch import Tensor
 
 from common.engine.core.cache_groups import group_layers, held_pieces
 from common.engine.core.chunk import ScheduledChunk
+from common.engine.layers.parameters import Parameters
 from common.engine.ops.interface import Ops
 from common.engine.runner.decoder import Capacity, Decoder
 from common.engine.sharding.links import Links
@@ -24,11 +25,16 @@ class ShardDecoder(Decoder):
     can_abandon = False  # the other ranks would wait for its part
 
     # Rank 0's: how it tells the others of a step, and from how many tokens on it cuts one in two.
-    announce: Callable[[Microbatches], None]
+    announce: Callable[[Microbatches, str], None]
     overlap_tokens = 0
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, ops: Ops, capacity: Capacity, links: Links
+        self,
+        spec: ModelSpec,
+        weights: Weights | list[Parameters],
+        ops: Ops,
+        capacity: Capacity,
+        links: Links,
     ) -> None:
         shard, group = links.shard, None
         if shard.columns > 1:
@@ -49,10 +55,17 @@ class ShardDecoder(Decoder):
         self._arriving: list[Callable[[], Tensor]] = []
         self._outputs: list[Tensor] = []
 
+    def apart(self, spec: ModelSpec, parameters: list[Parameters], capacity: Capacity) -> Decoder:
+        other = ShardDecoder(spec, parameters, self.ops, capacity, self.links)
+        if self.shard.has_head(spec):
+            other.announce = self.announce
+        return other
+
     def forward(self, chunks: Sequence[ScheduledChunk]) -> Iterator[int]:
         """For rank 0, which is in the last stage and has the head."""
         has_stages = len(self.links.grid.stages) > 1
-        self.announce(microbatches := split_step(chunks, self.overlap_tokens if has_stages else 0))
+        microbatches = split_step(chunks, self.overlap_tokens if has_stages else 0)
+        self.announce(microbatches, self.version_name)
         yield from self.run(microbatches)
         yield self.layout.pieces - 1
         put(self.ops, output := torch.cat(self._outputs), self._space.residual)

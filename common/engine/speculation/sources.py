@@ -111,14 +111,14 @@ def open_source(
     """`files` are the served model's, and `cache` is the weight cache's folder and size."""
     with naming(setting):
         if setting == "mtp":
-            return _open_mtp(files, model)
+            return open_mtp(files, model)
         if (kind := kind_of(setting)) == "head":
             path = Path(setting).expanduser()
             return StoredHead(_read_head_file(path, model.spec), Checkpoint([path], *cache))
         return _open_draft_model(setting, files, cache, quantization) if kind == "model" else None
 
 
-def _open_mtp(files: ModelFiles, model: StoredModel) -> StoredHead:
+def open_mtp(files: ModelFiles, model: StoredModel) -> StoredHead:
     if isinstance(files, GgufFiles):
         raise StartupError(
             "kvrelay reads no MTP head from a GGUF file; serve the safetensors checkpoint, or use "

@@ -16,6 +16,7 @@ from common.engine.sharding.decoder import ShardDecoder
 from common.engine.sharding.microbatches import Microbatches
 from common.machine.errors import StartupError
 from common.worker.group.linking import Linker
+from common.worker.group.versions import FollowingRanks
 from common.worker.group.wire import write_step
 from common.worker.loading import LoadedModel
 from kvrelay.v1 import group_pb2 as pb
@@ -44,7 +45,7 @@ class Leader:
         self._followers: dict[int, _Follower] = {}
         self._size, self._complete = 0, asyncio.Event()
         self._ids = count(1)
-        self._outcomes: dict[int, asyncio.Future[pb.Transferred]] = {}
+        self._outcomes: dict[int, asyncio.Future[Any]] = {}
         service.add(add_GroupServicer_to_server, self, pb.DESCRIPTOR, "Group")
 
     async def assemble(self, model: LoadedModel) -> int:
@@ -67,8 +68,8 @@ class Leader:
         self.tell_all(pb.JoinResponse(meeting=meeting))
         loop = asyncio.get_running_loop()
 
-        def announce(microbatches: Microbatches) -> None:
-            loop.call_soon_threadsafe(self.tell_all, write_step(microbatches))
+        def announce(microbatches: Microbatches, version: str) -> None:
+            loop.call_soon_threadsafe(self.tell_all, write_step(microbatches, version))
 
         decoder.announce, decoder.overlap_tokens = announce, self._settings.overlap_tokens
         await self.unless_broken(linker.connect, meeting)
@@ -98,13 +99,20 @@ class Leader:
         self._dismissed = not failed
         self.tell_all(None)
 
-    def ask(self, rank: int, kind: str, transfer: pb.Transfer) -> asyncio.Future[pb.Transferred]:
-        """Sends a rank a "pull" or "push" command, and returns the future of its outcome."""
+    def following_ranks(self) -> FollowingRanks:
+        return FollowingRanks(
+            lambda rank, change: self.ask(rank, "version_change", change), range(1, self._size)
+        )
+
+    def ask(
+        self, rank: int, kind: str, content: pb.Transfer | pb.VersionChange
+    ) -> asyncio.Future[Any]:
+        """Sends a rank the command in the field `kind`, and returns the future of its outcome."""
         outcome = asyncio.get_running_loop().create_future()
         if self.broken.done():
             raise EngineError(self.broken.result())
         command = pb.JoinResponse()
-        (sent := getattr(command, kind)).CopyFrom(transfer)
+        (sent := getattr(command, kind)).CopyFrom(content)
         sent.id = next(self._ids)
         self._outcomes[sent.id] = outcome
         self._followers[rank].commands.put_nowait(command)
@@ -156,9 +164,10 @@ class Leader:
     async def _listen(self, follower: _Follower, messages: AsyncIterator[pb.JoinRequest]) -> None:
         try:
             async for message in messages:
-                if message.HasField("transferred"):
-                    if not (outcome := self._outcomes.pop(message.transferred.id)).done():
-                        outcome.set_result(message.transferred)
+                if (kind := message.WhichOneof("content")) in ("transferred", "version_changed"):
+                    answer = getattr(message, kind)
+                    if not (outcome := self._outcomes.pop(answer.id)).done():
+                        outcome.set_result(answer)
                     continue
                 if self._engine and message.report.layers_done != follower.report.layers_done:
                     self._engine.note_progress()

@@ -10,8 +10,8 @@ from kvrelay.v1 import group_pb2 as pb
 from kvrelay.v1.cluster_pb2 import ExpertLoad
 
 
-def write_step(microbatches: Microbatches) -> pb.JoinResponse:
-    command = pb.JoinResponse()
+def write_step(microbatches: Microbatches, version: str = "") -> pb.JoinResponse:
+    command = pb.JoinResponse(step=pb.Step(version=version))
     for microbatch in microbatches:
         add = command.step.halves.add().spans.add
         for chunk in microbatch:

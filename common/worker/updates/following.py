@@ -29,7 +29,7 @@ class WeightUpdates:
 
     def __init__(self, service: Service, model_name: str, started_on: str) -> None:
         self._service, self._model_name = service, model_name
-        self._started_on, self._cannot_update = started_on, ""
+        self._started_on = started_on
         self._versions: Versions | None = None  # until the engine runs
         self._update = WeightsUpdate()
         self._applied = _order(self._update)
@@ -55,9 +55,9 @@ class WeightUpdates:
             return f"it cannot load the weights in {target.path}: {failure}"
         return ""
 
-    async def start(self, versions: Versions, cannot_update: str) -> None:
+    async def start(self, versions: Versions) -> None:
         """Returns when the worker has the weights that it should, or has failed to load them."""
-        self._versions, self._cannot_update = versions, cannot_update
+        self._versions = versions
         self._started_on = self._started_on or versions.current.digest
         self._refresh()
         await self._wait_until(lambda: not self._is_behind(versions) or bool(self._problem), None)
@@ -127,7 +127,6 @@ class WeightUpdates:
         pause = _FIRST_RETRY_SECONDS
         while True:
             try:
-                self._check_can_update()
                 async with versions.loaded(self._named()[digest]):
                     self._refresh()
                     return
@@ -137,17 +136,12 @@ class WeightUpdates:
             await asyncio.sleep(pause)
             pause = min(2 * pause, _LAST_RETRY_SECONDS)
 
-    def _check_can_update(self) -> None:
-        if self._cannot_update:
-            raise kvrelay.InvalidRequestError(self._cannot_update)
-
     @handler
     async def LoadWeights(self, request: pb.LoadWeightsRequest, context: Context) -> None:
         if not request.source.path:
             raise kvrelay.InvalidRequestError("name the weights to load", "path")
         if self._versions is None:
             raise kvrelay.UnavailableError("this worker is starting")
-        self._check_can_update()
         async with self._versions.loaded(request.source) as (served, origin):
             self._offered[served.digest] = origin
             try:
@@ -190,7 +184,7 @@ class WeightUpdates:
     def _describe(self, status: WorkerStatus) -> None:
         status.model, state = self._model_name, status.weights_state
         state.SetInParent()
-        state.started_on, state.cannot_update = self._started_on, self._cannot_update
+        state.started_on = self._started_on
         state.failures.update(self._failures)
         status.problem = status.problem or self._problem
         if self._update.source.weights:

@@ -9,7 +9,8 @@ from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 import kvrelay
 from common.cluster.service import Service
-from common.worker.updates.loader import Attempt, VersionLoader
+from common.worker.updates.finding import Attempt
+from common.worker.updates.loader import VersionLoader, without_tracebacks
 from common.worker.updates.served import Origin, Served, rest_matchers
 from kvrelay.v1.cluster_pb2 import WeightsSource
 
@@ -18,12 +19,6 @@ log = logging.getLogger(__name__)
 MOST_VERSIONS = 4
 # A client whose router has died needs this long to resume on another.
 _LINGER_SECONDS = 10.0
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """A traceback's variables would keep all that was loaded in memory."""
-    while error:
-        error = error.with_traceback(None).__context__
 
 
 class Versions:
@@ -114,8 +109,7 @@ class Versions:
                     return await self._load(attempt, claims)
             except kvrelay.Error as error:
                 log.warning("not loading the weights in %s: %s", source.path, error)
-                refusal = error
-            _drop_tracebacks(refusal)
+                refusal = without_tracebacks(error)
             await loader.clear_up(attempt)
             raise refusal
 
@@ -136,8 +130,8 @@ class Versions:
             )
         if self._freeing:
             await asyncio.wait(self._freeing)
-        mapped_bytes = sum(own.mapped_bytes for own in self.by_digest.values())
-        self.by_digest[digest] = served = await self.loader.load(attempt, opened, mapped_bytes)
+        beside = list(self.by_digest.values())
+        self.by_digest[digest] = served = await self.loader.load(attempt, opened, beside)
         log.info("loaded %s in %.1f s", opened.origin.source.path, time.monotonic() - began)
         self._service.counters["weight_loads"] += 1
         self._service.status_changed()

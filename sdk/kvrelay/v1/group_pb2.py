@@ -16,7 +16,7 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import cluster_pb2 as kvrelay_dot_v1_dot_cluster__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/group.proto\x12\nkvrelay.v1\x1a\x18kvrelay/v1/cluster.proto\"\x92\x01\n\x0bJoinRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.HelloH\x00\x12$\n\x06report\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12.\n\x0btransferred\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.TransferredH\x00\x42\t\n\x07\x63ontent\"\x9e\x01\n\x05Hello\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x31\n\x08settings\x18\x02 \x03(\x0b\x32\x1f.kvrelay.v1.Hello.SettingsEntry\x12\r\n\x05pages\x18\x03 \x01(\x05\x12\x14\n\x0clink_address\x18\x04 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x06Report\x12\x13\n\x0blayers_done\x18\x01 \x01(\x03\x12,\n\x0c\x65xpert_loads\x18\x02 \x03(\x0b\x32\x16.kvrelay.v1.ExpertLoad\x12\x10\n\x08stopping\x18\x03 \x01(\x08\"=\n\x0bTransferred\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\tend_block\x18\x02 \x01(\x05\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xc7\x01\n\x0cJoinResponse\x12\x16\n\x0cmeeting_port\x18\x01 \x01(\x05H\x00\x12&\n\x07meeting\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.MeetingH\x00\x12 \n\x04step\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.StepH\x00\x12$\n\x04pull\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TransferH\x00\x12$\n\x04push\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.TransferH\x00\x42\t\n\x07\x63ommand\"@\n\x07Meeting\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x12\n\nstore_port\x18\x03 \x01(\x05\",\n\x04Step\x12$\n\x06halves\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.StepHalf\"/\n\x08StepHalf\x12#\n\x05spans\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.StepSpan\"\xa8\x03\n\x08StepSpan\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06logits\x18\x04 \x01(\x05\x12\x34\n\x08\x66\x65\x61tures\x18\x05 \x03(\x0b\x32\".kvrelay.v1.StepSpan.FeaturesEntry\x12\x14\n\x0cwindow_pages\x18\x06 \x03(\x05\x12\x30\n\x06states\x18\x07 \x03(\x0b\x32 .kvrelay.v1.StepSpan.StatesEntry\x12,\n\x05tiles\x18\x08 \x03(\x0b\x32\x1d.kvrelay.v1.StepSpan.TileSpan\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a-\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1aO\n\x08TileSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\x05\x12\x15\n\rbidirectional\x18\x04 \x01(\x08\"\xa3\x01\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rstore_address\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x05 \x03(\x0c\x12\r\n\x05pages\x18\x06 \x03(\x05\x12\x0e\n\x06layers\x18\x07 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x08 \x03(\x05\x12\r\n\x05group\x18\t \x01(\x05\x32\x46\n\x05Group\x12=\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/group.proto\x12\nkvrelay.v1\x1a\x18kvrelay/v1/cluster.proto\"\xc9\x01\n\x0bJoinRequest\x12\"\n\x05hello\x18\x01 \x01(\x0b\x32\x11.kvrelay.v1.HelloH\x00\x12$\n\x06report\x18\x02 \x01(\x0b\x32\x12.kvrelay.v1.ReportH\x00\x12.\n\x0btransferred\x18\x03 \x01(\x0b\x32\x17.kvrelay.v1.TransferredH\x00\x12\x35\n\x0fversion_changed\x18\x04 \x01(\x0b\x32\x1a.kvrelay.v1.VersionChangedH\x00\x42\t\n\x07\x63ontent\"\x9e\x01\n\x05Hello\x12\x0c\n\x04rank\x18\x01 \x01(\x05\x12\x31\n\x08settings\x18\x02 \x03(\x0b\x32\x1f.kvrelay.v1.Hello.SettingsEntry\x12\r\n\x05pages\x18\x03 \x01(\x05\x12\x14\n\x0clink_address\x18\x04 \x01(\t\x1a/\n\rSettingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"]\n\x06Report\x12\x13\n\x0blayers_done\x18\x01 \x01(\x03\x12,\n\x0c\x65xpert_loads\x18\x02 \x03(\x0b\x32\x16.kvrelay.v1.ExpertLoad\x12\x10\n\x08stopping\x18\x03 \x01(\x08\"=\n\x0bTransferred\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x11\n\tend_block\x18\x02 \x01(\x05\x12\x0f\n\x07problem\x18\x03 \x01(\t\"\xfc\x01\n\x0cJoinResponse\x12\x16\n\x0cmeeting_port\x18\x01 \x01(\x05H\x00\x12&\n\x07meeting\x18\x05 \x01(\x0b\x32\x13.kvrelay.v1.MeetingH\x00\x12 \n\x04step\x18\x02 \x01(\x0b\x32\x10.kvrelay.v1.StepH\x00\x12$\n\x04pull\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TransferH\x00\x12$\n\x04push\x18\x04 \x01(\x0b\x32\x14.kvrelay.v1.TransferH\x00\x12\x33\n\x0eversion_change\x18\x06 \x01(\x0b\x32\x19.kvrelay.v1.VersionChangeH\x00\x42\t\n\x07\x63ommand\"p\n\rVersionChange\x12\n\n\x02id\x18\x01 \x01(\x03\x12)\n\x04read\x18\x02 \x01(\x0b\x32\x19.kvrelay.v1.WeightsSourceH\x00\x12\x0e\n\x04keep\x18\x03 \x01(\tH\x00\x12\x0e\n\x04\x66ree\x18\x04 \x01(\tH\x00\x42\x08\n\x06\x63hange\"T\n\x0eVersionChanged\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x13\n\x0bhas_no_room\x18\x03 \x01(\x08\x12\x10\n\x08numerics\x18\x04 \x01(\t\"@\n\x07Meeting\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x12\n\nstore_port\x18\x03 \x01(\x05\"=\n\x04Step\x12$\n\x06halves\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.StepHalf\x12\x0f\n\x07version\x18\x02 \x01(\t\"/\n\x08StepHalf\x12#\n\x05spans\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.StepSpan\"\xa8\x03\n\x08StepSpan\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05pages\x18\x03 \x03(\x05\x12\x0e\n\x06logits\x18\x04 \x01(\x05\x12\x34\n\x08\x66\x65\x61tures\x18\x05 \x03(\x0b\x32\".kvrelay.v1.StepSpan.FeaturesEntry\x12\x14\n\x0cwindow_pages\x18\x06 \x03(\x05\x12\x30\n\x06states\x18\x07 \x03(\x0b\x32 .kvrelay.v1.StepSpan.StatesEntry\x12,\n\x05tiles\x18\x08 \x03(\x0b\x32\x1d.kvrelay.v1.StepSpan.TileSpan\x1a/\n\rFeaturesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a-\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\x1aO\n\x08TileSpan\x12\r\n\x05start\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\x05\x12\x15\n\rbidirectional\x18\x04 \x01(\x08\"\xa3\x01\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x03\x12\x15\n\rstore_address\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\x05\x12\x14\n\x0c\x62lock_hashes\x18\x05 \x03(\x0c\x12\r\n\x05pages\x18\x06 \x03(\x05\x12\x0e\n\x06layers\x18\x07 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x08 \x03(\x05\x12\r\n\x05group\x18\t \x01(\x05\x32\x46\n\x05Group\x12=\n\x04Join\x12\x17.kvrelay.v1.JoinRequest\x1a\x18.kvrelay.v1.JoinResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,33 +30,37 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEPSPAN_STATESENTRY']._loaded_options = None
   _globals['_STEPSPAN_STATESENTRY']._serialized_options = b'8\001'
   _globals['_JOINREQUEST']._serialized_start=65
-  _globals['_JOINREQUEST']._serialized_end=211
-  _globals['_HELLO']._serialized_start=214
-  _globals['_HELLO']._serialized_end=372
-  _globals['_HELLO_SETTINGSENTRY']._serialized_start=325
-  _globals['_HELLO_SETTINGSENTRY']._serialized_end=372
-  _globals['_REPORT']._serialized_start=374
-  _globals['_REPORT']._serialized_end=467
-  _globals['_TRANSFERRED']._serialized_start=469
-  _globals['_TRANSFERRED']._serialized_end=530
-  _globals['_JOINRESPONSE']._serialized_start=533
-  _globals['_JOINRESPONSE']._serialized_end=732
-  _globals['_MEETING']._serialized_start=734
-  _globals['_MEETING']._serialized_end=798
-  _globals['_STEP']._serialized_start=800
-  _globals['_STEP']._serialized_end=844
-  _globals['_STEPHALF']._serialized_start=846
-  _globals['_STEPHALF']._serialized_end=893
-  _globals['_STEPSPAN']._serialized_start=896
-  _globals['_STEPSPAN']._serialized_end=1320
-  _globals['_STEPSPAN_FEATURESENTRY']._serialized_start=1145
-  _globals['_STEPSPAN_FEATURESENTRY']._serialized_end=1192
-  _globals['_STEPSPAN_STATESENTRY']._serialized_start=1194
-  _globals['_STEPSPAN_STATESENTRY']._serialized_end=1239
-  _globals['_STEPSPAN_TILESPAN']._serialized_start=1241
-  _globals['_STEPSPAN_TILESPAN']._serialized_end=1320
-  _globals['_TRANSFER']._serialized_start=1323
-  _globals['_TRANSFER']._serialized_end=1486
-  _globals['_GROUP']._serialized_start=1488
-  _globals['_GROUP']._serialized_end=1558
+  _globals['_JOINREQUEST']._serialized_end=266
+  _globals['_HELLO']._serialized_start=269
+  _globals['_HELLO']._serialized_end=427
+  _globals['_HELLO_SETTINGSENTRY']._serialized_start=380
+  _globals['_HELLO_SETTINGSENTRY']._serialized_end=427
+  _globals['_REPORT']._serialized_start=429
+  _globals['_REPORT']._serialized_end=522
+  _globals['_TRANSFERRED']._serialized_start=524
+  _globals['_TRANSFERRED']._serialized_end=585
+  _globals['_JOINRESPONSE']._serialized_start=588
+  _globals['_JOINRESPONSE']._serialized_end=840
+  _globals['_VERSIONCHANGE']._serialized_start=842
+  _globals['_VERSIONCHANGE']._serialized_end=954
+  _globals['_VERSIONCHANGED']._serialized_start=956
+  _globals['_VERSIONCHANGED']._serialized_end=1040
+  _globals['_MEETING']._serialized_start=1042
+  _globals['_MEETING']._serialized_end=1106
+  _globals['_STEP']._serialized_start=1108
+  _globals['_STEP']._serialized_end=1169
+  _globals['_STEPHALF']._serialized_start=1171
+  _globals['_STEPHALF']._serialized_end=1218
+  _globals['_STEPSPAN']._serialized_start=1221
+  _globals['_STEPSPAN']._serialized_end=1645
+  _globals['_STEPSPAN_FEATURESENTRY']._serialized_start=1470
+  _globals['_STEPSPAN_FEATURESENTRY']._serialized_end=1517
+  _globals['_STEPSPAN_STATESENTRY']._serialized_start=1519
+  _globals['_STEPSPAN_STATESENTRY']._serialized_end=1564
+  _globals['_STEPSPAN_TILESPAN']._serialized_start=1566
+  _globals['_STEPSPAN_TILESPAN']._serialized_end=1645
+  _globals['_TRANSFER']._serialized_start=1648
+  _globals['_TRANSFER']._serialized_end=1811
+  _globals['_GROUP']._serialized_start=1813
+  _globals['_GROUP']._serialized_end=1883
 # @@protoc_insertion_point(module_scope)

@@ -28,6 +28,7 @@ class JoinRequest(_message.Message):
     HELLO_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     TRANSFERRED_FIELD_NUMBER: _builtins.int
+    VERSION_CHANGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def hello(self) -> Global___Hello:
         """Who it is."""
@@ -40,18 +41,23 @@ class JoinRequest(_message.Message):
     def transferred(self) -> Global___Transferred:
         """The end of a pull or a push."""
 
+    @_builtins.property
+    def version_changed(self) -> Global___VersionChanged:
+        """The end of a VersionChange."""
+
     def __init__(
         self,
         *,
         hello: Global___Hello | None = ...,
         report: Global___Report | None = ...,
         transferred: Global___Transferred | None = ...,
+        version_changed: Global___VersionChanged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "hello", b"hello", "report", b"report", "transferred", b"transferred"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "hello", b"hello", "report", b"report", "transferred", b"transferred", "version_changed", b"version_changed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "hello", b"hello", "report", b"report", "transferred", b"transferred"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "hello", b"hello", "report", b"report", "transferred", b"transferred", "version_changed", b"version_changed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["hello", "report", "transferred"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["hello", "report", "transferred", "version_changed"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -186,6 +192,7 @@ class JoinResponse(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     PULL_FIELD_NUMBER: _builtins.int
     PUSH_FIELD_NUMBER: _builtins.int
+    VERSION_CHANGE_FIELD_NUMBER: _builtins.int
     meeting_port: _builtins.int
     """What older versions send in place of a meeting. Their ranks cannot join a newer group."""
     @_builtins.property
@@ -204,6 +211,10 @@ class JoinResponse(_message.Message):
     def push(self) -> Global___Transfer:
         """Push these pieces. The ranks of a stage gather them, and the first sends them."""
 
+    @_builtins.property
+    def version_change(self) -> Global___VersionChange:
+        """Load, keep or free a version of the weights."""
+
     def __init__(
         self,
         *,
@@ -212,16 +223,89 @@ class JoinResponse(_message.Message):
         step: Global___Step | None = ...,
         pull: Global___Transfer | None = ...,
         push: Global___Transfer | None = ...,
+        version_change: Global___VersionChange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step", "version_change", b"version_change"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "meeting", b"meeting", "meeting_port", b"meeting_port", "pull", b"pull", "push", b"push", "step", b"step", "version_change", b"version_change"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["meeting_port", "meeting", "step", "pull", "push"]  # noqa: Y015
+    _WhichOneofReturnType_command: _TypeAlias = _typing.Literal["meeting_port", "meeting", "step", "pull", "push", "version_change"]  # noqa: Y015
     _WhichOneofArgType_command: _TypeAlias = _typing.Literal["command", b"command"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_command) -> _WhichOneofReturnType_command | None: ...
 
 Global___JoinResponse: _TypeAlias = JoinResponse  # noqa: Y015
+
+@_typing.final
+class VersionChange(_message.Message):
+    """New weights are read, tried in one step, and then kept or discarded. One is read at a time."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    FREE_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """Unique in this group."""
+    keep: _builtins.str
+    """Keep those that were read, as the version of this name."""
+    free: _builtins.str
+    """Free this version, which may be "trial", after the steps before."""
+    @_builtins.property
+    def read(self) -> _cluster_pb2.WeightsSource:
+        """Read these weights, so that steps can name the version "trial"."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        read: _cluster_pb2.WeightsSource | None = ...,
+        keep: _builtins.str = ...,
+        free: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "free", b"free", "keep", b"keep", "read", b"read"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "free", b"free", "id", b"id", "keep", b"keep", "read", b"read"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_change: _TypeAlias = _typing.Literal["read", "keep", "free"]  # noqa: Y015
+    _WhichOneofArgType_change: _TypeAlias = _typing.Literal["change", b"change"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_change) -> _WhichOneofReturnType_change | None: ...
+
+Global___VersionChange: _TypeAlias = VersionChange  # noqa: Y015
+
+@_typing.final
+class VersionChanged(_message.Message):
+    """What came of a VersionChange."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    HAS_NO_ROOM_FIELD_NUMBER: _builtins.int
+    NUMERICS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """As in the VersionChange."""
+    problem: _builtins.str
+    """Why it failed; empty if it did not."""
+    has_no_room: _builtins.bool
+    """The problem is a lack of memory."""
+    numerics: _builtins.str
+    """Of weights that were read, the digest of the rank's arithmetic on them."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        problem: _builtins.str = ...,
+        has_no_room: _builtins.bool = ...,
+        numerics: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_no_room", b"has_no_room", "id", b"id", "numerics", b"numerics", "problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VersionChanged: _TypeAlias = VersionChanged  # noqa: Y015
 
 @_typing.final
 class Meeting(_message.Message):
@@ -262,6 +346,9 @@ class Step(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     HALVES_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """The version of the weights that it runs; empty for those that the group was started on."""
     @_builtins.property
     def halves(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepHalf]:
         """One batch, or two whose computation overlaps in a pipeline."""
@@ -270,10 +357,11 @@ class Step(_message.Message):
         self,
         *,
         halves: _abc.Iterable[Global___StepHalf] | None = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["halves", b"halves"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["halves", b"halves", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

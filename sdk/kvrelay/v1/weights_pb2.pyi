@@ -52,7 +52,9 @@ class LoadWeightsResponse(_message.Message):
     VERSION_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def version(self) -> _cluster_pb2.WeightsVersion:
-        """As it is now listed in the worker's status."""
+        """With the source that was named, and its text. If the worker had these weights already, its
+        status shows that source and text only once an update to them is committed.
+        """
 
     def __init__(
         self,
