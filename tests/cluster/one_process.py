@@ -16,7 +16,7 @@ def expected_bits(decoder, prompt, options):
     for _ in range(sampling.max_tokens):
         decoder.queue([ScheduledChunk(sequence[start:], start, list(range(64)), 1)])
         (sample,) = decoder.sample([policy.sampling_params(sequence)])
-        found.append(tuple(sample))
+        found.append(sample[:3])
         start = len(sequence)
         sequence.append(sample.token)
     return found

@@ -43,7 +43,7 @@ def save(folder, seed, **overrides):
 
 
 def expected(folder, prompt=PROMPT, **options):
-    return [own[:3] for own in expected_bits(load_decoder(folder), prompt, OPTIONS | options)]
+    return expected_bits(load_decoder(folder), prompt, OPTIONS | options)
 
 
 def files_in(folder):
