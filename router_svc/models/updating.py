@@ -57,10 +57,8 @@ class Updater:
         """Those that must load it now. One that is starting or lost does so when it is back."""
         workers = [own for own in self._pool.workers() if own.status.state == "ready"]
         for worker in workers:
-            is_too_old = not worker.status.HasField("weights_state")
-            reason = "it is too old" if is_too_old else worker.status.weights_state.cannot_update
-            if reason:
-                problem = f"{worker.status.id} cannot take new weights: {reason}"
+            if not worker.status.HasField("weights_state"):
+                problem = f"{worker.status.id} is too old for updates; upgrade it first"
                 raise kvrelay.InvalidRequestError(problem, "model")
         if not any(worker.status.role == "decode" for worker in workers):
             raise kvrelay.UnavailableError(f"{self._pool.model.model!r} has no decode worker ready")

@@ -358,12 +358,9 @@ class WeightsState(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     UPDATE_FIELD_NUMBER: _builtins.int
     STARTED_ON_FIELD_NUMBER: _builtins.int
-    CANNOT_UPDATE_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     started_on: _builtins.str
     """The digest of the weights that it was started on."""
-    cannot_update: _builtins.str
-    """Why it cannot take updates; empty if it can."""
     @_builtins.property
     def versions(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightsVersion]:
         """Those that it can run now."""
@@ -382,12 +379,11 @@ class WeightsState(_message.Message):
         versions: _abc.Iterable[Global___WeightsVersion] | None = ...,
         update: Global___WeightsUpdate | None = ...,
         started_on: _builtins.str = ...,
-        cannot_update: _builtins.str = ...,
         failures: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cannot_update", b"cannot_update", "failures", b"failures", "started_on", b"started_on", "update", b"update", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "started_on", b"started_on", "update", b"update", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
