@@ -80,7 +80,9 @@ async def run(
 
         role = _RouterRole(service, members, models, gate, settings.wait_for_peers)
         service.is_ready = role.is_ready
-        service.extra_metrics = lambda: router_metrics(members.snapshot(), recorder.usage)
+        service.extra_metrics = lambda: router_metrics(
+            members.snapshot(), recorder.usage, with_tenants=settings.open_tenant_metrics
+        )
         async with service:
             for work in (members.follow(), owners.follow(), tenants.follow()):
                 service.spawn(work)

@@ -342,6 +342,9 @@ class RouterSettings:
     allowed_origins: Annotated[
         str, Flag("Origins whose pages may call the HTTP API, with commas, or *. Default: none.")
     ] = ""
+    open_tenant_metrics: Annotated[
+        bool, Flag("Count tokens by tenant on --metrics-port too, which needs no key.")
+    ] = False
     stored_responses_memory: Annotated[
         str, Flag("Each router's memory for what previous_response_id goes on from; 0 stores none.")
     ] = "256MiB"

@@ -78,6 +78,7 @@ COUNTERS = {
     "preemptions": _plain(WORKERS, "Times that a request lost its pages to another."),
     "out_of_memory": _plain(WORKERS, "Steps that ran out of a GPU's memory."),
     "encoded_tiles": _plain(WORKERS, "Tiles of images that went through the vision encoder."),
+    "weight_loads": _plain(WORKERS, "Versions of the weights that were loaded while serving."),
     "adapter_loads": _plain(WORKERS, "Times that a LoRA adapter was read."),
     "adapter_evictions": _plain(WORKERS, "LoRA adapters dropped to make room for another."),
     "publish_failures": _plain(DECODE, "Times that a reply's blocks could not be stored."),
