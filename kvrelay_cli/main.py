@@ -40,7 +40,7 @@ _COMMANDS = {
     "verify": _Command("verify.command"),
     "update": _Command("update"),
     "download": _Command("download", ("served_model_name", "max_model_len")),
-    "batch": _Command("batch.command", ("verbose", "adapter")),
+    "batch": _Command("batch.command"),
     "plan": _Command("plan", ("served_model_name",)),
     "bench": _Command("bench.command", takes_settings=False),
     "simulate": _Command("simulate.command", ("served_model_name",)),

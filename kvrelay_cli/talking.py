@@ -15,14 +15,23 @@ from kvrelay_cli.connection import Connection
 
 
 @dataclass(frozen=True)
-class ReplyFlags:
+class RequestFlags:
+    """Each is the option of the same name."""
+
     max_tokens: Annotated[int | None, Flag("The most tokens in a reply.")] = None
     temperature: Annotated[float | None, Flag("0 always takes the likeliest token.")] = None
     top_k: Annotated[int | None, Flag("Keep this many of the likeliest tokens.")] = None
     top_p: Annotated[float | None, Flag("Keep the likeliest tokens up to this probability.")] = None
     seed: Annotated[int | None, Flag("The same seed gives the same reply.")] = None
-    adapter: Annotated[str | None, Flag("The LoRA adapter to ask.")] = None
     system_fingerprint: Annotated[str | None, Flag("Ask this version, or fail.")] = None
+
+
+@dataclass(frozen=True)
+class ReplyFlags(RequestFlags):
+    model: Annotated[
+        str | None, Flag("The model to ask, if several are served.", has_variable=False)
+    ] = None
+    adapter: Annotated[str | None, Flag("The LoRA adapter to ask.")] = None
     verbose: Annotated[bool, Flag("Show each reply's way through the cluster, on stderr.")] = False
 
 
@@ -83,7 +92,7 @@ def print_reply(
         top_k=reply_flags.top_k,
         top_p=reply_flags.top_p,
         seed=reply_flags.seed,
-        model=reply_flags.adapter,
+        model=reply_flags.adapter or reply_flags.model,  # an adapter knows its base
         system_fingerprint=reply_flags.system_fingerprint,
         corpus=corpus,
         return_receipt=return_receipt,

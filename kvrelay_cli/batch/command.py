@@ -8,15 +8,14 @@ import typer
 from common.machine.errors import StartupError
 from kvrelay_cli.batch.settings import Batch
 from kvrelay_cli.connection import Connection
-from kvrelay_cli.talking import ReplyFlags
+from kvrelay_cli.talking import RequestFlags
 
 
-def batch(settings: Batch, reply_flags: ReplyFlags, connection: Connection) -> None:
+def batch(settings: Batch, flags: RequestFlags, connection: Connection) -> None:
     """Answer a file of requests, in order. Run it again to answer only what is missing."""
     from kvrelay_cli.batch.run import run_batch  # pydantic and rich would slow every command
 
-    defaults = {name: value for name, value in asdict(reply_flags).items() if value is not None}
-    del defaults["verbose"]
+    defaults = {name: value for name, value in asdict(flags).items() if value is not None}
     # The defaults enter each result's id, so one that is not given must be left out.
     asked = {"return_receipt": settings.return_receipt, "logprobs_mode": settings.logprobs_mode}
     defaults |= {name: value for name, value in asked.items() if value}

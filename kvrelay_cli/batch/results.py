@@ -12,15 +12,16 @@ from kvrelay_cli.batch.entries import Entry
 
 
 class Origin(NamedTuple):
-    """What made a reply. The lines of one batch may name different adapters."""
+    """What made a reply. The lines of one batch may name different models and adapters."""
 
-    adapter: str  # empty for the model itself
+    model: str
+    is_adapter: bool
     fingerprint: str
 
     @classmethod
     def of(cls, body: dict[str, Any]) -> "Origin":
         _, tag = split_fingerprint(fingerprint := body["system_fingerprint"])
-        return cls(body["model"] if tag else "", fingerprint)
+        return cls(body["model"], bool(tag), fingerprint)
 
 
 @dataclass(frozen=True)

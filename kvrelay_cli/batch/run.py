@@ -69,16 +69,21 @@ class _Answerer:
         except _REQUEST_ERRORS as error:
             return failure(entry, error)
 
-    def origin(self, adapter: str) -> Origin:
-        """What would make a reply now. A short score is the cheapest call that tells."""
-        request = ScoreRequest(model=adapter or self._model or "", prompt_token_ids=[0, 0])
-        score = partial(self._routers.call, lambda on: InferenceStub(on).Score, request, None)
+    def successor(self, earlier: Origin) -> Origin:
+        """What would now make the replies that `earlier` made."""
+        if self._model and not earlier.is_adapter:
+            return earlier._replace(fingerprint=self._fingerprint(self._model))
         try:
-            return Origin(adapter, self._wait_out(score).system_fingerprint)
-        except kvrelay.NotFoundError:
-            if not adapter:
-                raise
-            return Origin(adapter, "gone")
+            fingerprint = self._fingerprint(earlier.model)
+        except kvrelay.NotFoundError:  # a model may be served under another name by now
+            fingerprint = "gone" if earlier.is_adapter else self._fingerprint("")
+        return earlier._replace(fingerprint=fingerprint)
+
+    def _fingerprint(self, model: str) -> str:
+        """A short score is the cheapest call that tells."""
+        request = ScoreRequest(model=model, prompt_token_ids=[0, 0])
+        score = partial(self._routers.call, lambda on: InferenceStub(on).Score, request, None)
+        return str(self._wait_out(score).system_fingerprint)
 
     def _generate(self, kind: type[Replies], body: Body, request_id: str) -> Replies:
         """If a stream breaks, the whole body starts again on the next router."""
@@ -156,7 +161,7 @@ class _Tally:
             self.failures += 1
             print(result.problem, file=sys.stderr)
         elif result.origin:
-            # A change in mid-run, such as a rolling upgrade, does not stop it.
+            # A change in mid-run, such as new weights, does not stop it.
             self.note_origin(result.origin, must_match=False)
         self._output.add(result)
         self.count += 1
@@ -164,17 +169,16 @@ class _Tally:
     def note_origin(self, origin: Origin, *, must_match: bool) -> None:
         if origin in self.origins:
             return
-        if others := [own.fingerprint for own in self.origins if own.adapter == origin.adapter]:
-            whose = f" of {origin.adapter!r}" if origin.adapter else ""
+        if others := [own.fingerprint for own in self.origins if own.model == origin.model]:
             change = (
-                f"system_fingerprint{whose} is now {origin.fingerprint}, and was "
+                f"system_fingerprint of {origin.model!r} is now {origin.fingerprint}, and was "
                 f"{' and '.join(sorted(others))} for earlier results"
             )
             if must_match:
                 raise StartupError(
                     f"{change}; choose another --output-file, or pass --allow-mixed-fingerprints"
                 )
-            print(change, file=sys.stderr)
+            print(f"{change}; --system-fingerprint keeps a batch to one", file=sys.stderr)
         self.origins.add(origin)
 
     def summary(self) -> str:
@@ -215,8 +219,8 @@ def run_batch(routers: RouterPool, settings: Batch, defaults: dict[str, Any]) ->
         if tally.count:
             print(f"{tally.count:,} results are in {settings.output} already", file=sys.stderr)
             must_match = not settings.allow_mixed_fingerprints
-            for adapter in sorted({origin.adapter for origin in tally.origins}):
-                tally.note_origin(answerer.origin(adapter), must_match=must_match)
+            for earlier in {origin.model: origin for origin in sorted(tally.origins)}.values():
+                tally.note_origin(answerer.successor(earlier), must_match=must_match)
         entries = (entry for entry in batch.entries() if entry.id not in output.kept)
         try:
             with _showing_progress(tally) as write:

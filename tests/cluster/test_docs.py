@@ -10,7 +10,7 @@ import pytest
 from tests.cluster.harness import HOST, run
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ("api.md", "dialects.md", "structured-output.md", "batch.md", "corpora.md")
+PAGES = ("api.md", "dialects.md", "structured-output.md", "batch.md", "corpora.md", "receipts.md")
 EXAMPLES = {
     f"{page}:{number}": found
     for page in PAGES

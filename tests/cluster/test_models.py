@@ -192,3 +192,17 @@ def test_serve_names_each_model_as_it_was_given(launch, other_model):
     )
     for model in (launch.model, other_model):
         assert cluster.client.generate("Hi", model=str(model), max_tokens=1).model == str(model)
+
+
+def test_commands_choose_a_model_and_a_batch_of_both_is_resumed_and_verified(both, tmp_path):
+    file, target = tmp_path / "in.jsonl", f"--target={both.target}"
+    saved = tmp_path / "reply.json"
+    run("generate", "Hi", "--model=other", "--max-tokens=4", "--receipt", saved, target)
+    assert both.client.verify(json.loads(saved.read_text())).model == "other"
+    file.write_text(
+        "".join(f'{{"model": "{name}", "prompt": "Hi"}}\n' for name in ("tiny", "other"))
+    )
+    for _ in range(2):
+        done = run("batch", file, "--max-tokens=4", "--return-receipt", target)
+        assert done.returncode == 0 and "system_fingerprint" not in done.stderr
+    assert run("verify", tmp_path / "in.results.jsonl", target).stdout.startswith("2 reproduced")

@@ -307,3 +307,14 @@ def test_updating_needs_an_admin_and_an_allowed_place(launch, tiny_model, traine
             assert admin.update_weights(inside).changed
             result = admin.update_weights("test/open", revision="main")
             assert (result.changed, result.path, result.revision) == (True, "test/open", COMMIT)
+
+
+def test_receipt_is_checked_only_on_the_weights_that_it_names(live, trained, tiny_model):
+    before = live.client.generate(PROMPT, **SAMPLED, return_receipt=True)
+    live.client.update_weights(trained(1))
+    after = live.client.generate(PROMPT, **SAMPLED, return_receipt=True)
+    assert live.client.verify(after).reproduced
+    claim = before.receipt | {"system_fingerprint": after.system_fingerprint}
+    assert not live.client.verify(claim).reproduced
+    live.client.update_weights(tiny_model)
+    assert live.client.verify(before).reproduced

@@ -37,7 +37,7 @@ def _request(
 ) -> pb.VerifyRequest:
     for index, choice in enumerate(shown):
         choice.index = index
-    return pb.VerifyRequest(receipt=receipt, shown=shown, system_fingerprint=fingerprint)
+    return pb.VerifyRequest(receipt=receipt, shown=shown, system_fingerprint=fingerprint or "")
 
 
 def _of_sdk(saved: Json) -> list[pb.VerifyRequest]:
@@ -51,9 +51,9 @@ def _of_sdk(saved: Json) -> list[pb.VerifyRequest]:
 def _sdk_choice(choice: Json) -> pb.ShownChoice:
     return pb.ShownChoice(
         text=choice["text"],
-        reasoning=choice.get("reasoning"),
+        reasoning=choice.get("reasoning", ""),
         tool_calls=_calls(choice.get("tool_calls", ())),
-        finish_reason=choice.get("finish_reason"),
+        finish_reason=choice.get("finish_reason", ""),
         token_ids=choice.get("token_ids"),
         logprobs=[entry["logprob"] for entry in choice.get("logprobs", ())],
     )
