@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import kvrelay
@@ -15,6 +16,7 @@ from benchmarks.gpu.sizes import Size
 from benchmarks.serving import KVRELAY, free_port, running, serving, wait_for_processes
 from common.kv.blocks import BLOCK_TOKENS
 
+_TRIES = 3
 _SAMPLED: dict[str, Any] = {"temperature": 0.9, "top_p": 0.95, "logprobs": 3, "ignore_eos": True}
 
 
@@ -101,11 +103,17 @@ def _speed(client: kvrelay.Client, size: Size) -> str:
         )
         return [time.perf_counter() - began for _ in chunks]
 
+    def first_tokens(prompt: int) -> str:
+        coldest, *later = (1000 * times(prompt, 1)[0] for _ in range(1 + _TRIES))
+        return (
+            f"{median(later):,.0f} ms after a prompt of {prompt:,} ({coldest:,.0f} the first time)"
+        )
+
+    short, long = first_tokens(size.question), first_tokens(size.long_prompt)
     first, *_, last = times(size.question, size.reply)
     return (
         f"Through the router and the store, one user gets {(size.reply - 1) / (last - first):,.0f} "
-        f"tokens a second, and the first after {1000 * first:,.0f} ms; after a prompt of "
-        f"{size.long_prompt:,}, {1000 * times(size.long_prompt, 1)[0]:,.0f} ms."
+        f"tokens a second. The first comes {short}, and {long}."
     )
 
 

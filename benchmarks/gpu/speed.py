@@ -26,7 +26,7 @@ from common.engine.layers.parameters import matrices_of
 from common.engine.ops.cuda.device import Device
 from common.engine.runner.decoder import Decoder
 from common.kv.blocks import BLOCK_TOKENS
-from common.kv.pieces import MAX_COPY_BYTES, Grid, PieceSet
+from common.kv.pieces import MAX_COPY_BYTES, MAX_SOURCE_BYTES, Grid, PieceSet
 from common.model.spec import ModelSpec
 from common.sampling.policy import SamplingPolicy
 from common.telemetry.logs import start_logging
@@ -109,21 +109,24 @@ def transfer_rates(decoder: GraphDecoder, tokens: int) -> tuple[float, float]:
     """Bytes a second out of the pages and into them, with checksums, as through shared memory."""
     layout, copies, device = decoder.layout, PageCopies(decoder.pages), decoder.ops.device
     table = range(tokens // BLOCK_TOKENS)
-    parts = [
-        PieceSet(part.blocks, part.layers, part.blocks, layout.piece_bytes)
-        for part in Grid(table, range(layout.pieces)).split(MAX_COPY_BYTES // layout.piece_bytes)
-    ]
     arena = memoryview(bytearray(len(table) * layout.block_bytes))
-    places = [
-        (own, arena, own.in_slots([layout.block_bytes * at for at in own.blocks])) for own in parts
-    ]
-    checksums = [copies.copy_out(table, *place) for place in places]
+
+    def places(most_bytes: int) -> list[tuple[PieceSet, memoryview, list[int]]]:
+        grids = Grid(table, range(layout.pieces)).split(most_bytes // layout.piece_bytes)
+        parts = (PieceSet(own.blocks, own.layers, own.blocks, layout.piece_bytes) for own in grids)
+        return [
+            (own, arena, own.in_slots([layout.block_bytes * at for at in own.blocks]))
+            for own in parts
+        ]
+
+    pushed, pulled = places(MAX_SOURCE_BYTES), places(MAX_COPY_BYTES)
+    checksums = [copies.copy_out(table, *place) for place in pulled]
 
     def write() -> None:
-        for place, expected in zip(places, checksums, strict=True):
+        for place, expected in zip(pulled, checksums, strict=True):
             assert not copies.copy_in(table, *place, expected)
 
-    reading = best_seconds(device, lambda: [copies.copy_out(table, *place) for place in places])
+    reading = best_seconds(device, lambda: [copies.copy_out(table, *place) for place in pushed])
     return len(arena) / reading, len(arena) / best_seconds(device, write)
 
 

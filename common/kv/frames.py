@@ -18,7 +18,7 @@ from kvrelay.v1 import store_pb2 as pb
 # A message costs Python's gRPC about as much as a MiB of data does. From 4 MiB on, though, malloc
 # maps new pages for each copy: see keep_freed_memory.
 MAX_FRAME_BYTES = 3 << 20
-MAX_PLACED_BYTES = MAX_COPY_BYTES  # the most that one message names in an arena
+MAX_PLACED_BYTES = MAX_COPY_BYTES  # the most that one message of a pull names in an arena
 NO_SLOT = -1
 
 Carrier = TypeVar("Carrier", pb.PushRequest, pb.PullResponse)

@@ -8,9 +8,11 @@ from itertools import compress
 from xxhash import xxh3_64_intdigest
 
 CHECKSUM_BYTES = 8
-# The most that a source or a sink is given at once, unless one piece is larger. A job's pages are
-# locked while that much is copied.
+# The most that a sink is given at once, unless one piece is larger. A job's pages are locked while
+# that much is copied.
 MAX_COPY_BYTES = 8 << 20
+# The same for a source. Each copy from a GPU first waits for the card, so fewer are much faster.
+MAX_SOURCE_BYTES = 32 << 20
 
 
 def seed_of(block_hash: bytes) -> int:

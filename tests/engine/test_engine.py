@@ -327,6 +327,15 @@ async def test_prefill_reports_each_chunk_and_each_layer_of_the_last(llama, monk
 
 
 @on_a_loop
+async def test_prefill_reports_layers_of_any_chunk_once_enough_kv_is_unreported(llama, monkeypatch):
+    async with running(llama, step_tokens=32) as engine:
+        two_layers = 2 * 2 * engine.decoder.layout.piece_bytes
+        monkeypatch.setattr("common.engine.core.loop._REPORT_BYTES", two_layers)
+        _, events = await prefill(engine, random_tokens(70))
+    assert events[:2] == [Progress(0, 2, 2), Progress(0, 2, 3)]
+
+
+@on_a_loop
 async def test_stop_token_or_max_tokens_may_end_a_reply_at_its_first_token(llama, replies):
     first = replies[3][0]
     async with running(llama) as engine:

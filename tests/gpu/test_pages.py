@@ -80,7 +80,7 @@ def test_more_than_a_frame_comes_back_as_it_went_and_copies_take_every_layer(dty
 
 class Watched(ChosenDevice):
     def __init__(self):
-        self.waits = []
+        self.waits, self.arrived = [], None
         super().__init__()
 
     def record_event(self):
@@ -89,10 +89,14 @@ class Watched(ChosenDevice):
         event.synchronize = lambda: (self.waits.append(event), wait())
         return event
 
+    def upload_aside(self, staged, target):
+        self.arrived = super().upload_aside(staged, target)
+        return self.arrived
+
     @contextmanager
     def on_side_stream(self, after=()):
-        self.after = list(after)
-        with super().on_side_stream(self.after):
+        self.after = [event for event in after if event is not self.arrived]
+        with super().on_side_stream(after):
             yield
 
 
@@ -102,13 +106,25 @@ def test_transfer_waits_for_its_own_layer_and_the_engine_stays_a_layer_ahead(lla
     for layer in decoder.forward([ScheduledChunk(random_tokens(30), 0, pages_of(1, 0), 0)]):
         waits.clear()
         decoder.ops.run()
-        marks.append(decoder.pages.stored[layer])
+        marks.append(decoder.pages.stored[layer].ended)
         assert len(waits) == 1 and (layer == 0 or waits[0] is marks[-2])
         first = decoder.pages.read([0], [16])
         assert device.after == marks[:1] and any(first)
-        decoder.pages.write([layer], [100], first)
+        decoder.pages.write([layer], [17], first)
         assert device.after == marks[-1:]
     assert len(set(marks)) == 3
+
+
+def test_transfer_of_an_earlier_steps_pages_does_not_wait_for_this_step(llama):
+    decoder = load_decoder(llama, cuda_ops(device := Watched()))
+    for start in (0, 32):
+        for _ in decoder.forward([ScheduledChunk(random_tokens(32), start, pages_of(1), 0)]):
+            decoder.ops.run()
+    for pages, waits in (([16, 17], 0), ([17, 18], 1), ([19, 20], 1), ([20, 21], 0)):
+        decoder.pages.write([2, 2], pages, decoder.pages.read([2, 2], pages))
+        assert len(device.after) == waits
+        decoder.pages.read([2, 2], pages)
+        assert len(device.after) == waits
 
 
 def test_write_waits_for_a_step_queued_ahead_only_in_the_wide_pages_that_it_stores_in():

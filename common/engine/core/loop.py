@@ -20,11 +20,14 @@ from common.engine.core.scheduler import Plan, Scheduler
 from common.engine.core.seams import Owner, Runner, StepPlugin
 from common.engine.core.sequence import ScheduledSequence, Sequence, State, Step
 from common.kv.blocks import BLOCK_TOKENS
+from common.kv.pieces import MAX_SOURCE_BYTES
 
 log = logging.getLogger(__name__)
 
 # Each report of a fill's progress wakes the event loop, which takes a core from the next layer.
 _REPORT_SECONDS = 0.1
+# A GPU computes KV nearly as fast as it can be sent, so this much is reported without delay.
+_REPORT_BYTES = MAX_SOURCE_BYTES
 _NO_MEMORY = "the worker is out of device memory; lower its --gpu-memory-utilization"
 
 
@@ -119,10 +122,11 @@ class StepLoop:
         A short step is only queued here, and runs in one go. Any other runs a layer at a time, so
         that a fill's layers can be sent as they are done.
         """
-        runner, reported = self._runner, -math.inf
+        runner, reported, reported_layers = self._runner, -math.inf, 0
         fills = [scheduled for scheduled in step if scheduled.sequence.goal.is_fill]
         # An earlier step's KV travels during the next step. Only the last step's cannot wait.
         ending = [fill for fill in fills if fill.count == fill.sequence.remaining]
+        layer_bytes = sum(fill.count for fill in fills) // BLOCK_TOKENS * runner.piece_bytes
         by_layer = fills or self.pacing.is_long(step)
         for layer in runner.forward(chunks):
             if not by_layer:
@@ -133,7 +137,9 @@ class StepLoop:
             unwanted = self.stopping or all(scheduled.sequence.abandoned for scheduled in step)
             if unwanted and runner.can_abandon:
                 return False
-            if layer == runner.pieces - 1:
+            unreported_bytes = (layer + 1 - reported_layers) * layer_bytes
+            if layer == runner.pieces - 1 or unreported_bytes >= _REPORT_BYTES:
+                reported_layers = layer + 1
                 self._report_layers(fills, layer + 1)
             elif ending and time.perf_counter() - reported >= _REPORT_SECONDS:
                 reported = time.perf_counter()

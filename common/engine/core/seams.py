@@ -12,6 +12,7 @@ from common.engine.core.sequence import Step
 
 class Runner(Protocol):
     pieces: int  # in a block
+    piece_bytes: int
     is_eager: bool  # `forward` computes as it goes, rather than only queues
     can_abandon: bool  # a step that has begun may be left unfinished
     out_of_memory: tuple[type[Exception], ...]  # errors after which later steps still work

@@ -115,9 +115,12 @@ class Pages(_Copies):
     def write(self, layers: list[int], pages: list[int], data: bytes) -> None: ...
     def can_copy(self) -> bool: ...
 
+class Copiers:
+    def __init__(self, threads: int, /) -> None: ...
+
 class StagedPieces(_Copies):
     def __init__(
-        self, memory: NDArray[np.uint8], piece_bytes: int, first_layer: int, layers: int, /
+        self, memory: NDArray[np.uint8], piece_bytes: int, copiers: Copiers, /
     ) -> None: ...
 
 TermFields = tuple[Weight, list[tuple[Weight, int, int, int, int]]]

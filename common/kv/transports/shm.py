@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from common.kv.frames import MAX_PLACED_BYTES, Arrival, describe_placed
-from common.kv.pieces import PieceSet, Sink, Source
+from common.kv.pieces import MAX_SOURCE_BYTES, PieceSet, Sink, Source
 from common.kv.transports.interface import Transport, TransportError, offsets_within
 from common.kv.transports.threads import copy_aside
 from common.machine.shared_memory import SharedMemory, SharingError, check_support
@@ -19,7 +19,7 @@ class ShmTransport:
     """The arena stays mapped for as long as this object lives."""
 
     name = "shm"
-    message_bytes = batch_bytes = MAX_PLACED_BYTES
+    message_bytes, batch_bytes = MAX_SOURCE_BYTES, MAX_PLACED_BYTES
 
     def __init__(self, arena_id: str, arena: memoryview) -> None:
         self.access: pb.Access | None = pb.Access(arena_id=arena_id, transport=self.name)

@@ -324,14 +324,19 @@ NB_MODULE(_native, module) {
       .def("copy_out", copy_pieces_out<Pages>, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().noconvert())
       .def("copy_in", copy_pieces_in<Pages>);
+  nb::class_<Copiers>(module, "Copiers").def("__init__", [](Copiers* self, int threads) {
+    require(threads > 0, "a copy needs a thread");
+    new (self) Copiers(threads);
+  });
   nb::class_<StagedPieces>(module, "StagedPieces")
       .def(
           "__init__",
-          [](StagedPieces* self, Writable memory, size_t piece_bytes, int first_layer, int layers) {
+          [](StagedPieces* self, Writable memory, size_t piece_bytes, Copiers& copiers) {
             new (self) StagedPieces{reinterpret_cast<char*>(memory.data()), memory.size(),
-                                    piece_bytes, first_layer, layers};
+                                    piece_bytes, &copiers};
           },
-          nb::arg().noconvert(), nb::arg(), nb::arg(), nb::arg(), nb::keep_alive<1, 2>())
+          nb::arg().noconvert(), nb::arg(), nb::arg(), nb::keep_alive<1, 2>(),
+          nb::keep_alive<1, 4>())
       .def("copy_out", copy_pieces_out<StagedPieces>, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().noconvert())
       .def("copy_in", copy_pieces_in<StagedPieces>);

@@ -1,5 +1,6 @@
 #include "copies.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "checksum.h"
@@ -9,6 +10,8 @@ namespace {
 
 // Linux maps this much around a page that is read, but only the one page that is written.
 constexpr size_t kFaultAroundBytes = 64 << 10;
+// A smaller share of a copy does not repay waking a thread.
+constexpr size_t kThreadBytes = 512 << 10;
 
 void check(const Copy& copy, size_t piece_bytes) {
   require(piece_bytes >= kMinChecksumBytes, "these pieces are too small to checksum here");
@@ -21,26 +24,37 @@ void check(const Copy& copy, size_t piece_bytes) {
   }
 }
 
+void map_by_reading(const char* start, size_t bytes) {
+  for (size_t at = 0; at < bytes; at += kFaultAroundBytes) {
+    static_cast<void>(*static_cast<const volatile char*>(start + at));
+  }
+}
+
+// Calls `move(own, shared)` with each piece's two places, and returns the checksums of its own.
+template <class Move>
+std::vector<uint64_t> move_staged(const StagedPieces& staged, const Copy& copy, const Move& move) {
+  const size_t bytes = staged.piece_bytes;
+  check(copy, bytes);
+  for (int page : copy.pages) {
+    require(page >= 0 && (page + size_t{1}) * copy.layers <= staged.bytes / bytes, "no such piece");
+  }
+  std::vector<uint64_t> checksums(copy.pages.size() * copy.layers);
+  const auto task = [&](int piece, int) {
+    const size_t block = piece / copy.layers, nth = piece % copy.layers;
+    char* own = staged.start + (static_cast<size_t>(copy.pages[block]) * copy.layers + nth) * bytes;
+    move(own, copy.memory + copy.offsets[block] + nth * bytes);
+    checksums[piece] = checksum(own, bytes, copy.seeds[block] ^ (copy.first_layer + nth));
+  };
+  Pool& pool = staged.copiers->pool;
+  const size_t threads = std::clamp<size_t>(checksums.size() * bytes / kThreadBytes, 1, pool.size());
+  std::lock_guard lock(staged.copiers->in_use);
+  pool.run(static_cast<int>(checksums.size()), static_cast<int>(threads), task);
+  return checksums;
+}
+
 }  // namespace
 
-char* StagedPieces::find(int layer, int page) const {
-  const size_t offset = (static_cast<size_t>(page) * layers + layer - first_layer) * each_bytes;
-  require(page >= 0 && first_layer <= layer && layer < first_layer + layers &&
-              offset + each_bytes <= bytes,
-          "no such piece");
-  return start + offset;
-}
-
-void StagedPieces::read(int layer, int page, char* piece) const {
-  std::memcpy(piece, find(layer, page), each_bytes);
-}
-
-void StagedPieces::write(int layer, int page, const char* piece) {
-  std::memcpy(find(layer, page), piece, each_bytes);
-}
-
-template <class Kv>
-std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy) {
+std::vector<uint64_t> copy_out(const Pages& kv, const Copy& copy) {
   const size_t bytes = kv.piece_bytes();
   check(copy, bytes);
   std::vector<char> own(bytes);
@@ -48,9 +62,7 @@ std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy) {
   checksums.reserve(copy.pages.size() * copy.layers);
   for (size_t block = 0; block < copy.pages.size(); ++block) {
     char* piece = copy.memory + copy.offsets[block];
-    for (size_t at = 0; at < copy.layers * bytes; at += kFaultAroundBytes) {
-      static_cast<void>(*static_cast<volatile char*>(piece + at));
-    }
+    map_by_reading(piece, copy.layers * bytes);
     for (int layer = copy.first_layer; layer < copy.first_layer + copy.layers; ++layer) {
       kv.read(layer, copy.pages[block], own.data());
       checksums.push_back(checksum(own.data(), bytes, copy.seeds[block] ^ layer));
@@ -61,8 +73,7 @@ std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy) {
   return checksums;
 }
 
-template <class Kv>
-std::vector<int> copy_in(Kv& kv, const Copy& copy, const std::vector<uint64_t>& checksums) {
+std::vector<int> copy_in(Pages& kv, const Copy& copy, const std::vector<uint64_t>& checksums) {
   const size_t bytes = kv.piece_bytes();
   check(copy, bytes);
   require(checksums.size() == copy.pages.size() * copy.layers, "a piece needs a checksum");
@@ -83,9 +94,27 @@ std::vector<int> copy_in(Kv& kv, const Copy& copy, const std::vector<uint64_t>& 
   return corrupt;
 }
 
-template std::vector<uint64_t> copy_out(const Pages&, const Copy&);
-template std::vector<uint64_t> copy_out(const StagedPieces&, const Copy&);
-template std::vector<int> copy_in(Pages&, const Copy&, const std::vector<uint64_t>&);
-template std::vector<int> copy_in(StagedPieces&, const Copy&, const std::vector<uint64_t>&);
+std::vector<uint64_t> copy_out(const StagedPieces& staged, const Copy& copy) {
+  return move_staged(staged, copy, [&](const char* own, char* shared) {
+    map_by_reading(shared, staged.piece_bytes);
+    std::memcpy(shared, own, staged.piece_bytes);
+  });
+}
+
+std::vector<int> copy_in(StagedPieces& staged, const Copy& copy,
+                         const std::vector<uint64_t>& checksums) {
+  require(checksums.size() == copy.pages.size() * copy.layers, "a piece needs a checksum");
+  const auto found = move_staged(staged, copy, [&](char* own, const char* shared) {
+    std::memcpy(own, shared, staged.piece_bytes);
+  });
+  std::vector<int> corrupt;
+  for (size_t block = 0; block < copy.pages.size(); ++block) {
+    const auto first = found.begin() + block * copy.layers;
+    if (!std::equal(first, first + copy.layers, checksums.begin() + block * copy.layers)) {
+      corrupt.push_back(static_cast<int>(block));
+    }
+  }
+  return corrupt;
+}
 
 }  // namespace kvrelay

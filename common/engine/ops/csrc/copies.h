@@ -1,8 +1,9 @@
 // Copies many pieces between pages and memory that other processes may write to at any time.
-// So a piece is always checksummed in a private buffer, which is small enough to stay in cache.
+// So a piece is always checksummed in private memory, while it is still in cache.
 #pragma once
 
 #include "buffers.h"
+#include "pool.h"
 
 namespace kvrelay {
 
@@ -16,26 +17,30 @@ struct Copy {
   size_t memory_bytes;
 };
 
+// Returns the pieces' checksums, block by block.
+std::vector<uint64_t> copy_out(const Pages& kv, const Copy& copy);
+
+// Returns the places in `copy.pages` of blocks that have a corrupt piece. No such piece is written.
+std::vector<int> copy_in(Pages& kv, const Copy& copy, const std::vector<uint64_t>& checksums);
+
+// One core copies and checksums far less than a GPU's bus carries, so these threads share a copy.
+struct Copiers {
+  explicit Copiers(int threads) : pool(threads) {}
+  Pool pool;
+  std::mutex in_use;
+};
+
 // Pieces that lie end to end, on their way to or from a GPU. A "page" is a block's place among them.
 struct StagedPieces {
   char* start;
-  size_t bytes, each_bytes;
-  int first_layer, layers;
-
-  size_t piece_bytes() const { return each_bytes; }
-  void read(int layer, int page, char* piece) const;
-  void write(int layer, int page, const char* piece);
-
- private:
-  char* find(int layer, int page) const;
+  size_t bytes, piece_bytes;
+  Copiers* copiers;
 };
 
-// `Kv` is Pages or StagedPieces. Returns the pieces' checksums, block by block.
-template <class Kv>
-std::vector<uint64_t> copy_out(const Kv& kv, const Copy& copy);
+std::vector<uint64_t> copy_out(const StagedPieces& staged, const Copy& copy);
 
-// Returns the places in `copy.pages` of blocks that have a corrupt piece. No such piece is written.
-template <class Kv>
-std::vector<int> copy_in(Kv& kv, const Copy& copy, const std::vector<uint64_t>& checksums);
+// Corrupt pieces are staged too, so the caller must leave their blocks out.
+std::vector<int> copy_in(StagedPieces& staged, const Copy& copy,
+                         const std::vector<uint64_t>& checksums);
 
 }  // namespace kvrelay

@@ -101,6 +101,7 @@ class DeviceBatch:
     positions: Tensor
     slots: Tensor  # negative for a row that only pads the step
     calls: list[Sequences]
+    stored_pages: frozenset[int] | None = None  # those that `slots` are in; None in a graph
 
 
 def upload_batch(
@@ -115,7 +116,8 @@ def upload_batch(
     for (runs, first), at in zip(prompts, range(5, len(tensors), 4), strict=True):
         rows, most = slice(first, int(plan.row_starts[runs.stop])), int(plan.counts[runs].max())
         calls.append(_prompts(rows, plan.causal[runs.start], most, tensors[at : at + 4], window))
-    return DeviceBatch(plan.rows, positions, slots, calls)
+    pages = frozenset((plan.slots // BLOCK_TOKENS).tolist())
+    return DeviceBatch(plan.rows, positions, slots, calls, pages)
 
 
 def _streams(rows: int, tensors: Sequence[Tensor], window: int) -> Sequences:

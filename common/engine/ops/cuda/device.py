@@ -37,6 +37,7 @@ class Device:
         self.where = torch.device(where)
         self._api: Any = torch.cuda if self.where.type == "cuda" else torch.cpu
         self._side_stream = self._api.Stream(priority=-1)  # its short kernels go first
+        self._upload_stream = self._api.Stream()
 
     def staging(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Pinned host memory, which the device can copy to and from asynchronously."""
@@ -71,17 +72,19 @@ class Device:
         event.record()
         return event
 
+    def upload_aside(self, staged: Tensor, target: Tensor) -> Event:
+        """Queues a copy from pinned memory, behind no kernel. Returns the event of its end."""
+        with self._api.stream(self._upload_stream):
+            target.copy_(staged, non_blocking=True)
+            return self.record_event()
+
     @contextmanager
     def on_side_stream(self, after: Iterable[Event] = ()) -> Iterator[None]:
-        """Runs the block's work on the side stream, once the events in `after` have completed.
-
-        On leaving, it waits for the side stream alone, and not for the step being computed.
-        """
+        """Queues the block's work beside the step being computed, but after these events."""
         with self._api.stream(self._side_stream):
             for event in after:
                 event.wait()
             yield
-            self.record_event().synchronize()
 
     def adapt_to(self, major_capability: int) -> None:
         self.sampled_rows, self.has_tma = 1, major_capability >= 9

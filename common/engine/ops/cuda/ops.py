@@ -25,7 +25,7 @@ from common.engine.ops.cuda.products import ProductOps
 from common.engine.ops.cuda.recurrent import RecurrentOps
 from common.engine.ops.cuda.sampling import Sampler
 from common.engine.ops.cuda.tiles import TILES, Tile
-from common.engine.ops.cuda.transfers import Planes
+from common.engine.ops.cuda.transfers import Stored, Unrecorded
 from common.engine.ops.interface import Columns, Combination, Floats
 from common.kv.layout import KvLayout, StateLayout
 
@@ -50,7 +50,7 @@ class CudaOps(ProductOps, RecurrentOps, AdapterOps):
         self._sampler = Sampler(device)
         self._padded_slots: Tensor | None = None  # the padded step's KV slots, during a capture
         # Layers whose KV writes were queued since the last `run` or `rest`, and have no event yet.
-        self._unrecorded: set[tuple[Planes, int]] = set()
+        self._unrecorded: Unrecorded = {}
         self._last_event = device.record_event()
         torch.set_num_threads(threads)
 
@@ -76,7 +76,7 @@ class CudaOps(ProductOps, RecurrentOps, AdapterOps):
 
     def capture(self, batch: PaddedBatch, queue: Callable[[], None]) -> Callable[[], None]:
         """Captures the ops that `queue` issues on this batch, and returns their graph's replay."""
-        stored: set[tuple[Planes, int]] = set()
+        stored: Unrecorded = {}
 
         def queue_padded() -> None:
             unrecorded, self._padded_slots, self._unrecorded = self._unrecorded, batch.slots, stored
@@ -89,7 +89,7 @@ class CudaOps(ProductOps, RecurrentOps, AdapterOps):
 
         def replay() -> None:
             graph()
-            self._unrecorded |= stored
+            self._unrecorded |= dict.fromkeys(stored)
 
         return replay
 
@@ -187,7 +187,8 @@ class CudaOps(ProductOps, RecurrentOps, AdapterOps):
         layout = pages.layout
         values = 0 if layout.latent else layout.kv_heads
         self._rope(qkv, rope, layout.head_dim, batch, pages.layers[layer], values, pages.heads)
-        self._unrecorded.add((pages, layer))
+        is_only_batch = (pages, layer) not in self._unrecorded
+        self._unrecorded[pages, layer] = batch.stored_pages if is_only_batch else None
 
     def rope_rows_and_store(
         self, qkv: Tensor, rope: Tensor, pages: DevicePages, layer: int, batch: DeviceBatch
@@ -227,10 +228,10 @@ class CudaOps(ProductOps, RecurrentOps, AdapterOps):
         `pages.stored`, and an op is ordered behind that work by the CUDA stream.
         """
         earlier, self._last_event = self._last_event, self.device.record_event()
-        for pages, layer in self._unrecorded:
-            pages.stored[layer] = self._last_event
+        earlier.synchronize()  # first, since what it ends is forgotten below
+        for (pages, layer), written in self._unrecorded.items():
+            pages.stored[layer] = Stored(self._last_event, written)
         self._unrecorded.clear()
-        earlier.synchronize()
 
     def rest(self) -> None:
         self.device.record_event().synchronize()

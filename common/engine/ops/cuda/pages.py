@@ -1,8 +1,8 @@
 """KV and recurrent states in pages on the device."""
 
+from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class DevicePages(Planes):
         return [torch.zeros(*shape, width, dtype=kind, device=where) for kind, width in self._kinds]
 
     def _planes_of(self, wire: Tensor) -> list[Tensor]:
-        ends = np.cumsum([plane[0].nbytes for plane in self._gathered]).tolist()
+        ends = list(accumulate(plane.nbytes for plane in self._new_planes()))
         return [
             wire[:, first:end]
             .view(dtype)

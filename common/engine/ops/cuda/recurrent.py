@@ -9,7 +9,7 @@ from common.engine.ops.cuda.device import Device
 from common.engine.ops.cuda.kernels import recurrent as kernels
 from common.engine.ops.cuda.kernels.arithmetic import INTERPRETED
 from common.engine.ops.cuda.pages import DeviceStates
-from common.engine.ops.cuda.transfers import Planes
+from common.engine.ops.cuda.transfers import Unrecorded
 from common.engine.ops.interface import Legs, RecurrenceShape
 
 # No bit depends on these. The interpreter's time goes by programs, so it gets few wide ones.
@@ -21,7 +21,7 @@ _GATE_PAIRS = 128
 
 class RecurrentOps:
     device: Device
-    _unrecorded: set[tuple[Planes, int]]
+    _unrecorded: Unrecorded
 
     def state_batch(self, legs: Legs) -> DeviceLegs:
         return upload_legs(legs, self.device)
@@ -51,7 +51,7 @@ class RecurrentOps:
             num_warps=8 if rows > 1 else 4,
             **self.device.early,
         )
-        self._unrecorded.add((states, layer))
+        self._unrecorded[states, layer] = None
 
     def recur(
         self,
@@ -96,4 +96,4 @@ class RecurrentOps:
             num_warps=_COLUMNS * kernels.CHAINS.value // 32,
             **self.device.early,
         )
-        self._unrecorded.add((states, layer))
+        self._unrecorded[states, layer] = None
