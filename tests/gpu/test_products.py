@@ -30,6 +30,7 @@ def product(ops, matrix, rows, *, add=False):
         (Matrix((Part("w", (37, 291), bias="b"),), scale=0.3), True),
         (Matrix((Part("w", (1, 1)),)), False),
         (Matrix((Part("w", (257, 512)),)), False),
+        (Matrix((Part("w", (330, 64)),)), True),
         (Matrix((Part("w", (74, 48), bias="b"),), "swiglu"), False),
         (Matrix((Part("w", (33, 130), bias="b"),), "gelu"), False),
         (Matrix((Part("w", (74, 48)),), "geglu"), False),

@@ -17,6 +17,7 @@ from common.model.tensors import Matrix
 from common.model.weights import Weights
 
 _TMA_ALIGNMENT = 16  # bytes
+_FEW_ROWS = 64  # a tile of no more rows is limited by reading its weights
 
 
 class DeviceWeight:
@@ -72,6 +73,8 @@ def _plan(
     """The programs for each head, and the kernel's constants. All layers ask for the same few."""
     tile = choose_tile(tiles, rows, outputs, device)
     constants = {**tile.constants(inputs, device), **device.early}
+    if device.early and tile.rows <= _FEW_ROWS and heads == 1:
+        constants["PREFETCHING"] = device.processors
     return tile.programs(rows, outputs // heads), constants
 
 

@@ -5,14 +5,17 @@ import triton.language as tl
 
 from common.engine.ops.cuda.kernels.arithmetic import dot, new_total
 from common.engine.ops.cuda.kernels.epilogue import finish
-from common.engine.ops.cuda.kernels.overlap import admit_next, await_inputs
+from common.engine.ops.cuda.kernels.overlap import admit_next, await_inputs, prefetch
 
 # Consecutive programs cover this many tiles of rows with one tile of weights, so that all but the
 # first read those weights from the cache.
-_BAND = tl.constexpr(8)
+_BAND = tl.constexpr(16)
 # Hopper's fastest instruction needs a left operand of this many rows. With fewer, the weights go
 # on the left, and the product is transposed at the end.
 _LEFT_ROWS = tl.constexpr(64)
+# How many of each output's weights are prefetched, and how many a cache line has. More would slow
+# the kernel that is still running.
+_PREFETCHED, _LINE = tl.constexpr(512), tl.constexpr(64)
 
 
 @triton.jit
@@ -37,6 +40,12 @@ def _end(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     if ROWS < _LEFT_ROWS:
         total = total.T
     return total.to(tl.float32)
+
+
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    paired = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
+    return tl.split(tl.permute(paired, (0, 2, 1)))
 
 
 @triton.jit
@@ -105,10 +114,12 @@ def linear(
     DEPTH: tl.constexpr,
     EVEN: tl.constexpr,
     EARLY: tl.constexpr = False,
+    PREFETCHING: tl.constexpr = 0,
 ) -> None:
     """The grid is [tile][head]; an ordinary weight has one head. `outputs` is for one head.
 
-    `x_tiles` and `weight_tiles`, if given, describe the same memory as `x` and `weight`.
+    `x_tiles` and `weight_tiles`, if given, describe the same memory as `x` and `weight`. The first
+    `PREFETCHING` programs begin to fetch their weights while the kernel before this one ends.
     """
     head, band_tiles = tl.program_id(1), _BAND * tl.cdiv(outputs, COLUMNS)
     band, place = tl.program_id(0) // band_tiles, tl.program_id(0) % band_tiles
@@ -117,6 +128,9 @@ def linear(
     tile_rows = (first_row + tl.arange(0, ROWS)).to(tl.int64)
     is_row = tile_rows < rows
     columns = head * outputs + tl.minimum(tile * COLUMNS + tl.arange(0, COLUMNS), outputs - 1)
+    if PREFETCHING and tl.program_id(0) < PREFETCHING:
+        firsts = tl.minimum(tl.arange(0, _PREFETCHED // _LINE) * _LINE, inputs - 1)
+        prefetch(weight + columns.to(tl.int64)[:, None] * inputs + firsts[None, :])
     await_inputs(EARLY)
     if x_tiles is None:
         x_rows = x + tile_rows * x_stride + head * x_head_stride
@@ -128,4 +142,11 @@ def linear(
     if bias is not None:
         total += tl.load(bias + columns)[None, :]
     out_rows = out + tile_rows * out_stride + head * out_head_stride
-    finish(total * scale, out_rows, is_row, tile, outputs, ACTIVATION, ADD)
+    total *= scale
+    if ADD and COLUMNS > 128:  # the whole tile and what it is added to would not fit the registers
+        left, right = _halves(total)
+        quarters = _halves(left) + _halves(right)
+        for at in tl.static_range(4):
+            finish(quarters[at], out_rows, is_row, 4 * tile + at, outputs, ACTIVATION, ADD)
+    else:
+        finish(total, out_rows, is_row, tile, outputs, ACTIVATION, ADD)

@@ -28,3 +28,9 @@ def begin_short_kernel(EARLY: tl.constexpr) -> None:
     """A short kernel leaves room on the card, so the next can be launched at once."""
     admit_next(EARLY)
     await_inputs(EARLY)
+
+
+@triton.jit
+def prefetch(places: tl.tensor) -> None:
+    """Begins to bring the cache line at each place into the L2 cache."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [places], tl.int32, False, pack=1)
