@@ -28,7 +28,8 @@ from kvrelay.v1.cluster_pb2_grpc import WorkerStub
 
 _MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _KV_MEMORY = "--kv-cache-memory=512MiB"
-_PROMPT = list(range(32))
+# Less than a block, or the store's memory would count as a worker's as it filled.
+_PROMPT = list(range(8))
 _QUIET_SECONDS = 4.0  # of a stream, before each update
 _RETIRED_SECONDS = 12.0  # by when the last old version has gone
 
