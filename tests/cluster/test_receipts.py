@@ -156,6 +156,7 @@ def test_reply_that_a_stop_string_ended_is_reproduced_and_may_not_go_on(cluster)
     [
         ({"version": 2}, kvrelay.InvalidRequestError, "of version 2; this kvrelay reads version 1"),
         ({"token_ids": "many"}, kvrelay.InvalidRequestError, "the receipt is damaged"),
+        ({"request": {"\ud800": 1}}, kvrelay.InvalidRequestError, "the receipt is damaged"),
         ({"request": {}}, kvrelay.InvalidRequestError, "has no resolved sampling"),
         ({"reproducible": False}, kvrelay.InvalidRequestError, "no fixed order"),
         ({"system_fingerprint": "0123-4567"}, kvrelay.NotFoundError, "0123-4567"),

@@ -37,14 +37,15 @@ def receipt_from_json(written: object) -> pb.Receipt:
     check_version(written.get("version"))
     try:
         return ParseDict(dict(written), pb.Receipt())
-    except (ParseError, TypeError, ValueError) as error:
+    # protobuf raises SystemError at a key that has a lone surrogate.
+    except (ParseError, TypeError, ValueError, SystemError) as error:
         problem = str(error).splitlines()[0][:300]
         raise InvalidRequestError(f"the receipt is damaged: {problem}", "receipt") from None
 
 
 def check_version(version: object) -> None:
     if version != RECEIPT_VERSION:
-        found = f"is of version {str(version)[:20]}" if version else "has no version"
+        found = f"is of version {repr(version)[:20]}" if version else "has no version"
         problem = f"the receipt {found}; this kvrelay reads version {RECEIPT_VERSION}"
         raise InvalidRequestError(problem, "receipt")
 
