@@ -10,6 +10,7 @@ from common.cluster.settings import ModelSettings, RouterSettings
 from common.kv.handoff import split_fingerprint
 from kvrelay.v1.cluster_pb2 import ModelStatus
 from router_svc.cluster.adapters import Adapters
+from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.cluster.mismatches import ENGINE_ROLES, why_outdated
 from router_svc.cluster.pool import Pool, VersionChoice, binds
@@ -79,6 +80,11 @@ class Model:
         others = (own.status for own in workers if not (update and binds(update, own)))
         outdated = why_outdated(pool.model, others)
         return [own for own in (outdated, self.adapters.problem, self.versions.problem) if own]
+
+    def workers_behind(self) -> list[Member]:
+        """The ready ones that lack the weights which an update has given the others."""
+        choose, workers = self.versions.current.router.pool.choose, self.pool.workers()
+        return [own for own in workers if own.status.state == "ready" and not choose(own)]
 
     def has(self, system_fingerprint: str) -> bool:
         fingerprint, text_digest = _parts(system_fingerprint)

@@ -102,6 +102,10 @@ class Models:
         await (await self._base_of(name) or self.first).adapters.unload(name)
 
     def describe(self, status: StatusResponse) -> None:
+        behind = {worker.status.id for model in self for worker in model.workers_behind()}
+        for worker in status.workers:
+            if worker.id in behind and not worker.problem:
+                worker.problem = "unused: it does not have the current weights"
         name_mismatches(status.workers, *(model.pool.model for model in self))
         for model in self:
             status.models.append(model.describe())
