@@ -1,7 +1,6 @@
 """Pulls what the store has, computes the rest, and samples."""
 
 from contextlib import AsyncExitStack, closing
-from functools import cached_property
 from weakref import WeakValueDictionary
 
 from common.cluster.rpc import Context, handler
@@ -11,14 +10,14 @@ from common.corpora.worker_side import serve_corpora
 from common.engine.client import Job
 from common.engine.core.events import NothingAllowedError, Reservation, Sampled
 from common.engine.goals import Generation
-from common.grammar.matchers import Matcher, Matchers, Siblings
+from common.grammar.matchers import Matcher, Siblings
+from common.sampling.policy import SamplingPolicy
+from common.worker.rules import read_restrictions
 from common.worker.scorer import Scorer
 from common.worker.text_encoders import TextEncoders
 from common.worker.worker import Worker
 from decode_svc.feed import Feed
 from decode_svc.publishing import Publisher
-from decode_svc.restrictions import Restrictions
-from decode_svc.sampling import SamplingPolicy
 from decode_svc.senders import CallSender, FeedSender, Sender
 from kvrelay import InvalidRequestError
 from kvrelay.v1 import decode_pb2 as pb
@@ -32,16 +31,9 @@ class Decode:
         self._worker = worker
         self._feeds = WeakValueDictionary[str, Feed]()  # each lasts as long as a call that names it
 
-    @cached_property
-    def _matchers(self) -> Matchers:
-        model = self._worker.model
-        return Matchers(model.files, model.decoder.spec.vocab_size)
-
     @handler
     async def Generate(self, request: pb.DecodeGenerateRequest, context: Context) -> None:
         sampling, so_far = request.sampling, request.token_ids[request.prompt_tokens :]
-        named = [*sampling.suppress_tokens, *sampling.stop_token_ids, *sampling.logit_bias]
-        self._worker.check_token_ids(named)
         if len(so_far) >= sampling.max_tokens or request.handoff.stored_blocks < 0:
             raise InvalidRequestError("there is nothing left to generate", "sampling.max_tokens")
         try:
@@ -49,19 +41,12 @@ class Decode:
                 return await self._generate(request, None, context)
             ends, key = sampling.stop_token_ids, (request.handoff.salt, request.request_id)
             siblings = Siblings(key, sampling.n) if sampling.n > 1 else None
-            matcher = Matcher(self._matchers, request.grammar, ends, so_far, siblings)
+            matchers = self._worker.version_for(request.handoff).matchers
+            matcher = Matcher(matchers, request.grammar, ends, so_far, siblings)
             with closing(matcher):
                 await self._generate(request, matcher, context)
         except NothingAllowedError:
             raise _nothing_allowed(request) from None
-
-    def _restrictions(self, request: pb.DecodeGenerateRequest) -> Restrictions | None:
-        allowed = request.sampling.allowed_token_ids
-        words = [word.token_ids for word in request.bad_words if word.token_ids]
-        if not (allowed or words):
-            return None
-        self._worker.check_token_ids([*allowed, *(word[-1] for word in words)])
-        return Restrictions(allowed, words, self._worker.model.decoder.spec.vocab_size)
 
     async def _generate(
         self, request: pb.DecodeGenerateRequest, matcher: Matcher | None, context: Context
@@ -72,7 +57,7 @@ class Decode:
             request.prompt_tokens,
             request.choice,
             matcher,
-            self._restrictions(request),
+            read_restrictions(worker, request.sampling, request.bad_words),
         )
         new_tokens = policy.end - len(request.token_ids)
 
