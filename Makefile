@@ -106,7 +106,7 @@ lint: .venv/installed-dev programs
 	$(RUN) ruff check
 	$(RUN) ruff format --check
 	$(RUN) mypy
-	$(RUN) mypy scripts/*.py benchmarks
+	$(RUN) mypy scripts/*.py benchmarks examples
 	$(RUN) lint-imports
 	$(RUN) scripts/check-protos
 

@@ -1,5 +1,7 @@
 """What a router reads of a new checkpoint: where it is for good, its tokenizer and its defaults."""
 
+import gc
+import hashlib
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -7,10 +9,29 @@ from pathlib import Path
 import kvrelay
 from common.cluster.adapter_paths import AllowedPlaces, check_path
 from common.cluster.settings import ModelSettings, RouterSettings
-from common.machine.errors import StartupError
+from common.model.files import ModelFiles
 from common.model.lookup import find_model
+from common.model.tokenizer_files import TEMPLATES_FOLDER
 from kvrelay.v1.cluster_pb2 import WeightsSource
 from router_svc.preprocess.served_model import ServedModel, load_served_model
+
+_MODEL_FILES = (
+    *("config.json", "generation_config.json"),
+    *("preprocessor_config.json", "processor_config.json"),
+)
+_TEXT_FILES = (
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json"),
+    *(f"{TEMPLATES_FOLDER}/{name}.jinja" for name in ("default", "tool_use")),
+)
+
+
+def _content_of(files: ModelFiles) -> list[bytes]:
+    """A digest of each file that a router reads; none for a tokenizer in an older format."""
+    if files.text_files.read("tokenizer.json") is None:
+        return []
+    contents = *map(files.read, _MODEL_FILES), *map(files.text_files.read, _TEXT_FILES)
+    return [hashlib.sha256(content or b"").digest() for content in contents]
 
 
 def _is_local(name: str) -> bool:
@@ -22,8 +43,9 @@ def _is_local(name: str) -> bool:
 class Checkpoints:
     """Its methods block, and raise StartupError for files that cannot be served."""
 
-    def __init__(self, model: ModelSettings, router: RouterSettings) -> None:
+    def __init__(self, model: ModelSettings, router: RouterSettings, first: ServedModel) -> None:
         self._model, self._router = model, router
+        self._last = _content_of(first.files), first
         listed = router.allowed_model_paths
         self._places = AllowedPlaces(listed, "--allowed-model-paths") if listed else None
 
@@ -62,16 +84,18 @@ class Checkpoints:
             "path",
         )
 
-    def read(self, source: WeightsSource, like: ServedModel) -> ServedModel:
-        """`like` is another version of the model, whose names and neighbours this one keeps."""
+    def read(self, source: WeightsSource) -> ServedModel:
+        """Most checkpoints of a run differ only in their weights, and then share one reading."""
+        revision, tokenizer = source.revision or None, source.tokenizer or None
+        files = find_model(source.path, revision, weights=False, tokenizer=tokenizer)
+        content, (last_content, last) = _content_of(files), self._last
+        if content and content == last_content:
+            return last
+        gc.collect()  # a tokenizer is tens of MiB in a cycle, and too few objects to be collected
         settings = ModelSettings(
-            source.path,
-            source.revision or None,
-            max_model_len=self._model.max_model_len,
-            tokenizer=source.tokenizer or None,
+            source.path, revision, max_model_len=self._model.max_model_len, tokenizer=tokenizer
         )
-        try:
-            model = load_served_model(settings, self._router)
-        except OSError as error:
-            raise StartupError(f"cannot read {source.path}: {error}") from None
-        return replace(model, names=like.names, encoders=like.encoders, others=like.others)
+        model = load_served_model(settings, self._router)
+        model = replace(model, names=last.names, encoders=last.encoders, others=last.others)
+        self._last = _content_of(model.files), model
+        return model

@@ -47,7 +47,8 @@ class Model:
         self.adapters = Adapters(self.pool, router_settings, _all_names(served), service.counters)
         # By text digest, for as long as a version has that tokenizer.
         self._grammar_trials = WeakValueDictionary[str, GrammarTrials]()
-        self._claims, checkpoints = WeightClaims(self.pool, service.id), Checkpoints(*settings)
+        self._claims = WeightClaims(self.pool, service.id)
+        checkpoints = Checkpoints(*settings, served)
         self.versions = Versions(self.pool, served, checkpoints, self._claims, self._new_router)
         self.updater = Updater(self.pool, self.versions, checkpoints)
 

@@ -45,7 +45,7 @@ class Updater:
             with _refusing(path):
                 earlier = previous.source if previous else None
                 source = await asyncio.to_thread(self._checkpoints.locate, path, revision, earlier)
-                model = await asyncio.to_thread(self._checkpoints.read, source, present)
+                model = await asyncio.to_thread(self._checkpoints.read, source)
             with ExitStack() as loads:
                 source = await self._load(source, model, loads)
                 changed = model.text_digest != present.text_digest or self._would_change(source)

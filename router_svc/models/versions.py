@@ -210,7 +210,7 @@ class Versions:
                 await self._pool.changed.wait()
                 continue
             try:
-                model = await asyncio.to_thread(self._checkpoints.read, update.source, self._first)
+                model = await asyncio.to_thread(self._checkpoints.read, update.source)
             except StartupError as error:
                 self.problem = f"this router cannot read the current weights' files: {error}"
                 self._was_read.set()

@@ -18,7 +18,7 @@ from common.model.gguf.header import Header
 from common.model.gguf.weights import describe
 from common.model.lookup import find_model
 from common.model.text import text_digests
-from kvrelay_cli.cluster_plan import _fetch_model
+from kvrelay_cli.cluster_plan import fetch_model
 from kvrelay_cli.download import download
 from router_svc.preprocess.served_model import load_served_model
 from tests.cluster.mock_hub import COMMIT, mock_hub
@@ -280,7 +280,7 @@ def test_a_clusters_children_find_the_same_model_without_the_hub(
     engine = EngineSettings(cache_dir=str(tmp_path / "cache"))
     with hub(tmp_path):
         model = ModelSettings("test/open:Q8_0", tokenizer="test/open")
-        local, _, stored = _fetch_model(model, engine)
+        local, _, stored = fetch_model(model, engine)
     files = find_model(local.model, None, weights=True, tokenizer=local.tokenizer)
     assert (local.name, files.revision) == ("test/open:Q8_0", COMMIT)
     assert (spec := stored.spec).vision
