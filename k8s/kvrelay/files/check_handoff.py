@@ -15,7 +15,7 @@ def problem_of(client: kvrelay.Client, model: str | None, is_split: bool) -> str
         reply = client.generate(words, model=model, max_tokens=8, cache_salt=secrets.token_hex(8))
     except kvrelay.Error as error:
         return str(error)
-    print(reply.model, reply.trace, repr(reply.text), sep="\n")
+    print(reply.model, reply.trace, repr(reply.text), sep="\n", flush=True)
     if reply.trace.fallbacks:
         return "KV had to be recomputed; the router's log names the cause"
     if is_split and not (reply.trace.prefill_worker and reply.trace.pulled_tokens):
