@@ -198,6 +198,6 @@ def test_step_and_its_sampling_never_look_at_a_value_on_the_host(model, family, 
         ]
     )
     results = Sampler(device).queue(decoder.logits, draws)
-    assert (results.shape, results.dtype) == ((21, 8), torch.float64)
+    assert (results.shape, results.dtype) == ((21, 9), torch.float64)
     with pytest.raises(NotImplementedError):
         device.download(results)
