@@ -156,7 +156,8 @@ def _router(
         router = replace(router, drain_delay=LATE_REQUEST_SECONDS)
     entries = [router_entry(own.model, own.router) for own in further]
     more = MoreModels(more_models=json.dumps(entries) if entries else None)
-    router = replace(router, updates_fd=updates_fd)
+    without_flag = (own.model.name for own in (first, *further) if not own.model.tokenizer)
+    router = replace(router, updates_fd=updates_fd, stand_in_tokenizers=",".join(without_flag))
     child = service_child("router", first.model, more, service, router)
     return replace(child, descriptors=(updates_fd,))
 

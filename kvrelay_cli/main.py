@@ -27,7 +27,14 @@ class _Command(NamedTuple):
 
 
 _NOT_FOR_SERVE = (
-    *("peers", "wait_for_peers", "updates_fd", "core_share", "cluster_weights"),
+    *(
+        "peers",
+        "wait_for_peers",
+        "updates_fd",
+        "stand_in_tokenizers",
+        "core_share",
+        "cluster_weights",
+    ),
     *("rank", "local_ranks", "group_address", "metrics_port"),
 )
 _SERVICES = ("router", "prefill", "decode", "store")

@@ -349,6 +349,10 @@ class RouterSettings:
         str, Flag("Each router's memory for what previous_response_id goes on from; 0 stores none.")
     ] = "256MiB"
     wait_for_peers: Annotated[bool, Flag("Be ready only once all are.", hidden=True)] = False
+    # `serve` restarts a router on the latest update, whose tokenizer may be an earlier version's.
+    stand_in_tokenizers: Annotated[
+        str, Flag("The models whose --tokenizer yields to a checkpoint's own.", hidden=True)
+    ] = ""
     updates_fd: Annotated[int | None, Flag("Report each update here.", hidden=True)] = None
 
     def __post_init__(self) -> None:

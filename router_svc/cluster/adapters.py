@@ -6,12 +6,11 @@ import random
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
 
 import grpc
 
 import kvrelay
-from common.cluster.adapter_paths import AllowedPlaces, check_adapter_name, read_modules
+from common.cluster.adapter_paths import AllowedPlaces, read_modules
 from common.cluster.catalog import MOST_ADAPTERS, Catalog, resumable_versions, successor
 from common.cluster.settings import RouterSettings
 from common.kv.handoff import adapter_tag
@@ -60,18 +59,17 @@ class Adapters:
         self._members, self._model_names, self._counters = members, model_names, counters
         self._places = AllowedPlaces(settings.allowed_lora_paths, "--allowed-lora-paths")
         self._allows_loading = bool(settings.allowed_lora_paths)
-        self._unread = read_modules(settings.lora_modules)
-        if taken := [name for name in self._unread if name in model_names]:
+        self.unread_modules = read_modules(settings.lora_modules)
+        if taken := [name for name in self.unread_modules if name in model_names]:
             raise StartupError(f"--lora-modules: {taken[0]!r} is the name of a model")
         self._modules: dict[str, pb.CatalogEntry] = {}
         self._catalog = Catalog()
-        self._changes = WeakValueDictionary[str, asyncio.Lock]()  # by name
         self._counted: set[str] = set()
 
     @property
     def problem(self) -> str:
         """Empty once --lora-modules are loaded."""
-        return "it waits for a decode worker to read --lora-modules" if self._unread else ""
+        return "it waits for a decode worker to read --lora-modules" if self.unread_modules else ""
 
     def _entry(self, name: str) -> pb.CatalogEntry:
         entry = self._catalog.entries.get(name) or self._modules.get(name)
@@ -99,7 +97,7 @@ class Adapters:
         )
 
     def serves(self, name: str) -> bool:
-        return self._entry(name).HasField("source") or name in self._unread
+        return self._entry(name).HasField("source") or name in self.unread_modules
 
     def knows(self, name: str) -> bool:
         return self.serves(name) or name in self._catalog.entries
@@ -120,7 +118,7 @@ class Adapters:
                 f"this router has yet to hear from the workers whether {name[:256]!r} is an adapter"
             )
         entry = self._entry(name)
-        if name in self._unread and name not in self._catalog.entries:
+        if name in self.unread_modules and name not in self._catalog.entries:
             raise kvrelay.UnavailableError(f"this router is still loading the adapter {name!r}")
         if not tag:
             return Adapter(name, entry.source) if entry.HasField("source") else None
@@ -140,15 +138,14 @@ class Adapters:
             self._counters[f"adapter_requests.{label}"] += 1
 
     async def load(self, name: str, path: str, *, in_place: bool) -> AdapterStatus:
-        check_adapter_name(name)
+        """The caller has checked the name's form, and makes one change to a name at a time."""
         if name in self._model_names:
             raise kvrelay.InvalidRequestError(f"{name!r} is the name of a model", "lora_name")
         source = self._places.source_of(path)
-        async with self._changes.setdefault(name, asyncio.Lock()):
-            await self.refresh()
-            self._check_vacancy(name, in_place)
-            source = await self._read(name, source)
-            await self._publish(entry := successor(self._entry(name), source))
+        await self.refresh()
+        self._check_vacancy(name, in_place)
+        source = await self._read(name, source)
+        await self._publish(entry := successor(self._entry(name), source))
         log.info("loaded the adapter %s from %s", name, source.path)
         return self._status(entry)
 
@@ -162,12 +159,7 @@ class Adapters:
             raise kvrelay.InvalidRequestError(problem, "lora_name")
 
     async def unload(self, name: str) -> None:
-        check_adapter_name(name)
-        async with self._changes.setdefault(name, asyncio.Lock()):
-            await self.refresh()
-            if not (entry := self._entry(name)).HasField("source"):
-                raise kvrelay.NotFoundError(f"the adapter {name!r} is not loaded")
-            await self._publish(successor(entry, None))
+        await self._publish(successor(self._entry(name), None))
         log.info("unloaded the adapter %s", name)
 
     async def _read(self, name: str, source: pb.AdapterSource) -> pb.AdapterSource:
@@ -201,12 +193,12 @@ class Adapters:
 
     async def load_modules(self) -> None:
         """Waits for a worker that can read --lora-modules. Raises StartupError if one is bad."""
-        for name, source in list(self._unread.items()):
-            while name in self._unread:
+        for name, source in list(self.unread_modules.items()):
+            while name in self.unread_modules:
                 try:
                     found = await self._read(name, source)
                     self._modules[name] = pb.CatalogEntry(name=name, source=found)
-                    del self._unread[name]
+                    del self.unread_modules[name]
                 except kvrelay.UnavailableError:
                     await self._members.cluster.wait_for_change(_LOOK_SECONDS)
                 except kvrelay.Error as error:

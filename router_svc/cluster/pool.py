@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
+from common.cluster.weight_updates import binds
 from kvrelay.v1.cluster_pb2 import WeightsUpdate, WeightsVersion, WorkerStatus
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
@@ -14,16 +15,13 @@ from router_svc.cluster.mismatches import ENGINE_ROLES
 VersionChoice = Callable[[Member], WeightsVersion | None]
 
 
-def binds(update: WeightsUpdate, worker: Member) -> bool:
-    """Whether the update applies to this worker, which depends on what it was started on."""
-    return worker.started_on in update.replaces or worker.started_on == update.source.weights
-
-
 def after(update: WeightsUpdate | None) -> VersionChoice:
     """The update's weights on a worker that it binds, and on any other those it was started on."""
 
     def choose(worker: Member) -> WeightsVersion | None:
-        weights = update.source.weights if update and binds(update, worker) else worker.started_on
+        weights = worker.started_on
+        if update and binds(update, weights):
+            weights = update.source.weights
         return worker.versions_by_weights.get(weights)
 
     return choose

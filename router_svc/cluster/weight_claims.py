@@ -6,10 +6,11 @@ from contextlib import suppress
 
 import grpc
 
+from common.cluster.weight_updates import binds
 from kvrelay.v1.cluster_pb2 import WeightsSource, WeightsUpdate
 from kvrelay.v1.weights_pb2 import FollowWeightsRequest
 from router_svc.cluster.member import Member
-from router_svc.cluster.pool import Pool, binds
+from router_svc.cluster.pool import Pool
 
 _RETRY_SECONDS = 0.5
 
@@ -68,7 +69,7 @@ class WeightClaims:
     def _needs_of(self, worker: Member) -> FollowWeightsRequest:
         """A worker that was deployed with other weights is not made to load ours."""
         needs = self._needs
-        if not worker.started_on or binds(needs.update, worker):
+        if not worker.started_on or binds(needs.update, worker.started_on):
             return needs
         update = needs.update if needs.HasField("update") else None
         return FollowWeightsRequest(router=needs.router, update=update)

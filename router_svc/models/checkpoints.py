@@ -36,7 +36,7 @@ def _content_of(files: ModelFiles) -> list[bytes]:
 
 def _is_local(name: str) -> bool:
     """As `find_model` decides it. A folder's name may be followed by `:TAG`."""
-    places = (Path(own).expanduser() for own in (name, name.rpartition(":")[0]) if own)
+    places = (Path(own) for own in (name, name.rpartition(":")[0]) if own)
     return name.startswith(("/", ".", "~")) or any(place.exists() for place in places)
 
 
@@ -53,10 +53,11 @@ class Checkpoints:
         """Follows links and branches, which may move, so that every process reads the same."""
         check_path(path, "path")
         if is_local := _is_local(path):
-            path = os.path.realpath(Path(path).expanduser())
+            path = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 (pathlib's may raise)
         if self._places:
             self._places.check(path if is_local else path.partition(":")[0])
-        tokenizer = self._model.tokenizer
+        is_stand_in = self._model.name in self._router.stand_in_tokenizers.split(",")
+        tokenizer = None if is_stand_in else self._model.tokenizer
         files = find_model(path, revision or None, weights=False, tokenizer=tokenizer)
         if is_local:
             path = str(files.fixed_location)
@@ -69,8 +70,10 @@ class Checkpoints:
 
     def _present_tokenizer(self, previous: WeightsSource | None) -> str:
         """A trainer often saves only the weights, and they then keep the tokenizer in use."""
-        first = WeightsSource(path=self._model.model, revision=self._model.revision or "")
-        source = previous or first
+        first = self._model
+        source = previous or WeightsSource(
+            path=first.model, revision=first.revision or "", tokenizer=first.tokenizer or ""
+        )
         if source.tokenizer:
             return source.tokenizer
         if (folder := Path(source.path).expanduser()).is_dir():

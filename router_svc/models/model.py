@@ -1,24 +1,25 @@
 """One served model, with its own workers, queue, adapters and versions."""
 
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any
 from weakref import WeakValueDictionary
 
 import kvrelay
 from common.cluster.service import Service
 from common.cluster.settings import ModelSettings, RouterSettings
+from common.cluster.weight_updates import binds
 from common.kv.handoff import split_fingerprint
 from kvrelay.v1.cluster_pb2 import ModelStatus
 from router_svc.cluster.adapters import Adapters
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.cluster.mismatches import ENGINE_ROLES, why_outdated
-from router_svc.cluster.pool import Pool, VersionChoice, binds
+from router_svc.cluster.pool import Pool, VersionChoice
 from router_svc.cluster.weight_claims import WeightClaims
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.models.checkpoints import Checkpoints
 from router_svc.models.updating import Updater
-from router_svc.models.versions import Version, Versions
+from router_svc.models.versions import Fingerprint, Version, Versions
 from router_svc.observe.records import Recorder
 from router_svc.preprocess.grammar_trials import GrammarTrials
 from router_svc.preprocess.preprocessor import ExpandPrompt, Preprocessor
@@ -78,7 +79,7 @@ class Model:
         pool, update = self.versions.current.router.pool, self.versions.update
         workers = (own for role in ENGINE_ROLES for own in pool.ready(role))
         # Those that follow an update have read the same files as the router.
-        others = (own.status for own in workers if not (update and binds(update, own)))
+        others = (own.status for own in workers if not (update and binds(update, own.started_on)))
         outdated = why_outdated(pool.model, others)
         return [own for own in (outdated, self.adapters.problem, self.versions.problem) if own]
 
@@ -88,8 +89,14 @@ class Model:
         return [own for own in workers if own.status.state == "ready" and not choose(own)]
 
     def has(self, system_fingerprint: str) -> bool:
-        fingerprint, text_digest = _parts(system_fingerprint)
-        return self.versions.can_be_named(fingerprint) and bool(self.versions.text(text_digest))
+        """Whether a new request may name it. Any adapter's part is not looked at."""
+        versions, wanted = self.versions, _parts(system_fingerprint)
+        known = wanted in versions.current_fingerprints() + versions.former_fingerprints()
+        return known and bool(versions.text(wanted[1]))
+
+    def may_have(self, system_fingerprint: str) -> bool:
+        """While no worker is ready, nobody can tell. A request then waits, as any would."""
+        return not self.is_ready and bool(self.versions.text(_parts(system_fingerprint)[1]))
 
     async def version_for(self, system_fingerprint: str, *, resumes: bool) -> Version:
         """The current version, unless the request names another."""
@@ -99,8 +106,9 @@ class Model:
         if not system_fingerprint:
             return versions.for_new_request()
         served = versions.text(text_digest) if fingerprint else None
-        # While no worker is ready, nobody can tell what is served. The request waits, as any would.
-        if served and (resumes or self.has(system_fingerprint) or not self.is_ready):
+        if served and (
+            resumes or self.has(system_fingerprint) or self.may_have(system_fingerprint)
+        ):
             return versions.pinned(fingerprint, served)
         if resumes:
             return versions.current  # whose preprocessor refuses it
@@ -116,14 +124,13 @@ class Model:
         decodes = pool.ready("decode")
         current = [own for worker in decodes if (own := pool.version_of(worker))]
         digests = {own.source.weights for own in current}
-        fingerprints = {own.system_fingerprint for own in current}
         status = ModelStatus(
             name=self.name,
             weights=digests.pop() if len(digests) == 1 else "",
             path=update.source.path if update else self._settings.model,
             revision=update.source.revision if update else served.revision,
-            system_fingerprints=self._reported(fingerprints),
-            former_fingerprints=self._reported(self.pool.fingerprints() - fingerprints),
+            system_fingerprints=map("-".join, versions.current_fingerprints()),
+            former_fingerprints=map("-".join, versions.former_fingerprints()),
             updated_at=update.changed_at / 1e9 if update else 0,
             max_model_len=served.context,
             decode_workers=len(decodes),
@@ -135,11 +142,8 @@ class Model:
         status.problem = "; ".join([*lack, *self.problems])
         return status
 
-    def _reported(self, fingerprints: Collection[str]) -> list[str]:
-        return [self.served.system_fingerprint(own, None) for own in sorted(fingerprints)]
 
-
-def _parts(system_fingerprint: str) -> tuple[str, str]:
+def _parts(system_fingerprint: str) -> Fingerprint:
     """The workers' fingerprint and the router's text digest, without any adapter's tag."""
     with_adapter, _, text_digest = system_fingerprint.partition("-")
     return split_fingerprint(with_adapter)[0], text_digest

@@ -2,10 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 import kvrelay
+from common.cluster.adapter_paths import check_adapter_name
+from common.kv.handoff import split_fingerprint
+from common.machine.errors import StartupError
 from kvrelay.v1.cluster_pb2 import AdapterStatus, StatusResponse
 from kvrelay.v1.inference_pb2 import VerifyRequest, VerifyResponse
 from router_svc.cluster.mismatches import name_mismatches
@@ -29,6 +33,10 @@ class Models:
         self._models, self.first = models, models[0]
         self._by_name = {name: model for model in models for name in model.names}
         self._has_several = len(models) > 1
+        self._adapter_changes = WeakValueDictionary[str, asyncio.Lock]()  # by name
+        modules = [name for model in models for name in model.adapters.unread_modules]
+        if repeated := [name for name in modules if modules.count(name) > 1]:
+            raise StartupError(f"--lora-modules: two models have an adapter named {repeated[0]!r}")
 
     def __iter__(self) -> Iterator[Model]:
         return iter(self._models)
@@ -62,10 +70,21 @@ class Models:
         if model := self._by_name.get(name):
             return model
         if not name and fingerprint:
-            return next((own for own in self if own.has(fingerprint)), self.first)
+            return await self._model_with(fingerprint)
         if name and self._has_several:
             return await self._base_of(name) or self.first
         return self.first
+
+    async def _model_with(self, fingerprint: str) -> Model:
+        """One checkpoint may be served under two names, of which only one has the adapter."""
+        models = [model for model in self if model.has(fingerprint)]
+        models += [model for model in self if model.may_have(fingerprint)]
+        tag = split_fingerprint(fingerprint.partition("-")[0])[1]
+        for model in models if tag and self._has_several else ():
+            with suppress(kvrelay.NotFoundError):
+                await model.adapters.name_of(tag)
+                return model
+        return next(iter(models), self.first)
 
     async def _base_of(self, adapter: str) -> Model | None:
         """Asks other models' workers only about a name that is new, since they may be frozen."""
@@ -90,16 +109,25 @@ class Models:
 
     async def load_adapter(self, name: str, path: str, base: str, in_place: bool) -> AdapterStatus:
         """An adapter that is replaced keeps its base, unless the call names one."""
-        owner = await self._base_of(name) if self._has_several else None
-        owner = owner if owner and owner.adapters.serves(name) else None
-        model = self.named(base) if base or not owner else owner
-        if owner and owner is not model:
-            problem = f"{name!r} is an adapter of {owner.name!r}; unload it, or choose another name"
-            raise kvrelay.InvalidRequestError(problem, "lora_name")
-        return await model.adapters.load(name, path, in_place=in_place)
+        check_adapter_name(name)
+        async with self._adapter_changes.setdefault(name, asyncio.Lock()):
+            owner = await self._base_of(name) if self._has_several else None
+            owner = owner if owner and owner.adapters.serves(name) else None
+            model = self.named(base) if base or not owner else owner
+            if owner and owner is not model:
+                problem = f"{name!r} is an adapter of {owner.name!r}; unload it, or rename this one"
+                raise kvrelay.InvalidRequestError(problem, "lora_name")
+            return await model.adapters.load(name, path, in_place=in_place)
 
     async def unload_adapter(self, name: str) -> None:
-        await (await self._base_of(name) or self.first).adapters.unload(name)
+        """Two routers may have given the name to two models at once. Both then lose it."""
+        check_adapter_name(name)
+        async with self._adapter_changes.setdefault(name, asyncio.Lock()):
+            await asyncio.gather(*(model.adapters.refresh() for model in self))
+            if not (owners := [model for model in self if model.adapters.serves(name)]):
+                raise kvrelay.NotFoundError(f"the adapter {name!r} is not loaded")
+            for model in owners:
+                await model.adapters.unload(name)
 
     def describe(self, status: StatusResponse) -> None:
         behind = {worker.status.id for model in self for worker in model.workers_behind()}

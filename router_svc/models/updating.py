@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple
 
 import grpc
 
@@ -18,16 +19,30 @@ from router_svc.models.checkpoints import Checkpoints
 from router_svc.models.versions import Versions
 from router_svc.preprocess.served_model import ServedModel
 
+_LOOK_SECONDS = 0.1
 _COMMIT_SECONDS = 15.0  # a worker waits ten for the routers
 # An update also binds workers that were started on one of this many earlier versions.
 _EARLIER_VERSIONS = 16
+
+
+class _Load(NamedTuple):
+    version: WeightsVersion
+    call: grpc.aio.Call
+
+    @property
+    def is_kept(self) -> bool:
+        """False once its worker has been lost, even if another has taken the address."""
+        return not self.call.done()
+
+    def is_listed_by(self, worker: Member) -> bool:
+        return self.version.source.weights in worker.versions_by_weights
 
 
 @contextmanager
 def _refusing(path: str) -> Iterator[None]:
     try:
         yield
-    except StartupError as error:
+    except (StartupError, OSError) as error:
         raise kvrelay.InvalidRequestError(f"cannot update to {path}: {error}", "path") from None
 
 
@@ -75,11 +90,14 @@ class Updater:
         except* kvrelay.Error as refusals:
             raise refusals.exceptions[0] from None
         pairs = zip(workers, results, strict=True)
-        loaded = {worker: version for worker, task in pairs if (version := task.result())}
-        if not any(worker.status.role == "decode" and not worker.is_lost for worker in loaded):
+        loaded = {worker: load for worker, task in pairs if (load := task.result())}
+        # Until a worker's status lists the version, no request would be sent to it.
+        while any(load.is_kept and not load.is_listed_by(own) for own, load in loaded.items()):
+            await self._pool.cluster.wait_for_change(_LOOK_SECONDS)
+        if not any(own.status.role == "decode" and load.is_kept for own, load in loaded.items()):
             raise kvrelay.UnavailableError("the decode workers were lost while they loaded it")
-        digests = {version.source.weights for version in loaded.values()}
-        vocabularies = {version.text.vocabulary for version in loaded.values()} - {""}
+        digests = {load.version.source.weights for load in loaded.values()}
+        vocabularies = {load.version.text.vocabulary for load in loaded.values()} - {""}
         if len(digests) > 1 or vocabularies - {model.text.vocabulary}:
             raise kvrelay.InvalidRequestError(
                 f"cannot update to {source.path}: the router and the workers see different files "
@@ -87,9 +105,12 @@ class Updater:
                 "path",
             )
         source.weights = digests.pop()
-        # Until a worker's status lists the version, no request would be sent to it.
-        while any(not (own.is_lost or source.weights in own.versions_by_weights) for own in loaded):
-            await self._pool.changed.wait()
+        if self._versions.vocabularies_of(source.weights) - {model.text.vocabulary}:
+            raise kvrelay.InvalidRequestError(
+                f"cannot update to {source.path}: these very weights are being served with another "
+                "vocabulary, and a worker has only one for them; that needs new processes",
+                "path",
+            )
         return source
 
     def _would_change(self, source: WeightsSource) -> bool:
@@ -128,9 +149,7 @@ class Updater:
             )
 
 
-async def _load_on(
-    worker: Member, source: WeightsSource, loads: ExitStack
-) -> WeightsVersion | None:
+async def _load_on(worker: Member, source: WeightsSource, loads: ExitStack) -> _Load | None:
     """None if the worker is lost meanwhile."""
     call = worker.weights.LoadWeights(request := pb.LoadWeightsRequest(source=source))
     try:
@@ -145,4 +164,4 @@ async def _load_on(
         error.args = (f"cannot update to {source.path}: {error}",)
         raise
     assert isinstance(response, pb.LoadWeightsResponse)
-    return response.version
+    return _Load(response.version, call)

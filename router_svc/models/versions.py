@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -10,15 +9,18 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import kvrelay
+from common.cluster.weight_updates import binds, rank
 from common.machine.errors import StartupError
 from kvrelay.v1.cluster_pb2 import WeightsSource, WeightsUpdate, WorkerStatus
-from router_svc.cluster.pool import Pool, VersionChoice, after, binds, named
+from router_svc.cluster.pool import Pool, VersionChoice, after, named
 from router_svc.cluster.weight_claims import WeightClaims
 from router_svc.models.checkpoints import Checkpoints
 from router_svc.preprocess.served_model import ServedModel
 from router_svc.router import Router
 
 log = logging.getLogger(__name__)
+
+Fingerprint = tuple[str, str]  # the workers' own, and the router's text digest
 
 _RETRY_SECONDS = 2.0
 _WORKERS_ASKED = 3
@@ -38,13 +40,9 @@ class Version:
     sources: dict[str, WeightsSource] = field(default_factory=dict)
 
 
-def _rank(update: WeightsUpdate) -> tuple[int, str]:
-    return update.changed_at, update.source.weights
-
-
 def _latest(statuses: Iterable[WorkerStatus]) -> WeightsUpdate | None:
     states = (status.weights_state for status in statuses)
-    return max((own.update for own in states if own.HasField("update")), key=_rank, default=None)
+    return max((own.update for own in states if own.HasField("update")), key=rank, default=None)
 
 
 class Versions:
@@ -69,7 +67,7 @@ class Versions:
         self._asked: WeightsUpdate | None = None  # what workers last said when they were asked
         self._unread: WeightsUpdate | None = None  # a later one, whose files have yet to be read
         self._was_read = asyncio.Event()
-        self._replaced_at: dict[str, float] = {}  # by fingerprint, for those that workers have
+        self._replaced_at: dict[Fingerprint, float] = {}
         self.problem = ""  # why they could not be
         self.listeners: list[Callable[[WeightsUpdate], None]] = []
         pool.cluster.listeners.insert(0, self._on_change)  # before the queue admits anyone
@@ -81,7 +79,7 @@ class Versions:
 
     def latest_known(self) -> WeightsUpdate | None:
         heard = _latest(worker.status for worker in self._pool.workers())
-        return max(filter(None, (self.update, self._asked, heard)), key=_rank, default=None)
+        return max(filter(None, (self.update, self._asked, heard)), key=rank, default=None)
 
     def _wanted(self) -> WeightsUpdate | None:
         """An update lapses once every worker has been deployed anew with other weights."""
@@ -89,7 +87,7 @@ class Versions:
         alive = [own for own in self._pool.workers() if own.started_on and not own.is_lost]
         if not (alive and latest):
             return self.update
-        return latest if any(binds(latest, worker) for worker in alive) else None
+        return latest if any(binds(latest, own.started_on) for own in alive) else None
 
     def _on_change(self) -> None:
         wanted, self._unread = self._wanted(), None
@@ -118,6 +116,7 @@ class Versions:
             model = known
         else:
             self._texts.append(model)
+        self._note_replaced()
         self.update, self._pool.model = update, model.status
         self.current = Version(self._new_router(model, after(update)))
         self._note_sources()
@@ -137,13 +136,26 @@ class Versions:
             is_fresh = sources and version is self.current
             version.sources = sources if is_fresh else version.sources | sources
         self._claim()
-        current, now = self.current.router.pool, time.monotonic()
-        former = self._pool.fingerprints() - set(map(current.fingerprint_of, current.workers()))
-        self._replaced_at = {own: self._replaced_at.get(own, now) for own in former}
 
-    def can_be_named(self, fingerprint: str) -> bool:
-        age = time.monotonic() - self._replaced_at.get(fingerprint, math.inf)
-        return fingerprint in self._pool.fingerprints() and age < _FORMER_SECONDS
+    def _note_replaced(self) -> None:
+        now = time.monotonic()
+        recent = {own: at for own, at in self._replaced_at.items() if at > now - _FORMER_SECONDS}
+        self._replaced_at = recent | dict.fromkeys(self.current_fingerprints(), now)
+
+    def current_fingerprints(self) -> list[Fingerprint]:
+        pool, digest = self.current.router.pool, self.current.router.model.text_digest
+        return sorted({(pool.fingerprint_of(own), digest) for own in pool.ready("decode")})
+
+    def former_fingerprints(self) -> list[Fingerprint]:
+        """Those of the replaced versions that a new request may still name."""
+        since, loaded = time.monotonic() - _FORMER_SECONDS, self._pool.fingerprints()
+        former = {own for own, at in self._replaced_at.items() if at > since and own[0] in loaded}
+        return sorted(former.difference(self.current_fingerprints()))
+
+    def vocabularies_of(self, weights: str) -> set[str]:
+        """The digests of those that requests use with these weights."""
+        versions = (own for own in (self.current, *self._in_use) if weights in own.sources)
+        return {version.router.model.text.vocabulary for version in versions}
 
     def _claim(self) -> None:
         sources: dict[str, WeightsSource] = {}

@@ -3,13 +3,13 @@
 import json
 import os
 import signal
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 import pytest
 
 import kvrelay
 from tests.cluster.disturbances import frozen
-from tests.cluster.harness import ENDLESS, SAMPLED, bits, new_salt, run, tokens, wait_for
+from tests.cluster.harness import ENDLESS, SAMPLED, at_once, bits, new_salt, run, tokens, wait_for
 from tests.cluster.test_model_changes import reverse_vocabulary
 from tests.tiny_adapters import save_adapter
 from tests.tiny_checkpoints import save_trained
@@ -183,6 +183,25 @@ def test_a_model_without_workers_leaves_the_router_ready(launch, other_model):
     assert refusal.status == 503 and "no decode worker" in refusal.text
     assert "no decode worker" in status_of(router, "absent")["problem"]
     assert not status_of(router, "tiny")["problem"]
+
+
+@pytest.mark.slow
+def test_one_checkpoint_under_two_names_keeps_their_adapters_apart(launch, tmp_path):
+    adapter, entry = save_adapter(launch.model, tmp_path / "a"), {"model": str(launch.model)}
+    more = [entry | {"served_model_name": "policy", "lora_modules": f"z={adapter}"}]
+    flags = {"more_models": json.dumps(more), "prefill_workers": 0, "store_nodes": 0}
+    twice = launch.serve(lora_modules=f"z={adapter}", wait=False, **flags)
+    wait_for(lambda: "two models have an adapter named 'z'" in twice.process.log, "the refusal")
+
+    client = launch.serve(allowed_lora_paths=tmp_path, **flags).client
+    reply = client.generate("Hi", model="z", return_receipt=True, **SAMPLED)
+    assert client.verify(reply).reproduced
+
+    def load(model):
+        with suppress(kvrelay.InvalidRequestError):
+            return client.load_lora_adapter("y", adapter, model=model)
+
+    assert sum(map(bool, at_once(load, ["tiny", "policy"]))) == 1
 
 
 @pytest.mark.slow

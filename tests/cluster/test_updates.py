@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 
 import pytest
@@ -142,6 +143,7 @@ def test_a_bad_checkpoint_changes_nothing(live, tiny_model, tmp_path):
     def cut_short(folder):
         os.truncate(folder / "model.safetensors", 9000)
 
+    reverse_vocabulary(reworded := shutil.copytree(tiny_model, tmp_path / "reworded"))
     causes = {
         tmp_path / "nowhere": "no model folder",
         tmp_path: "config.json",
@@ -151,6 +153,9 @@ def test_a_bad_checkpoint_changes_nothing(live, tiny_model, tmp_path):
         save_tiny_llama(tmp_path / "wider", hidden_size=128): "hidden_size",
         save_adapter(tiny_model, tmp_path / "adapter"): "adapter",
         "a\nb": "printable",
+        "~nobody-at-all/model": "no model folder",
+        "x" * 300: "too long",
+        reworded: "another vocabulary",
     }
     before, status = answer(live), model_status(live)
     for path, cause in causes.items():
@@ -174,7 +179,12 @@ def test_each_version_has_its_own_tokenizer_or_keeps_the_one_in_use(
     chunks = live.client.stream(CHAT, **LONG_REPLY)
     next(chunks)
     live.client.update_weights(retokenized)
-    assert answer(live, CHAT) == answer(twin.wait_until_ready(), CHAT)
+    new = answer(live, CHAT)
+    assert new == answer(twin.wait_until_ready(), CHAT)
+    assert expected[0] in model_status(live)["former_fingerprints"]
+    for weights, text in ((expected[0], new[0]), (new[0], expected[0])):
+        with pytest.raises(kvrelay.NotFoundError):  # no such version ever was
+            answer(live, system_fingerprint=f"{weights.split('-')[0]}-{text.split('-')[1]}")
     assert re.fullmatch("[0-9]{4}", live.client.generate("Hi", **DIGITS).text)
     *_, last = chunks
     assert (last.reply.system_fingerprint, bits(last.reply)) == expected
@@ -246,6 +256,47 @@ def test_a_reply_fails_over_on_its_old_weights(launch, trained):
     *_, last = chunks
     assert last.reply.trace.decode_worker != busy["id"]
     assert (last.reply.system_fingerprint, bits(last.reply)) == expected
+
+
+@pytest.mark.slow
+def test_an_update_ends_though_a_worker_is_replaced_while_another_loads(launch, trained):
+    ports = free_port(), free_port()
+    peers = [launch.service("decode", grpc_port=port) for port in ports]
+    router = launch.router(peers=",".join(peers)).wait_until_ready(3)
+    slow, quick = sorted(router.workers("decode"), key=lambda own: peers.index(own["address"]))
+
+    def versions_of(worker):
+        (own,) = [own for own in router.workers("decode") if own["address"] == worker["address"]]
+        return len(own["weights_state"]["versions"]) if own["state"] == "ready" else 0
+
+    with ThreadPoolExecutor(1) as pool, frozen(slow):
+        updating = pool.submit(router.client.update_weights, trained(1))
+        wait_for(lambda: versions_of(quick) == 2, "one worker to load it")
+        kill(quick)
+        launch.service("decode", grpc_port=ports[1])
+        wait_for(lambda: versions_of(quick) == 1 or updating.done(), "its successor")
+        os.kill(slow["pid"], signal.SIGCONT)
+        with suppress(kvrelay.UnavailableError):  # if the frozen one was given up for lost
+            updating.result(60)
+    (fingerprint,) = router.client.update_weights(trained(1)).system_fingerprints
+    assert answer(router)[0] == fingerprint
+
+
+@pytest.mark.slow
+def test_a_borrowed_tokenizer_does_not_outrank_a_later_one_after_a_restart(
+    launch, tiny_model, tmp_path
+):
+    bare = save_trained(tiny_model, tmp_path / "bare", 1, with_tokenizer=False)
+    retemplated = save_trained(tiny_model, tmp_path / "retemplated", 2)
+    (retemplated / "chat_template.jinja").write_text("<<{{ messages[0].content }}>>")
+    cluster = launch.serve(prefill_workers=0, store_nodes=0)
+    cluster.client.update_weights(bare)
+    before = answer(cluster, CHAT)
+    kill(cluster.worker("router"))
+    wait_for(lambda: cluster.readiness() != 200, "the router's end")
+    assert answer(cluster.wait_until_ready(), CHAT) == before
+    cluster.client.update_weights(retemplated)
+    assert cluster.client.detokenize(cluster.client.tokenize(CHAT)) == "<<Hello there>>"
 
 
 @pytest.mark.slow

@@ -30,7 +30,8 @@ async def _listings(models: Models) -> dict[str, _Listing]:
         listings |= dict.fromkeys(encoder.names, _Listing(encoder.spec.max_tokens))
     for model in models:
         names = (entry.name for entry in model.adapters.served())
-        listings |= dict.fromkeys(names, _Listing(model.served.context, model.name))
+        for name in names:  # if two models have one name, requests go to the first
+            listings.setdefault(name, _Listing(model.served.context, model.name))
     return listings
 
 
