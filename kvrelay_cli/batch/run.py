@@ -55,8 +55,9 @@ def _gather(
 class _Answerer:
     """Turns an entry into its result. The pool's threads share it."""
 
-    def __init__(self, routers: RouterPool, model: str | None) -> None:
-        self._routers, self._model = routers, model
+    def __init__(self, routers: RouterPool, model: str | None, pinned: str) -> None:
+        """`pinned` is the system_fingerprint that the batch names, if it does."""
+        self._routers, self._model, self._pinned = routers, model, pinned
         self._was_reached = False
         self.stopping = threading.Event()
 
@@ -71,6 +72,8 @@ class _Answerer:
 
     def successor(self, earlier: Origin) -> Origin:
         """What would now make the replies that `earlier` made."""
+        if self._pinned:
+            return earlier._replace(fingerprint=self._pinned)
         if self._model and not earlier.is_adapter:
             return earlier._replace(fingerprint=self._fingerprint(self._model))
         try:
@@ -215,7 +218,8 @@ def run_batch(routers: RouterPool, settings: Batch, defaults: dict[str, Any]) ->
         open_batch(settings.input_file, defaults) as batch,
         open_output(settings.output, batch) as output,
     ):
-        tally, answerer = _Tally(output, settings, batch.count), _Answerer(routers, settings.model)
+        tally = _Tally(output, settings, batch.count)
+        answerer = _Answerer(routers, settings.model, defaults.get("system_fingerprint", ""))
         if tally.count:
             print(f"{tally.count:,} results are in {settings.output} already", file=sys.stderr)
             must_match = not settings.allow_mixed_fingerprints

@@ -8,7 +8,7 @@ Json = dict[str, Any]
 
 
 def join_events(events: list[Json]) -> Json:
-    """Raises a LookupError, a TypeError or an AttributeError if they are not a route's events."""
+    """If they are not a route's events, it raises whichever built-in error they lead to."""
     kind = events[0].get("type", "")
     if kind.startswith("response."):
         return _join_response(events)
@@ -18,13 +18,15 @@ def join_events(events: list[Json]) -> Json:
 def _join_choices(events: list[Json]) -> Json:
     reply: Json = {}
     choices: dict[int, Json] = {}
+    if len({event.get("system_fingerprint") for event in events} - {None}) > 1:
+        raise ValueError("they name more than one system_fingerprint")
     for event in events:
         reply |= event
         for piece in event.get("choices", ()):
-            choice = choices.setdefault(piece["index"], {})
+            choice = choices.setdefault(piece["index"], {"index": piece["index"]})
             if (delta := piece.get("delta")) is not None:
                 message = choice.setdefault("message", {"tool_calls": []})
-                _extend(message, delta, "content", "reasoning")
+                _extend(message, delta, "content", "refusal", "reasoning", "reasoning_content")
                 for call in delta.get("tool_calls", ()):
                     if call["index"] == len(message["tool_calls"]):
                         message["tool_calls"].append({"function": {}})

@@ -176,7 +176,7 @@ def _for_receipt(
     kept = pb.GenerateRequest()
     kept.CopyFrom(wire)
     for field in _NOT_IN_RECEIPTS:
-        kept.ClearField(field)
+        kept.ClearField(field)  # type: ignore[arg-type]
     first = options_from.for_receipt if options_from else None
     if first and first.HasField("structured_outputs"):
         kept.structured_outputs.CopyFrom(first.structured_outputs)

@@ -146,6 +146,24 @@ def test_a_pod_runs_a_stages_ranks_with_a_gpu_for_each(shape, gpus, first_ranks)
         assert ("affinity" in pod["spec"]) == (len(own) > 1)
 
 
+def test_resources_are_those_of_one_rank_as_they_were_released():
+    requests = {"cpu": "1500m", "memory": "1.5Gi", "ephemeral-storage": "2000000Ki"}
+    decode = {"replicas": 1, "resources": {"requests": requests, "limits": {"cpu": 2}}}
+
+    def resources(**shape):
+        pods = pods_of(render({"decode": decode | {"tensorParallelSize": 4} | shape}))
+        return container_of(pods[f"{NAME}-decode-0"])["resources"]
+
+    together, apart = resources(), resources(ranksPerPod=1)
+    assert together["requests"] == {
+        "cpu": "6000m",
+        "memory": "6Gi",
+        "ephemeral-storage": "8000000Ki",
+    }
+    assert (together["limits"]["cpu"], apart["limits"]["cpu"]) == ("8", 2)
+    assert apart["requests"] == requests
+
+
 def test_an_old_cluster_gets_an_affinity_that_it_understands():
     def terms(version):
         pod = pods_of(render(SHARDED, flags=("--kube-version", version)))[f"{NAME}-decode-0"]

@@ -230,8 +230,36 @@ def test_each_prompt_of_a_list_has_a_receipt(cluster):
 
     result = asyncio.run(verify())
     assert (found(result), result.tokens) == (None, 60)
-    reply["choices"][5]["text"] = "-"
+    reply["choices"].reverse()
+    assert asyncio.run(verify()).reproduced
+    assert found(cluster.client.verify(reply | {"system_fingerprint": "x"}))[0] == "fingerprint"
+    first, last = reply["choices"][-1], reply["choices"][0]
+    swapped = [last | {"index": 0}, *reply["choices"][1:-1], first | {"index": 5}]
+    assert not cluster.client.verify(reply | {"choices": swapped}).reproduced
+    last["text"] = "-"
     assert found(asyncio.run(verify())) == ("text", 5, 0)
+
+
+def test_nothing_that_a_reader_sees_escapes_by_being_elsewhere(cluster):
+    body = {"messages": [{"role": "user", "content": "Hi"}], "return_token_ids": True}
+    reply = json.loads(post(cluster, "/v1/chat/completions", body | LETTERS | {"max_tokens": 8}))
+    (choice,) = reply["choices"]
+
+    def with_message(**fields):
+        return reply | {"choices": [choice | {"message": choice["message"] | fields}]}
+
+    assert cluster.client.verify(reply).reproduced
+    assert found(cluster.client.verify(with_message(refusal="No")))[0] == "text"
+    assert found(cluster.client.verify(with_message(reasoning_content="So")))[0] == "text"
+    assert found(cluster.client.verify(reply | {"prompt_token_ids": [1, 2]}))[0] == "prompt"
+    decoy = [{"type": "text", "text": choice["message"]["content"]}]
+    too_large = choice | {"logprobs": {"content": [{"logprob": 10**400}]}}
+    for damaged in (
+        with_message(content="No") | {"content": decoy},
+        reply | {"choices": [too_large]},
+    ):
+        with pytest.raises(kvrelay.InvalidRequestError, match="damaged"):
+            cluster.client.verify(damaged)
 
 
 def test_stream_with_usage_has_its_receipt_once_in_the_last_event(cluster):

@@ -42,9 +42,17 @@ image: {{ print $image.repository (empty $digest | ternary $tag (print "@" $dige
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
-{{/* Takes a role's values as `own`, and a pool's ranksPerPod. Each rank needs a GPU of its own. */}}
+{{/* Takes a role's values as `own`, and a pool's ranksPerPod. The values are those of one rank. */}}
 {{- define "kvrelay.resources" -}}
 {{- $resources := deepCopy .own.resources -}}
+{{- $ranks := int (.ranksPerPod | default 1) -}}
+{{- range $quantities := values (pick $resources "requests" "limits") -}}
+{{- range $name, $quantity := ternary $quantities dict (gt $ranks 1) -}}
+{{- $number := regexFind "^[0-9.]+" (toString $quantity) -}}
+{{- $unit := trimPrefix $number (toString $quantity) -}}
+{{- $_ := set $quantities $name (print (mulf $number $ranks | toJson) $unit) -}}
+{{- end -}}
+{{- end -}}
 {{- if .own.gpus -}}
 {{- $_ := merge $resources (dict "limits" (dict "nvidia.com/gpu" (max .own.gpus .ranksPerPod))) -}}
 {{- end -}}

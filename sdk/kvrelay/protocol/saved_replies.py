@@ -21,7 +21,7 @@ def verify_requests(saved: object) -> list[pb.VerifyRequest]:
         if "kvrelay" in saved or "receipt" not in saved:
             return _of_http(saved)
         return _of_sdk(saved)
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError, OverflowError) as error:
         lacks = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise InvalidRequestError(f"the reply is damaged: {lacks}", "reply") from None
 
@@ -32,17 +32,39 @@ def _receipt(written: object) -> pb.Receipt:
     return receipt_from_json(written)
 
 
-def _request(
-    receipt: pb.Receipt, shown: list[pb.ShownChoice], fingerprint: str | None
-) -> pb.VerifyRequest:
+def _request(receipt: pb.Receipt, shown: list[pb.ShownChoice], *parts: Json) -> pb.VerifyRequest:
+    """Each of the reply's `parts` may repeat the fingerprint or the prompt, and must then agree."""
     for index, choice in enumerate(shown):
         choice.index = index
-    return pb.VerifyRequest(receipt=receipt, shown=shown, system_fingerprint=fingerprint or "")
+    named = {part.get("system_fingerprint") or "" for part in parts} - {receipt.system_fingerprint}
+    request = pb.VerifyRequest(
+        receipt=receipt, shown=shown, system_fingerprint=max(named, default="")
+    )
+    for part in parts:
+        # The replay compares the receipt's own with its request, and so finds this one instead.
+        if (ids := part.get("prompt_token_ids")) and ids != list(receipt.prompt_token_ids):
+            request.receipt.prompt_token_ids[:] = ids
+    return request
+
+
+def _only_one(saved: Json, *keys: str) -> str | None:
+    """Which of these it has. With two, a reader might see the one that was not compared."""
+    present = [key for key in keys if saved.get(key) is not None]
+    if len(present) > 1:
+        raise ValueError(f"it has both {present[0]} and {present[1]}")
+    return next(iter(present), None)
+
+
+def _in_order(choices: Sequence[Json]) -> list[Json]:
+    ordered = sorted(choices, key=lambda choice: choice["index"])
+    if [choice["index"] for choice in ordered] != list(range(len(ordered))):
+        raise ValueError("its choices are not numbered from 0")
+    return ordered
 
 
 def _of_sdk(saved: Json) -> list[pb.VerifyRequest]:
     shown = list(map(_sdk_choice, saved.get("choices", ())))
-    request = _request(_receipt(saved["receipt"]), shown, saved.get("system_fingerprint"))
+    request = _request(_receipt(saved["receipt"]), shown, saved)
     if "text" in saved:  # the reply's own fields are a second copy of its first choice
         request.shown.append(_sdk_choice(saved))
     return [request]
@@ -62,41 +84,47 @@ def _sdk_choice(choice: Json) -> pb.ShownChoice:
 def _of_http(saved: Json) -> list[pb.VerifyRequest]:
     own = saved.get("kvrelay") or {}
     receipts = list(map(_receipt, own.get("receipts") or [own.get("receipt")]))
+    shape = _only_one(saved, "choices", "output", "content")
+    choices = _in_order(saved.get("choices") or ())
     if len(receipts) > 1:
-        return _of_list(receipts, saved.get("choices") or [])
+        return _of_list(receipts, choices, saved)
     (receipt,) = receipts
-    if "output" in saved:
+    if shape == "output":
         shown = [_of_output(saved["output"], own)]
-    elif "content" in saved:
+    elif shape == "content":
         shown = [_of_content(saved["content"], own)]
     else:
-        shown = [_openai_choice(choice, receipt) for choice in saved.get("choices") or ()]
-    return [_request(receipt, shown, saved.get("system_fingerprint"))]
+        shown = [_openai_choice(choice, receipt) for choice in choices]
+    return [_request(receipt, shown, saved, own, *choices)]
 
 
-def _of_list(receipts: list[pb.Receipt], choices: list[Json]) -> list[pb.VerifyRequest]:
+def _of_list(
+    receipts: list[pb.Receipt], choices: list[Json], saved: Json
+) -> list[pb.VerifyRequest]:
     n, requests = receipts[0].request.sampling.n, []
     if choices and len(choices) != n * len(receipts):
         raise ValueError(f"it has {len(choices)} choices, and receipts for {n * len(receipts)}")
     for index, receipt in enumerate(receipts):
         own = choices[index * n : (index + 1) * n]
-        named = own[0].get("kvrelay", {}).get("system_fingerprint") if own else None
+        parts = [*own, *(choice.get("kvrelay") or {} for choice in own)]
         shown = [_openai_choice(choice, receipt) for choice in own]
-        requests.append(_request(receipt, shown, named))
+        # The reply's own fields are those of its first prompt.
+        requests.append(_request(receipt, shown, *parts, {} if index else saved))
     return requests
 
 
 def _openai_choice(choice: Json, receipt: pb.Receipt) -> pb.ShownChoice:
-    lists, message = choice.get("logprobs") or {}, choice.get("message")
-    if message is None:
+    lists, message = choice.get("logprobs") or {}, choice.get("message") or {}
+    if _only_one(choice, "text", "message") != "message":
         echoed = len(receipt.prompt_token_ids) * receipt.request.echo
         shown = pb.ShownChoice(
             text=choice["text"], logprobs=(lists.get("token_logprobs") or ())[echoed:]
         )
     else:
+        reasoning = _only_one(message, "reasoning", "reasoning_content")
         shown = pb.ShownChoice(
-            text=message.get("content") or "",
-            reasoning=message.get("reasoning"),
+            text=(message.get("content") or "") + (message.get("refusal") or ""),
+            reasoning=message[reasoning] if reasoning else None,
             tool_calls=_calls(call["function"] for call in message.get("tool_calls") or ()),
             logprobs=[entry["logprob"] for entry in lists.get("content") or ()],
         )

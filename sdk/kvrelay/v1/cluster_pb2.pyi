@@ -126,7 +126,7 @@ class ModelStatus(_message.Message):
 
     @_builtins.property
     def former_fingerprints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those of earlier versions on which replies are still ending."""
+        """Those of replaced versions that workers still have, and that a request may name."""
 
     def __init__(
         self,
