@@ -199,6 +199,8 @@ async def test_request_ends_if_not_even_one_token_fits_and_the_worker_lives_on(l
 @on_a_loop
 async def test_request_ends_if_its_picture_runs_out_of_memory_and_the_worker_lives_on(llama):
     class FullEncoder:
+        encoded = 0
+
         def encode(self, tile):
             yield
             raise torch.OutOfMemoryError
