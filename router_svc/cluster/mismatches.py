@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from kvrelay.v1.cluster_pb2 import WorkerStatus
 
 ENGINE_ROLES = ("prefill", "decode")
-_SERVING = ("ready", "draining")
+_WITHOUT_WEIGHTS = ("starting", "lost")
 
 
 def _why_unused(worker: WorkerStatus, router: WorkerStatus) -> str:
@@ -60,7 +60,7 @@ def name_mismatches(workers: Iterable[WorkerStatus], *models: WorkerStatus) -> N
 def _compare(engines: list[WorkerStatus], router: WorkerStatus) -> None:
     for status in engines:
         status.problem = _why_unused(status, router) or status.problem
-    engines = [status for status in engines if status.state in _SERVING and not status.problem]
+    engines = [own for own in engines if own.state not in _WITHOUT_WEIGHTS and not own.problem]
     counts = Counter(status.system_fingerprint for status in engines)
     majority = max(
         engines,
