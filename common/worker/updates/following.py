@@ -8,6 +8,7 @@ from contextlib import suppress
 import kvrelay
 from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
+from common.cluster.weight_updates import binds, rank
 from common.worker.updates.served import Origin, Served
 from common.worker.updates.versions import Versions
 from kvrelay.v1 import weights_pb2 as pb
@@ -20,10 +21,6 @@ _COMMIT_SECONDS = 10.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 30.0
 
 
-def _order(update: WeightsUpdate) -> tuple[int, str]:
-    return update.changed_at, update.source.weights
-
-
 class WeightUpdates:
     """It belongs to the event loop."""
 
@@ -32,7 +29,7 @@ class WeightUpdates:
         self._started_on = started_on
         self._versions: Versions | None = None  # until the engine runs
         self._update = WeightsUpdate()
-        self._applied = _order(self._update)
+        self._applied = rank(self._update)
         self._routers: dict[object, pb.FollowWeightsRequest] = {}  # by call
         self._offered: dict[str, Origin] = {}  # by digest, what open calls were answered
         self._fetches: dict[str, asyncio.Task[None]] = {}  # by digest
@@ -45,9 +42,7 @@ class WeightUpdates:
     @property
     def _target(self) -> WeightsSource | None:
         """What must be current, if an update binds this worker."""
-        source = self._update.source
-        binds = self._started_on and self._started_on in (source.weights, *self._update.replaces)
-        return source if binds else None
+        return self._update.source if binds(self._update, self._started_on) else None
 
     @property
     def _problem(self) -> str:
@@ -72,7 +67,7 @@ class WeightUpdates:
                     await self._changed.wait()
 
     def _learn(self, update: WeightsUpdate) -> None:
-        if update.source.weights and _order(update) > _order(self._update):
+        if update.source.weights and rank(update) > rank(self._update):
             self._update = update
         self._refresh()
 
@@ -109,8 +104,8 @@ class WeightUpdates:
 
     def _apply(self, versions: Versions, served: Served) -> None:
         """An update may bring another tokenizer or template for weights that are here already."""
-        if self._applied != _order(self._update):
-            self._applied = _order(self._update)
+        if self._applied != rank(self._update):
+            self._applied = rank(self._update)
             if origin := self._offered.get(served.digest):
                 versions.set_origin(served, origin)
             else:
@@ -161,8 +156,8 @@ class WeightUpdates:
         self._learn(request.update)
 
         def lagging() -> list[str]:
-            routers, wanted = self._routers.values(), _order(request.update)
-            return sorted({own.router for own in routers if _order(own.update) < wanted})
+            routers, wanted = self._routers.values(), rank(request.update)
+            return sorted({own.router for own in routers if rank(own.update) < wanted})
 
         await self._wait_until(lambda: not lagging(), _COMMIT_SECONDS)
         return pb.CommitWeightsResponse(lagging_routers=lagging())

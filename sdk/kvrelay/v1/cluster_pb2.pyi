@@ -1338,7 +1338,7 @@ Global___MemoryUse: _TypeAlias = MemoryUse  # noqa: Y015
 
 @_typing.final
 class ExpertLoad(_message.Message):
-    """How one layer's tokens were routed since the worker started."""
+    """How one layer's tokens were routed since the worker started, or was last updated."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
