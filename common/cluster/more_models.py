@@ -71,9 +71,9 @@ def _checked(key: str, annotation: Any, value: object) -> object:
     from pydantic import Field, TypeAdapter, ValidationError  # which is slow to import
 
     kind, flag = get_args(annotation)
-    limits = Field(ge=flag.min, le=flag.max)
+    limited: Any = Annotated[kind, Field(ge=flag.min, le=flag.max)]
     try:
-        return TypeAdapter(Annotated[kind, limits]).validate_python(value, strict=True)
+        return TypeAdapter(limited).validate_python(value, strict=True)
     except ValidationError as error:
         rule = error.errors()[0]["msg"].removeprefix("Input ")
         raise StartupError(f"--more-models: {key} {rule}, and is {value!r}") from None

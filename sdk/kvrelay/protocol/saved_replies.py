@@ -124,7 +124,7 @@ def _openai_choice(choice: Json, receipt: pb.Receipt) -> pb.ShownChoice:
         reasoning = _only_one(message, "reasoning", "reasoning_content")
         shown = pb.ShownChoice(
             text=(message.get("content") or "") + (message.get("refusal") or ""),
-            reasoning=message[reasoning] if reasoning else None,
+            reasoning=message[reasoning] if reasoning else "",
             tool_calls=_calls(call["function"] for call in message.get("tool_calls") or ()),
             logprobs=[entry["logprob"] for entry in lists.get("content") or ()],
         )

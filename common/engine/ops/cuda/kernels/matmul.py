@@ -45,7 +45,7 @@ def _end(total: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     paired = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
-    return tl.split(tl.permute(paired, (0, 2, 1)))
+    return tl.split(tl.permute(paired, (0, 2, 1)))  # type: ignore[no-any-return]
 
 
 @triton.jit
