@@ -46,7 +46,7 @@ def test_prompt_logprobs_see_the_pictures_as_a_score_does(seeing):
 
 
 def test_receipt_has_the_picture_and_a_replay_takes_no_features_from_the_store(seeing):
-    reply = ask(seeing, "Is ", noise(seed=9), " red?", return_receipt=True)
+    reply = ask(seeing, "Is ", noise(seed=11), " red?", return_receipt=True)
     before, only_prefill = tiles_encoded(seeing), {"workers": [reply.trace.prefill_worker]}
     assert seeing.client.verify(reply.receipt | only_prefill).reproduced
     assert tiles_encoded(seeing) == [before[0], before[1] + 5]

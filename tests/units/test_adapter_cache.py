@@ -154,18 +154,18 @@ def test_the_catalog_stays_bounded_and_old_versions_expire(monkeypatch):
 )
 def test_a_path_outside_the_allowed_places_is_refused(path):
     with pytest.raises(kvrelay.PermissionDeniedError, match="--allowed-lora-paths"):
-        AllowedPlaces("/srv/lora, hf:acme, hf:other/one").source_of(path)
+        AllowedPlaces("/srv/lora, hf:acme, hf:other/one", "--allowed-lora-paths").source_of(path)
 
 
 def test_a_path_inside_them_is_accepted_and_by_default_none_is():
-    places = AllowedPlaces("/srv/lora, hf:acme, hf:other/one")
+    places = AllowedPlaces("/srv/lora, hf:acme, hf:other/one", "--allowed-lora-paths")
     local = places.source_of("/srv/lora/a/../b")
     assert local == AdapterSource(path="/srv/lora/b", within="/srv/lora")
     assert places.source_of("acme/a@v1") == AdapterSource(path="acme/a", revision="v1")
     assert places.source_of("other/one") == AdapterSource(path="other/one")
     for path in ("/srv/lora/b", "acme/a"):
         with pytest.raises(kvrelay.PermissionDeniedError):
-            AllowedPlaces("").source_of(path)
+            AllowedPlaces("", "--allowed-lora-paths").source_of(path)
 
 
 @pytest.mark.parametrize("listed", ["a", "a=", "=/x", "a=/x,a=/y", "a b=/x"])
