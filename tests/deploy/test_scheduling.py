@@ -20,7 +20,7 @@ def plane(launch, program):
     """One of its own, since the other tests count on pods that no node has."""
     plane = ControlPlane(launch, program)
     plane.start_scheduler(launch, program)
-    room = {"cpu": "16", "memory": "128Gi", "pods": "99", "nvidia.com/gpu": "8"}
+    room = {"cpu": "32", "memory": "256Gi", "pods": "99", "nvidia.com/gpu": "8"}
     for name in ("a1", "a2", "a3", "a4", "a5", "b1"):
         metadata = {"name": name, "labels": {"kubernetes.io/hostname": name, "rack": name[0]}}
         node = {"metadata": metadata, "status": {"capacity": room, "allocatable": room}}
