@@ -21,7 +21,7 @@ from router_svc.preprocess.preprocessor import Preprocessor
 from router_svc.preprocess.request import ResolvedRequest
 from router_svc.preprocess.served_model import ServedModel
 from router_svc.preprocess.validation import resolve_request_id
-from router_svc.verification.replay import Replay, replayed_request
+from router_svc.verification.replay import Replay
 
 Queued = pb.GenerateRequest | pb.ScoreRequest | pb.VerifyRequest
 
@@ -94,13 +94,16 @@ class Router:
             record.succeed(response.usage, response.trace)
             return response
 
-    async def verify(self, wire: pb.VerifyRequest, caller: Caller) -> pb.VerifyResponse:
+    async def verify(
+        self, wire: pb.VerifyRequest, replayed: pb.GenerateRequest, caller: Caller
+    ) -> pb.VerifyResponse:
+        """`replayed` is the request that gives the receipt's reply."""
         with (
             self._record("verify", wire, caller) as record,
             self._ticket(wire, caller) as ticket,
         ):
-            on_growth, generate = partial(self._admission.grow, ticket), replayed_request(wire)
-            request = await self._preprocessor.for_generation(generate, caller, on_growth, None)
+            on_growth, replayed.request_id = partial(self._admission.grow, ticket), wire.request_id
+            request = await self._preprocessor.for_generation(replayed, caller, on_growth, None)
 
             replay = Replay(self.model, self.dispatcher, request, ticket, caller)
             record.follow(len(request.prompt), replay.traces)

@@ -19,6 +19,12 @@ def _is_path(name: str) -> bool:
     return name.startswith(("/", ".", "~"))
 
 
+def is_local(model: str) -> bool:
+    """Whether `find_model` looks for it on this machine. A folder's name may end in `:TAG`."""
+    places = filter(None, (model, model.rpartition(":")[0]))
+    return _is_path(model) or any(Path(place).exists() for place in places)
+
+
 def _local_folder(folder: Path) -> ModelFiles:
     # A hub snapshot is named for its commit.
     return ModelFiles(folder, folder.name if hub.COMMIT.fullmatch(folder.name) else "")

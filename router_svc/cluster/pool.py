@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from common.cluster.weight_updates import binds
-from kvrelay.v1.cluster_pb2 import WeightsUpdate, WeightsVersion, WorkerStatus
+from kvrelay.v1.cluster_pb2 import WeightsSource, WeightsUpdate, WeightsVersion, WorkerStatus
 from router_svc.cluster.member import Member
 from router_svc.cluster.membership import Membership
 from router_svc.cluster.mismatches import ENGINE_ROLES
@@ -74,6 +74,11 @@ class Pool:
         if ready or not fingerprint:
             return ready
         return self._in_state("draining", "decode", fingerprint, room)
+
+    def sources(self) -> dict[str, WeightsSource]:
+        """By digest, the weights that the ready decode workers would run a request on."""
+        versions = (self.version_of(worker) for worker in self.ready("decode"))
+        return {own.source.weights: own.source for own in versions if own}
 
     def fingerprints(self) -> set[str]:
         """Those on which a reply that has begun could go on."""

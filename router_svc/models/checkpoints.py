@@ -10,7 +10,7 @@ import kvrelay
 from common.cluster.adapter_paths import AllowedPlaces, check_path
 from common.cluster.settings import ModelSettings, RouterSettings
 from common.model.files import ModelFiles
-from common.model.lookup import find_model
+from common.model.lookup import find_model, is_local
 from common.model.tokenizer_files import TEMPLATES_FOLDER
 from kvrelay.v1.cluster_pb2 import WeightsSource
 from router_svc.preprocess.served_model import ServedModel, load_served_model
@@ -34,12 +34,6 @@ def _content_of(files: ModelFiles) -> list[bytes]:
     return [hashlib.sha256(content or b"").digest() for content in contents]
 
 
-def _is_local(name: str) -> bool:
-    """As `find_model` decides it. A folder's name may be followed by `:TAG`."""
-    places = (Path(own) for own in (name, name.rpartition(":")[0]) if own)
-    return name.startswith(("/", ".", "~")) or any(place.exists() for place in places)
-
-
 class Checkpoints:
     """Its methods block, and raise StartupError for files that cannot be served."""
 
@@ -52,14 +46,14 @@ class Checkpoints:
     def locate(self, path: str, revision: str, previous: WeightsSource | None) -> WeightsSource:
         """Follows links and branches, which may move, so that every process reads the same."""
         check_path(path, "path")
-        if is_local := _is_local(path):
+        if is_here := is_local(path):
             path = os.path.realpath(os.path.expanduser(path))  # noqa: PTH111 (pathlib's may raise)
         if self._places:
-            self._places.check(path if is_local else path.partition(":")[0])
+            self._places.check(path if is_here else path.partition(":")[0])
         is_stand_in = self._model.name in self._router.stand_in_tokenizers.split(",")
         tokenizer = None if is_stand_in else self._model.tokenizer
         files = find_model(path, revision or None, weights=False, tokenizer=tokenizer)
-        if is_local:
+        if is_here:
             path = str(files.fixed_location)
             if self._places:  # a GGUF file in a folder may be a link
                 self._places.check(path)
@@ -79,7 +73,7 @@ class Checkpoints:
         if (folder := Path(source.path).expanduser()).is_dir():
             return str(folder.resolve())
         # A tokenizer on the hub is always read from the main branch.
-        if not (_is_local(source.path) or ":" in source.path or source.revision):
+        if not (is_local(source.path) or ":" in source.path or source.revision):
             return source.path
         raise kvrelay.InvalidRequestError(
             f"the checkpoint has no tokenizer files, and those of {source.path} cannot stand in; "

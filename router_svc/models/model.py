@@ -8,7 +8,6 @@ import kvrelay
 from common.cluster.service import Service
 from common.cluster.settings import ModelSettings, RouterSettings
 from common.cluster.weight_updates import binds
-from common.kv.handoff import split_fingerprint
 from kvrelay.v1.cluster_pb2 import ModelStatus
 from router_svc.cluster.adapters import Adapters
 from router_svc.cluster.member import Member
@@ -19,11 +18,11 @@ from router_svc.cluster.weight_claims import WeightClaims
 from router_svc.dispatch.dispatcher import Dispatcher
 from router_svc.models.checkpoints import Checkpoints
 from router_svc.models.updating import Updater
-from router_svc.models.versions import Fingerprint, Version, Versions
+from router_svc.models.versions import Version, Versions
 from router_svc.observe.records import Recorder
 from router_svc.preprocess.grammar_trials import GrammarTrials
 from router_svc.preprocess.preprocessor import ExpandPrompt, Preprocessor
-from router_svc.preprocess.served_model import ServedModel
+from router_svc.preprocess.served_model import ServedModel, fingerprint_parts
 from router_svc.router import Router
 
 # Makes the hook by which corpora expand the prompts of one version.
@@ -90,17 +89,20 @@ class Model:
 
     def has(self, system_fingerprint: str) -> bool:
         """Whether a new request may name it. Any adapter's part is not looked at."""
-        versions, wanted = self.versions, _parts(system_fingerprint)
-        known = wanted in versions.current_fingerprints() + versions.former_fingerprints()
-        return known and bool(versions.text(wanted[1]))
+        versions = self.versions
+        fingerprint, _, text_digest = fingerprint_parts(system_fingerprint)
+        known = versions.current_fingerprints() + versions.former_fingerprints()
+        return (fingerprint, text_digest) in known and bool(versions.text(text_digest))
 
     def may_have(self, system_fingerprint: str) -> bool:
         """While no worker is ready, nobody can tell. A request then waits, as any would."""
-        return not self.is_ready and bool(self.versions.text(_parts(system_fingerprint)[1]))
+        *_, text_digest = fingerprint_parts(system_fingerprint)
+        return not self.is_ready and bool(self.versions.text(text_digest))
 
     async def version_for(self, system_fingerprint: str, *, resumes: bool) -> Version:
         """The current version, unless the request names another."""
-        versions, (fingerprint, text_digest) = self.versions, _parts(system_fingerprint)
+        versions = self.versions
+        fingerprint, _, text_digest = fingerprint_parts(system_fingerprint)
         if not (fingerprint and versions.text(text_digest)):
             await versions.catch_up(self.dispatcher.queue_timeout)
         if not system_fingerprint:
@@ -121,9 +123,7 @@ class Model:
     def describe(self) -> ModelStatus:
         versions, served = self.versions, self.served
         pool, update = versions.current.router.pool, versions.update
-        decodes = pool.ready("decode")
-        current = [own for worker in decodes if (own := pool.version_of(worker))]
-        digests = {own.source.weights for own in current}
+        decodes, digests = pool.ready("decode"), set(pool.sources())
         status = ModelStatus(
             name=self.name,
             weights=digests.pop() if len(digests) == 1 else "",
@@ -141,12 +141,6 @@ class Model:
         lack = [] if decodes else ["it has no decode worker ready"]
         status.problem = "; ".join([*lack, *self.problems])
         return status
-
-
-def _parts(system_fingerprint: str) -> Fingerprint:
-    """The workers' fingerprint and the router's text digest, without any adapter's tag."""
-    with_adapter, _, text_digest = system_fingerprint.partition("-")
-    return split_fingerprint(with_adapter)[0], text_digest
 
 
 def _all_names(served: ServedModel) -> list[str]:

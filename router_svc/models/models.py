@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 
 import kvrelay
 from common.cluster.adapter_paths import check_adapter_name
-from common.kv.handoff import split_fingerprint
 from common.machine.errors import StartupError
 from kvrelay.v1.cluster_pb2 import AdapterStatus, StatusResponse
 from kvrelay.v1.inference_pb2 import VerifyRequest, VerifyResponse
 from router_svc.cluster.mismatches import name_mismatches
 from router_svc.models.model import Model
 from router_svc.preprocess.caller import Caller
+from router_svc.preprocess.served_model import fingerprint_parts
 from router_svc.router import Router
 from router_svc.verification.replay import replayed_request
 
@@ -62,8 +62,8 @@ class Models:
 
     async def verify(self, wire: VerifyRequest, caller: Caller) -> VerifyResponse:
         """The receipt says which version it is for."""
-        async with self.open(replayed_request(wire), caller) as router:
-            return await router.verify(wire, caller)
+        async with self.open(replayed := replayed_request(wire), caller) as router:
+            return await router.verify(wire, replayed, caller)
 
     async def _model_for(self, name: str, fingerprint: str) -> Model:
         """A name that nothing has goes to the first model, whose preprocessor refuses it."""
@@ -79,7 +79,7 @@ class Models:
         """One checkpoint may be served under two names, of which only one has the adapter."""
         models = [model for model in self if model.has(fingerprint)]
         models += [model for model in self if model.may_have(fingerprint)]
-        tag = split_fingerprint(fingerprint.partition("-")[0])[1]
+        _, tag, _ = fingerprint_parts(fingerprint)
         for model in models if tag and self._has_several else ():
             with suppress(kvrelay.NotFoundError):
                 await model.adapters.name_of(tag)

@@ -63,7 +63,8 @@ class Updater:
                 model = await asyncio.to_thread(self._checkpoints.read, source)
             with ExitStack() as loads:
                 source = await self._load(source, model, loads)
-                changed = model.text_digest != present.text_digest or self._would_change(source)
+                has_weights = versions.current.router.pool.sources().keys() == {source.weights}
+                changed = model.text_digest != present.text_digest or not has_weights
                 versions.adopt(update := self._successor(source, model), model)
                 await self._commit(update)
         return changed
@@ -112,11 +113,6 @@ class Updater:
                 "path",
             )
         return source
-
-    def _would_change(self, source: WeightsSource) -> bool:
-        pool = self._versions.current.router.pool
-        versions = [pool.version_of(worker) for worker in pool.ready("decode")]
-        return {own.source.weights for own in versions if own} != {source.weights}
 
     def _successor(self, source: WeightsSource, model: ServedModel) -> WeightsUpdate:
         """It is later than any that is known, even one that was made by a clock that is ahead."""

@@ -129,9 +129,7 @@ class Versions:
 
     def _note_sources(self) -> None:
         for version in {self.current, *self._in_use}:
-            pool = version.router.pool
-            found = (pool.version_of(worker) for worker in pool.ready("decode"))
-            sources = {own.source.weights: own.source for own in found if own}
+            sources = version.router.pool.sources()
             # The current version forgets the weights that a rolling upgrade has left behind.
             is_fresh = sources and version is self.current
             version.sources = sources if is_fresh else version.sources | sources

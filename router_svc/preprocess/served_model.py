@@ -23,6 +23,12 @@ from router_svc.preprocess.sampling_defaults import sampling_defaults
 from router_svc.preprocess.vocabulary import Vocabulary
 
 
+def fingerprint_parts(system_fingerprint: str) -> tuple[str, str, str]:
+    """The workers' fingerprint, any adapter's tag, and the router's text digest."""
+    with_tag, _, text_digest = system_fingerprint.partition("-")
+    return *split_fingerprint(with_tag), text_digest
+
+
 @dataclass(frozen=True)
 class ServedModel:
     names: tuple[str, ...]
@@ -80,11 +86,11 @@ class ServedModel:
 
     def resumed_on(self, system_fingerprint: str) -> tuple[str, str]:
         """The workers' fingerprint and the adapter's tag. Refuses what this router would change."""
-        fingerprint, _, text_digest = system_fingerprint.partition("-")
-        if fingerprint and text_digest != self.text_digest:
+        fingerprint, tag, text_digest = fingerprint_parts(system_fingerprint)
+        if (fingerprint or tag) and text_digest != self.text_digest:
             problem = "this reply began with another tokenizer, template or --max-model-len"
             raise UnavailableError(problem)
-        return split_fingerprint(fingerprint)
+        return fingerprint, tag
 
     def stop_tokens(self, sampling: Sampling) -> list[int]:
         return [*sampling.stop_token_ids, *(() if sampling.ignore_eos else self.end_tokens)]

@@ -166,8 +166,9 @@ def prompt_scoring(
 def _refuse_unused_sampling(wire: pb.ScoreRequest) -> None:
     """Whoever sends a temperature with raw logprobs expects it to count, and it would not."""
     given = [field.name for field, _ in wire.sampling.ListFields() if field.name != "logprobs_mode"]
-    for name in given + ["structured_outputs"] * wire.HasField("structured_outputs"):
-        require(False, name, f"changes a score only if logprobs_mode is {PROCESSED_LOGPROBS}")
+    rule = f"changes a score only if logprobs_mode is {PROCESSED_LOGPROBS}"
+    require(not given, next(iter(given), ""), rule)
+    require(not wire.HasField("structured_outputs"), "structured_outputs", rule)
 
 
 def _for_receipt(

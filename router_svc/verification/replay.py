@@ -39,7 +39,7 @@ def replayed_request(wire: pb.VerifyRequest) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     request.CopyFrom(receipt.request)
     request.model, request.system_fingerprint = wire.model, receipt.system_fingerprint
-    request.request_id, request.priority = wire.request_id, wire.priority
+    request.priority = wire.priority
     # Under a salt of its own, the replay finds no KV and no image features that another wrote.
     request.cache_salt, request.return_receipt = secrets.token_hex(16), False
     # A resumed reply brings its own time and passages, and so does this.

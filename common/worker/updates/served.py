@@ -10,6 +10,7 @@ from common.engine.runner.version import Version
 from common.grammar.matchers import Matchers
 from common.model.files import ModelFiles
 from common.model.generation import configured_end_tokens
+from common.model.lookup import is_local
 from common.worker.loading import LoadedModel
 from kvrelay.v1.cluster_pb2 import TextDigests, WeightsSource, WeightsVersion, WorkerStatus
 
@@ -36,7 +37,7 @@ def rest_matchers(but: Iterable[Origin]) -> None:
 
 def source_of(path: str, tokenizer: str, files: ModelFiles, digest: str) -> WeightsSource:
     """What names these files for good, even if a branch or a link such as `latest` moves."""
-    if any(Path(own).expanduser().exists() for own in (path, path.rpartition(":")[0] or path)):
+    if is_local(path):
         path = str(files.fixed_location)
     return WeightsSource(path=path, revision=files.revision, tokenizer=tokenizer, weights=digest)
 
