@@ -13,9 +13,8 @@ class CoreShare:
             table = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self.machine = f"{os.getppid()}-{os.fstat(file.fileno()).st_ino}"
         self._stamps, self._slot = memoryview(table).cast("Q"), int(slot)
-        self.workers = len(self._stamps)
 
     def busy_workers(self) -> int:
         """How many are computing, if this one is."""
         stamps = self._stamps.tolist()
-        return self.workers - stamps.count(0) + (stamps[self._slot] == 0)
+        return len(stamps) - stamps.count(0) + (stamps[self._slot] == 0)

@@ -37,8 +37,8 @@ class _Step:
 class Machine:
     """Its workers split its cores, so a step slows when another begins, and speeds up after."""
 
-    def __init__(self, clock: Clock, workers: int) -> None:
-        self.workers, self._clock = workers, clock
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
         self._steps: list[_Step] = []
 
     def busy_workers(self) -> int:

@@ -53,7 +53,7 @@ class Cluster:
         self.picker, self.takeovers = Picker[Worker](self.policy, Random(0)), Takeovers()
         count = setup.prefill_workers + setup.decode_workers
         self.store = Store(self.hardware.store_tokens_for(count))
-        shared = Machine(self.clock, count) if self.hardware.shares_cores and count > 1 else None
+        shared = Machine(self.clock) if self.hardware.shares_cores and count > 1 else None
         self.prefills = [self._worker(setup, shared, True) for _ in range(setup.prefill_workers)]
         self.decodes = [self._worker(setup, shared, False) for _ in range(setup.decode_workers)]
         workers = self.prefills + self.decodes
@@ -65,7 +65,7 @@ class Cluster:
         gap_target = setup.gap_target or kind.speed.default_gap_target
         step_tokens = setup.step_tokens or kind.step_tokens
         pace = Pace(kind.speed, step_tokens, gap_target, "shared" if shared else "")
-        machine = shared or Machine(self.clock, 1)
+        machine = shared or Machine(self.clock)
         return Worker(self.clock, machine, kind, pace, is_prefill=is_prefill)
 
     def locate(self, hashes: list[bytes], stored: int) -> CachedBlocks:

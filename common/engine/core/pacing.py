@@ -14,17 +14,16 @@ from common.machine.step_time import Speed, Work
 _LONG_STEP_TOKENS = 64
 _LONG_STEP_SECONDS = 0.2
 _REFIT_SECONDS = 1.0
+# Routers believe a worker's speed from its first prompt on. One that still looked slow then would
+# get no other prompt to correct that, so each of its first steps of prompts is fitted at once.
+_FIRST_PROMPT_STEPS = 8
 
 
 class Cores(Protocol):
-    workers: int  # that share them
-
     def busy_workers(self) -> int: ...
 
 
 class OwnCores:
-    workers = 1
-
     def busy_workers(self) -> int:
         return 1
 
@@ -51,7 +50,7 @@ class Pacing:
         self.step_seconds = math.inf  # of the last step
         self.last_gap = 0.0  # the time of the last step that had a stream
         self.prompt_tokens_per_second = 0.0  # a moving average
-        self._began, self._busy_at_start = 0.0, 1
+        self._began, self._busy_at_start, self._prompt_steps = 0.0, 1, 0
         self._chunks: list[tuple[int, int]] = []
 
     @property
@@ -79,15 +78,20 @@ class Pacing:
         work = work._replace(tokens=work.tokens + sum(len(own.drafts) for own in step))
         if any(count == 1 for _, count in self._chunks):
             self.last_gap = seconds
-        if work.tokens >= _LONG_STEP_TOKENS:
+        is_prompt = work.tokens >= _LONG_STEP_TOKENS
+        self._prompt_steps += is_prompt
+        busy = {self._busy_at_start, self._cores.busy_workers()}
+        # A step whose company changed is a poor measure, but a better one than the trials.
+        if len(busy) == 1 or (is_prompt and self._prompt_steps == 1):
+            (self._shared if max(busy) > 1 else self._alone).add(work, seconds / max(busy))
+        is_early = is_prompt and self._prompt_steps <= _FIRST_PROMPT_STEPS
+        if is_early or ended - self._fitted > _REFIT_SECONDS:
+            self._refit()
+        if is_prompt:
             rate = work.tokens / seconds
             self.prompt_tokens_per_second = 0.8 * (self.prompt_tokens_per_second or rate) + rate / 5
-        if (busy := self._cores.busy_workers()) == self._busy_at_start:
-            (self._shared if busy > 1 else self._alone).add(work, seconds / busy)
-        if ended - self._fitted > _REFIT_SECONDS:
-            self._refit()
 
     def _refit(self) -> None:
         alone = self._alone.solve()
-        self.speed = Speed(alone, self._shared.solve() if self._cores.workers > 1 else alone)
+        self.speed = Speed(alone, self._shared.solve() if self._shared.steps else alone)
         self._fitted = time.perf_counter()

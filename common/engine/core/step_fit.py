@@ -35,18 +35,18 @@ class StepFit:
         self._trials = {_shape(work): _Average(list(work), seconds, 0) for work, seconds in trials}
         self._averages: dict[_Shape, _Average] = {}
         self._costs = [0.0] * len(StepTime._fields)
-        self._steps = 0
+        self.steps = 0
         self._trial_costs = self._fit(list(self._trials.values()))
 
     def add(self, work: Work, seconds: float) -> None:
-        self._steps += 1
+        self.steps += 1
         shape = _shape(work)
         if (average := self._averages.get(shape)) is None:
             if trial := self._trials.pop(shape, None):
                 seconds = min(seconds, _MOST_SURPRISE * trial.seconds)
-            self._averages[shape] = _Average(list(work), seconds, self._steps)
+            self._averages[shape] = _Average(list(work), seconds, self.steps)
             return
-        average.latest = self._steps
+        average.latest = self.steps
         average.steps = steps = min(average.steps + 1, _STEPS_AVERAGED)
         average.work = [
             old + (new - old) / steps for old, new in zip(average.work, work, strict=True)
@@ -90,7 +90,7 @@ class StepFit:
         return StepTime(*costs)
 
     def _fading(self, average: _Average) -> float:
-        return min(1 + (self._steps - average.latest) / _FADING_STEPS, _MOST_FADING)
+        return min(1 + (self.steps - average.latest) / _FADING_STEPS, _MOST_FADING)
 
 
 def _shape(work: Work) -> _Shape:
