@@ -12,6 +12,10 @@ from tests.cluster.harness import SAMPLED, bits, new_salt, tokens, wait_for
 LONG_REPLY = SAMPLED | {"max_tokens": 3000, "logprobs": 0}
 # Its hand-off lasts long enough for a test to break into it.
 LONG_PROMPT = tokens(16_000, seed=1)
+_INSIDE = {"PYTHONPATH": str(Path(__file__).parent / "sabotage")}
+# Routers weigh workers by their timed steps, which on a busy machine differ several times over.
+# So a test of how work is divided starts its workers with this, and they all report one speed.
+EQUAL_SPEEDS = _INSIDE | {"EQUAL_SPEEDS": "1"}
 
 
 def undisturbed_bits(cluster, prompt, options):
@@ -19,7 +23,7 @@ def undisturbed_bits(cluster, prompt, options):
 
 
 def breakable(fault):
-    return {"PYTHONPATH": str(Path(__file__).parent / "sabotage"), "SABOTAGE": fault}
+    return _INSIDE | {"SABOTAGE": fault}
 
 
 def sabotage(cluster, *workers):

@@ -19,6 +19,7 @@ from common.kv.transports.links import StoreLink
 from kvrelay.v1 import shelf_pb2
 from kvrelay.v1.shelf_pb2_grpc import ShelfStub
 from tests.cluster.corpus_checks import DOCUMENTS, QUESTION, ask, prose
+from tests.cluster.disturbances import EQUAL_SPEEDS
 from tests.cluster.harness import SAMPLED, at_once, bits, new_salt, run, wait_for
 from tests.cluster.test_disk import CHAIN, LAYOUT, LoneStore, chain
 from tests.engine.decoders import load_decoder, native_ops
@@ -45,6 +46,7 @@ def shared_fleet(module_launch, program, data):
         roles="fixed",
         store_nodes=2,
         kv_cache_dtype="int8",
+        env=EQUAL_SPEEDS,
         **sizes,
     )
 

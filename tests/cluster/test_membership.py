@@ -11,6 +11,7 @@ from redis import Redis
 
 import kvrelay
 from common.cluster import index
+from tests.cluster.disturbances import EQUAL_SPEEDS
 from tests.cluster.harness import (
     ENDLESS,
     HOST,
@@ -42,7 +43,8 @@ def redis(redis_url):
 def shared_fleet(module_launch, redis_url):
     router = module_launch.router(redis_url=redis_url)
     for number, role in enumerate(["store", "prefill", "decode"] * 2):
-        module_launch.service(role, redis_url=redis_url, env={"PYTHONHASHSEED": str(number)})
+        env = EQUAL_SPEEDS | {"PYTHONHASHSEED": str(number)}
+        module_launch.service(role, redis_url=redis_url, env=env)
     return router.wait_until_ready(processes=7)
 
 
@@ -176,7 +178,7 @@ def test_worker_known_by_two_addresses_is_one_worker(launch, cluster):
 
 def test_replies_of_no_set_length_go_to_workers_of_any_size(launch):
     sizes = [blocks * TINY_BLOCK_BYTES for blocks in (4000, 5000)]
-    addresses = [launch.service("decode", kv_cache_memory=size) for size in sizes]
+    addresses = [launch.service("decode", env=EQUAL_SPEEDS, kv_cache_memory=size) for size in sizes]
     router = launch.router(peers=",".join(addresses)).wait_until_ready(processes=3)
     with ExitStack() as streams:
         for _ in range(2):
@@ -241,12 +243,11 @@ def test_entries_of_a_worker_that_restarted_on_its_address_are_ignored(launch, p
         wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{old}") == 125, "its blocks")
         first.close()
         redis.persist(f"kvrelay:v1:blocks:{old}")
-        launch.service("decode", redis_url=url)
-        # Less than the old entry claims, so it wins only if that is ignored. Each worker times
-        # its own steps, so what is left must be far less than the whole prompt for it to win then.
+        launch.service("decode", redis_url=url, env=EQUAL_SPEEDS)
+        # Less than the old entry claims, so it wins only if that is ignored.
         other = router.client.generate(prompt[:1880], max_tokens=1).trace.decode_worker
         wait_for(lambda: redis.scard(f"kvrelay:v1:blocks:{other}") == 117, "its blocks")
-    launch.start(*KVRELAY, "decode", launch.model, *flags)
+    launch.start(*KVRELAY, "decode", launch.model, *flags, env=EQUAL_SPEEDS)
     router.wait_until_ready(processes=3).wait_until_idle()
     reply = router.client.generate(prompt, max_tokens=1)
     assert (reply.trace.decode_worker, reply.usage.cached_tokens) == (other, 1872)

@@ -1,10 +1,11 @@
-"""On PYTHONPATH, this lets a test break a service from inside by sending it a signal."""
+"""On PYTHONPATH, this changes a service from inside: at its start, or when a test signals it."""
 
 import os
 import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 
 POISON = [7] * 20
 
@@ -65,6 +66,14 @@ def wait_while(condition):
         time.sleep(0.01)
 
 
+def report_one_speed():
+    from common.cluster.pace import Pace
+    from common.machine.step_time import Speed, StepTime
+
+    costs, to_proto = StepTime(step=1e-3, token=1e-4, sample=0, pair=0, read=0), Pace.to_proto
+    Pace.to_proto = lambda self: to_proto(replace(self, speed=Speed(costs, costs)))
+
+
 FAULTS = {
     "hedges are hindered": hinder_hedges,
     "grammar places are taken": give_up_on_grammar_places,
@@ -84,3 +93,5 @@ def sabotage(*_):
 
 if "SABOTAGE" in os.environ:
     signal.signal(signal.SIGUSR1, sabotage)
+if "EQUAL_SPEEDS" in os.environ:
+    report_one_speed()
