@@ -43,7 +43,7 @@ from common.worker.transfers import Transfers, links_to_stores
 from common.worker.updates.following import WeightUpdates
 from common.worker.updates.loader import VersionLoader
 from common.worker.updates.served import Served
-from common.worker.updates.versions import Versions
+from common.worker.updates.versions import LoadedVersions
 from common.worker.warming import measure_costs, time_first_steps
 from kvrelay.v1 import store_pb2
 from kvrelay.v1.cluster_pb2 import WorkerStatus
@@ -141,7 +141,9 @@ class Worker:
         loaded.identity.kv_tokens_total = pages * BLOCK_TOKENS
         others = leader.following_ranks() if leader else None
         loader = VersionLoader(self._settings, loaded, engine.run_own_work, others)
-        self._versions = Versions(self.service, loader, Served.first(loaded, self._settings.model))
+        self._versions = LoadedVersions(
+            self.service, loader, Served.first(loaded, self._settings.model)
+        )
         self._model = loaded
 
     async def _wait_for_failure(self) -> None:

@@ -10,7 +10,7 @@ from common.cluster.rpc import Context, handler
 from common.cluster.service import Service
 from common.cluster.weight_updates import binds, rank
 from common.worker.updates.served import Origin, Served
-from common.worker.updates.versions import Versions
+from common.worker.updates.versions import LoadedVersions
 from kvrelay.v1 import weights_pb2 as pb
 from kvrelay.v1.cluster_pb2 import WeightsSource, WeightsUpdate, WorkerStatus
 from kvrelay.v1.weights_pb2_grpc import add_WeightsServicer_to_server
@@ -27,7 +27,7 @@ class WeightUpdates:
     def __init__(self, service: Service, model_name: str, started_on: str) -> None:
         self._service, self._model_name = service, model_name
         self._started_on = started_on
-        self._versions: Versions | None = None  # until the engine runs
+        self._versions: LoadedVersions | None = None  # until the engine runs
         self._update = WeightsUpdate()
         self._applied = rank(self._update)
         self._routers: dict[object, pb.FollowWeightsRequest] = {}  # by call
@@ -50,14 +50,14 @@ class WeightUpdates:
             return f"it cannot load the weights in {target.path}: {failure}"
         return ""
 
-    async def start(self, versions: Versions) -> None:
+    async def start(self, versions: LoadedVersions) -> None:
         """Returns when the worker has the weights that it should, or has failed to load them."""
         self._versions = versions
         self._started_on = self._started_on or versions.current.digest
         self._refresh()
         await self._wait_until(lambda: not self._is_behind(versions) or bool(self._problem), None)
 
-    def _is_behind(self, versions: Versions) -> bool:
+    def _is_behind(self, versions: LoadedVersions) -> bool:
         return bool((target := self._target) and target.weights != versions.current.digest)
 
     async def _wait_until(self, condition: Callable[[], bool], seconds: float | None) -> None:
@@ -102,7 +102,7 @@ class WeightUpdates:
         changed.set()
         self._service.status_changed()
 
-    def _apply(self, versions: Versions, served: Served) -> None:
+    def _apply(self, versions: LoadedVersions, served: Served) -> None:
         """An update may bring another tokenizer or template for weights that are here already."""
         if self._applied != rank(self._update):
             self._applied = rank(self._update)
@@ -112,12 +112,12 @@ class WeightUpdates:
                 self._service.spawn(self._read_origin(versions, self._update))
         versions.make_current(served)
 
-    async def _read_origin(self, versions: Versions, update: WeightsUpdate) -> None:
+    async def _read_origin(self, versions: LoadedVersions, update: WeightsUpdate) -> None:
         async with versions.loaded(update.source) as (served, origin):
             if update is self._update:
                 versions.set_origin(served, origin)
 
-    async def _fetch(self, versions: Versions, digest: str) -> None:
+    async def _fetch(self, versions: LoadedVersions, digest: str) -> None:
         """Tries until `_refresh` cancels it, since the version is here or is no longer needed."""
         pause = _FIRST_RETRY_SECONDS
         while True:

@@ -21,7 +21,7 @@ MOST_VERSIONS = 4
 _LINGER_SECONDS = 10.0
 
 
-class Versions:
+class LoadedVersions:
     def __init__(self, service: Service, loader: VersionLoader, first: Served) -> None:
         self._service, self.loader = service, loader
         self.current, first.has_served = first, True
