@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.cluster.disturbances import undisturbed_bits
+from tests.cluster.disturbances import EQUAL_SPEEDS, breakable, sabotage, undisturbed_bits
 from tests.cluster.harness import (
     ENDLESS,
     SAMPLED,
@@ -18,7 +18,6 @@ from tests.cluster.harness import (
     tokens,
     wait_for,
 )
-from tests.cluster.test_frozen import breakable, sabotage
 
 
 def helped(cluster, kind):
@@ -33,9 +32,21 @@ def burst(cluster, prompts, salt):
 
 @pytest.mark.parametrize("roles", ["adaptive", "fixed"])
 def test_decode_computes_prompts_of_a_burst_unless_roles_are_fixed(launch, cluster, roles):
-    hurried = launch.serve(roles=roles, ttft_target_ms=1, itl_target_ms=2)
-    prompts = [tokens(2000) for _ in range(12)]
-    replies = burst(hurried, prompts, new_salt())
+    env = EQUAL_SPEEDS | breakable("steps are held")
+    hurried = launch.serve(roles=roles, ttft_target_ms=1, itl_target_ms=2, env=env)
+    prompts, prefill = [tokens(2000) for _ in range(12)], hurried.worker("prefill")
+
+    def placed():
+        elsewhere = helped(hurried, "prompt") + helped(hurried, "takeover")
+        return hurried.worker("prefill")["active_requests"] + elsewhere
+
+    # Prefill ends no prompt until all have come, however slowly they are sent.
+    sabotage(hurried, prefill)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(burst, hurried, prompts, new_salt())
+        wait_for(lambda: placed() >= len(prompts), "every prompt to have a worker")
+        sabotage(hurried, prefill)
+    replies = pending.result()
     assert list(map(bits, replies)) == [undisturbed_bits(cluster, own, SAMPLED) for own in prompts]
     on_decode = sum(reply.trace.decode_prompt_tokens > 16 for reply in replies)
     assert (on_decode > 0, helped(hurried, "prompt") > 0) == (roles == "adaptive",) * 2

@@ -168,12 +168,12 @@ def test_work_ends_when_the_client_leaves(router, path, stream):
 
 
 def test_full_queue_refuses_each_route(site):
-    def queued():
-        return sum(worker["queued_requests"] for worker in site.other.workers())
-
     def is_full():
-        routers = site.other.workers("router")
-        return any(router["queued_requests"] for router in routers)
+        # A router also counts a request that it is still reading, but that has no tokens yet.
+        return any(router["queued_tokens"] for router in site.other.workers("router"))
+
+    def queued():
+        return site.other.worker("decode")["queued_requests"] + is_full()
 
     with ExitStack() as held:
         for path, body in ENDLESS.items():

@@ -51,14 +51,20 @@ def give_up_on_grammar_places():
 STEPS_HELD = threading.Lock()
 
 
-def hinder_hedges():
-    """A router gets a budget of two. A worker's steps stop, and go on at the next signal."""
-    if hedging := sys.modules.get("router_svc.dispatch.hedging"):
-        hedging._MOST_HEDGES = 2
-    elif STEPS_HELD.acquire(blocking=False):
+def hold_steps():
+    """They go on at the next signal."""
+    if STEPS_HELD.acquire(blocking=False):
         change_steps(lambda _: wait_while(STEPS_HELD.locked))
     else:
         STEPS_HELD.release()
+
+
+def hinder_hedges():
+    """A router gets a budget of two, and a worker holds its steps."""
+    if hedging := sys.modules.get("router_svc.dispatch.hedging"):
+        hedging._MOST_HEDGES = 2
+    else:
+        hold_steps()
 
 
 def wait_while(condition):
@@ -68,13 +74,17 @@ def wait_while(condition):
 
 def report_one_speed():
     from common.cluster.pace import Pace
+    from common.engine.core.pacing import Pacing
     from common.machine.step_time import Speed, StepTime
 
     costs, to_proto = StepTime(step=1e-3, token=1e-4, sample=0, pair=0, read=0), Pace.to_proto
     Pace.to_proto = lambda self: to_proto(replace(self, speed=Speed(costs, costs)))
+    # Routers admit prompts by this rate. What a worker measures is dropped.
+    Pacing.prompt_tokens_per_second = property(lambda _: 1 / costs.token, lambda *_: None)
 
 
 FAULTS = {
+    "steps are held": hold_steps,
     "hedges are hindered": hinder_hedges,
     "grammar places are taken": give_up_on_grammar_places,
     "loop hangs": lambda: threading.Event().wait(),
