@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 
 _ASK_SECONDS = 1.0
 _SILENT_SECONDS = 8
+# A step in which a worker froze lasted as long as the freeze. If the next were allowed as long, a
+# second freeze would get no hedge before the worker is given up.
+_MOST_LAST_GAP_SECONDS = 2.0
 _UNTRIED = "never reached"
 
 
@@ -108,7 +111,8 @@ class Member:
         limit = pace.gap_target
         if limit == math.inf:
             limit = streams + costs.of_chunk(int(load.mean_context), pace.step_tokens)
-        return max(limit, streams, self.status.pace.last_gap_ms / 1000)
+        last_gap = min(self.status.pace.last_gap_ms / 1000, _MOST_LAST_GAP_SECONDS)
+        return max(limit, streams, last_gap)
 
     @property
     def is_untried(self) -> bool:
