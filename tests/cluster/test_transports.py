@@ -4,6 +4,7 @@ import asyncio
 import gc
 import os
 import random
+import re
 import secrets
 import sys
 import threading
@@ -293,35 +294,39 @@ def test_writer_that_the_store_has_given_up_on_causes_only_a_miss(stores, transp
 
 
 def arenas_here():
+    """The names of those that this process has mapped or open. Other tests may have left some."""
     lines = Path("/proc/self/maps").read_text().splitlines()
     links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
-    return [name for name in lines + links if "kvrelay-arena" in name]
+    return set(re.findall(r"kvrelay-arena-\S+", "\n".join(lines + links)))
 
 
 def test_a_link_that_falls_back_lets_go_of_the_stores_memory(launch):
+    earlier = arenas_here()
+
     async def is_unmapped():
-        return not arenas_here()
+        return arenas_here() <= earlier
 
     async def main():
         async with peer_of(Store(launch, "shm")) as peer:
             await hand_off(peer)
-            assert arenas_here()
+            assert arenas_here() - earlier
             peer.new_request().link.fall_back("a test")
             await until(is_unmapped, "the arena to be unmapped", 20)
 
-    gc.collect()
     asyncio.run(main())
 
 
 @pytest.mark.parametrize("transport", IN_ARENA)
 def test_killed_store_leaves_no_memory_behind_and_its_successor_is_used(launch, transport):
+    earlier = arenas_here()
+
     async def is_unmapped():
-        return not arenas_here()
+        return arenas_here() <= earlier
 
     async def main():
         async with peer_of(store := Store(launch, transport)) as peer:
             await hand_off(peer)
-            assert bool(arenas_here()) == (transport == "shm")
+            assert bool(arenas_here() - earlier) == (transport == "shm")
             mapped = psutil.Process(store.process.popen.pid).memory_maps()
             assert not any(own.path.startswith("/dev/shm") for own in mapped)
             store.process.close()
@@ -337,7 +342,6 @@ def test_killed_store_leaves_no_memory_behind_and_its_successor_is_used(launch, 
             peer.links.describe(status := WorkerStatus())
             assert (status.kv_transport, status.kv_transport_problem) == (transport, "")
 
-    gc.collect()
     gc.disable()  # an idle worker might not collect for hours
     try:
         asyncio.run(main())
