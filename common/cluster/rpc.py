@@ -128,6 +128,11 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
         return await continuation(call)
 
 
+def _is_for_grpc(error: Exception) -> bool:
+    """Whether gRPC ends the call itself, as when its server has stopped. That class is private."""
+    return isinstance(error, grpc.aio.BaseError) and not isinstance(error, grpc.aio.UsageError)
+
+
 def handler(
     method: Callable[[Any, Any, Context], Awaitable[T]],
 ) -> Callable[[Any, Any, Context], Awaitable[T]]:
@@ -149,7 +154,9 @@ def handler(
             status = to_status(error)
         except grpc.aio.InternalError:  # a write to a caller that has left
             status = to_status(kvrelay.UnavailableError("the connection was lost"))
-        except Exception:
+        except Exception as error:
+            if _is_for_grpc(error):
+                raise
             log.exception("%s failed", method.__qualname__)
             status = to_status(kvrelay.ServerError("internal error; see the server's log"))
         await context.abort(*status)
