@@ -168,20 +168,15 @@ def test_grammar_that_takes_minutes_is_given_up_while_others_are_served(cluster)
         )
         return bits(held), bits(cluster.client.generate("Hi", **SAMPLED))
 
-    def are_served_first():
-        wait_for(lambda: not matchers(cluster, "router"), "earlier matchers to end")
-        with ThreadPoolExecutor(1) as pool:
-            slow = pool.submit(cluster.client.generate, "Hi", structured_outputs={"regex": SLOW})
-            wait_for(lambda: matchers(cluster, "router"), "its trial")
-            assert others() == expected
-            is_still_tried = not slow.done()
-            with pytest.raises(kvrelay.InvalidRequestError, match=r"too complex .* 5 s"):
-                slow.result()
-        return is_still_tried
-
     expected = others()
-    # A busy machine may make the others take 5 s once. If they were held up, they always would.
-    wait_for(are_served_first, "the others to be served during the trial")
+    wait_for(lambda: not matchers(cluster, "router"), "earlier matchers to end")
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(cluster.client.generate, "Hi", structured_outputs={"regex": SLOW})
+        wait_for(lambda: matchers(cluster, "router"), "its trial")
+        assert others() == expected
+        assert not slow.done()
+        with pytest.raises(kvrelay.InvalidRequestError, match=r"too complex .* 5 s"):
+            slow.result()
     wait_for(
         lambda: not matchers(cluster, "router") and not matchers(cluster, "decode"),
         "every matcher to end",
